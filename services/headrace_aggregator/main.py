@@ -4,9 +4,10 @@ import asyncio
 import logging
 
 from headrace.broker import Broker, Unavailable, persist
+from headrace.logs import configure_logs
 from headrace.messages import Member
 from headrace.probes import answer_probes
-from headrace.service import Heartbeat, check_redis, configure_logs, default_name, new_id, run_until_signal, together
+from headrace.service import Heartbeat, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.aggregator import AggregatorSettings
 from headrace_aggregator.assembly import assemble
 from headrace_aggregator.batches.work import batch_chores

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 
 from headrace.broker import Broker, persist
 from headrace.catalog import ALL_TASKS, TASKS
-from headrace.service import check_redis, configure_logs, default_name, run_until_signal, together
+from headrace.logs import configure_logs
+from headrace.service import check_redis, default_name, run_until_signal, together
 from headrace.settings.aggregator import AggregatorSettings
 from headrace.settings.controller import ControllerSettings
 from headrace.settings.gateway import GatewaySettings

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from headrace.broker import Broker, Unavailable
 from headrace.broker.records import Pulse
 from headrace.fleet import Order, Wanted
+from headrace.logs import configure_logs
 from headrace.messages import Load, Member
 from headrace.probes import answer_probes
-from headrace.service import Heartbeat, check_redis, configure_logs, default_name, new_id, run_until_signal, together
+from headrace.service import Heartbeat, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.controller import ControllerSettings
 from headrace_controller.demand import unserved
 from headrace_controller.policy import Policy

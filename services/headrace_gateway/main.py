@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 import uvicorn
 
 from headrace.broker import Broker
-from headrace.service import CannotStart, configure_logs, run_until_signal, together
+from headrace.logs import configure_logs
+from headrace.service import CannotStart, run_until_signal, together
 from headrace.settings.gateway import GatewaySettings, listed
 from headrace_gateway.app import create_app
 from headrace_gateway.gateway import Gateway

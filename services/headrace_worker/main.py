@@ -17,13 +17,13 @@ from msgspec.structs import replace
 
 from headrace.broker import Broker, persist
 from headrace.catalog import AUDIO_TASKS, TASKS
+from headrace.logs import configure_logs
 from headrace.messages import Member
 from headrace.probes import answer_probes
 from headrace.service import (
     CannotStart,
     Heartbeat,
     check_redis,
-    configure_logs,
     default_name,
     new_id,
     run_until_signal,

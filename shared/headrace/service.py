@@ -1,4 +1,4 @@
-"""What every service does: log, join the deployment, keep a heartbeat, and stop on a signal."""
+"""What every service does: join the deployment, keep a heartbeat, and stop on a signal."""
 
 import asyncio
 import logging
@@ -17,7 +17,6 @@ from headrace.broker.durability import weaknesses
 from headrace.broker.link import backoff
 from headrace.broker.records import Pulse
 from headrace.messages import Member
-from headrace.settings.common import CommonSettings
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +31,6 @@ def new_id() -> str:
 
 def default_name() -> str:
     return f"{socket.gethostname()}-{os.getpid()}"
-
-
-def configure_logs(service: str, settings: CommonSettings) -> None:
-    logging.basicConfig(format=f"%(asctime)s {service} %(levelname)s %(message)s", level=logging.WARNING)
-    for suffix in ("", "_aggregator", "_cli", "_controller", "_gateway", "_worker"):
-        logging.getLogger(f"headrace{suffix}").setLevel(settings.log_level.upper())
 
 
 def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
