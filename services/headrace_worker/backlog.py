@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from headrace.lanes import Lane, Waiting
 from headrace.messages import Member
-from headrace_worker.policy import could_adopt, orphaned, serves
+from headrace.staffing import could_adopt, orphaned, serves
 
 _Kind = tuple[str, int, str]
 _ROUNDS = 64  # a lane is overdue once the lanes of its priority have had so many jobs each, and it has had none

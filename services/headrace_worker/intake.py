@@ -15,12 +15,13 @@ from headrace.lanes import Lane
 from headrace.messages import PRIORITIES, Member, Move
 from headrace.service import Heartbeat, together
 from headrace.settings.worker import WorkerSettings, numbers_by_tenant
+from headrace.staffing import serves
 from headrace_worker.backlog import Backlog
 from headrace_worker.engine.interface import Engine
 from headrace_worker.jobs import run_job, writer_of
 from headrace_worker.journal import Journal, Scribe
 from headrace_worker.moves.mover import Mover
-from headrace_worker.policy import plan, serves
+from headrace_worker.policy import plan
 from headrace_worker.terms import Terms
 from headrace_worker.turnstile import Turnstile
 

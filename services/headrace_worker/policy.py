@@ -3,11 +3,11 @@
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import islice
 
 from headrace.lanes import Lane, Waiting
-from headrace.messages import PRIORITIES, Member, Priority
+from headrace.messages import PRIORITIES, Priority
 from headrace_worker.terms import Terms
 
 _SHARES = 16  # of a worker's places; each lower priority keeps one
@@ -87,18 +87,3 @@ def _turns(
 def _affordable(rate: float | None, owed: float, priority: Priority) -> float:
     """How many jobs at once the rest of a tenant's burst pays for."""
     return math.inf if rate is None else (_BURST_SECONDS[priority] - owed) * rate / 60 / _JOB_TOKENS
-
-
-def serves(worker: Member, lane: Lane) -> bool:
-    """Whether the lane's jobs were accepted for this very kind of worker."""
-    return (worker.model, worker.revision, worker.tasks.get(lane.task)) == (lane.model, lane.revision, lane.version)
-
-
-def could_adopt(worker: Member, lane: Lane) -> bool:
-    """Whether the lane is for an earlier task version, or another revision, of what this worker runs."""
-    return worker.model == lane.model and worker.tasks.get(lane.task, 0) >= lane.version and not serves(worker, lane)
-
-
-def orphaned(lane: Lane, members: Collection[Member]) -> bool:
-    """A worker that is still loading may turn out to be of the lane's kind."""
-    return not any(serves(member, lane) or (member.model == lane.model and not member.ready) for member in members)

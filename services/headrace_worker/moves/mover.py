@@ -14,6 +14,7 @@ from headrace.broker.records import Lease, Pulse
 from headrace.lanes import Lane, Waiting, lane_named
 from headrace.messages import PRIORITIES, Load, Member, Move, Role
 from headrace.settings.worker import WorkerSettings
+from headrace.staffing import serves
 from headrace_worker.engine.interface import Engine
 from headrace_worker.journal import Journal
 from headrace_worker.moves.peers import Peers, kin_of
@@ -21,7 +22,6 @@ from headrace_worker.moves.placement import Candidate, destination, migrants, pl
 from headrace_worker.moves.receiver import Receiver, TakeOver
 from headrace_worker.moves.sender import Declined, Sender
 from headrace_worker.moves.wire import FAILURES, Channel, Open
-from headrace_worker.policy import serves
 
 if TYPE_CHECKING:
     from headrace_worker.engine.paged.port import Port

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from headrace.lanes import Lane
 from headrace.messages import Card, Endpoint, Load, Member, Role
-from headrace_worker.policy import serves
+from headrace.staffing import serves
 
 _SHUNNED_SECONDS = 5.0  # after a move to it failed; by then a dead one has all but lost its lease
 
