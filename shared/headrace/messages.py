@@ -76,6 +76,7 @@ class Job(Struct, frozen=True, kw_only=True):
     then: list["Stage"] = []  # what becomes of it once it has a result
     given: "Result | None" = None  # by the stage before
     journalled: int = 0  # the entries at the start of its journal that are earlier stages'
+    request_id: str = ""  # the name that clients know its request by, for logs
     format: int = FORMAT
 
 

@@ -83,8 +83,8 @@ async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Mo
     parsed.body.priority = "low"
     if parsed.body.seed is None:
         parsed.body.seed = derived_seed(batch.seed, row.line)
+    if parsed.name:
+        parsed = dataclasses.replace(parsed, name=None)  # a row is known by its line
     submission = await prepare(parsed, batch.tenant, settings, models, store, row_uid(batch, row.line))
-
-    uid, request = row_uid(batch, row.line), submission.request
-    id, edge = f"{'chatcmpl' if kind is ChatBody else 'cmpl'}-{uid}", request.edge | {"row": (row.line, row.custom_id)}
-    return dataclasses.replace(submission, request=replace(request, uid=uid, id=id, created=batch.created, edge=edge))
+    edge = submission.request.edge | {"row": (row.line, row.custom_id)}
+    return dataclasses.replace(submission, request=replace(submission.request, created=batch.created, edge=edge))

@@ -56,7 +56,13 @@ async def prepare(
         edge=msgspec.to_builtins(shape),
     )
     jobs = [(lane, await stored(job)) for lane, job in jobs] if files else jobs
+    jobs = [(lane, _labelled(job, request)) for lane, job in jobs]
     return Submission(request, jobs, parsed.digest or uid, deadline_seconds=body.deadline_seconds)
+
+
+def _labelled(job: Job, request: Request) -> Job:
+    then = [replace(stage, job=_labelled(stage.job, request)) for stage in job.then]
+    return replace(job, request_id=request.id, then=then)
 
 
 async def _text_jobs(body: ChatBody | CompletionBody, long: bool, audio: Audio) -> Jobs:
