@@ -44,7 +44,7 @@ async def deliver_stream(
             if not (reconnects and isinstance(error, Stopping)):
                 await write(error_event(as_api_error(error)))
 
-    await wire.stream(pump, {"X-Request-Id": id}, keep_alive_seconds)
+    await wire.stream(pump, {"X-Request-Id": id}, keep_alive_seconds, lambda: follower.warning)
 
 
 async def _relay(follower: Follower, stream: Stream, write: Write) -> None:

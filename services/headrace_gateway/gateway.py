@@ -1,6 +1,7 @@
 """A gateway's parts, and its life as a member of the deployment."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
 from headrace.broker import Broker, Unavailable, persist
@@ -15,6 +16,7 @@ from headrace.service import Heartbeat, check_redis, default_name, new_id, toget
 from headrace.settings.gateway import GatewaySettings
 from headrace_gateway.access import Access
 from headrace_gateway.relay import Relay
+from headrace_gateway.shortages import Shortages
 
 
 class Gateway:
@@ -27,6 +29,7 @@ class Gateway:
         self.files = FileStore(settings)
         self.media = MediaStore(broker.ledger, self.files)
         self.relay = Relay(broker, self.id, settings.keep_alive_seconds)
+        self.shortages = Shortages(broker, self.relay, settings.no_worker_seconds)
         self.heartbeat = Heartbeat(broker, self._describe)
         self._name = default_name()
         self._bounds = Bounds(settings.queue_max_jobs, settings.queue_max_bytes)
@@ -63,8 +66,9 @@ class Gateway:
             await persist(partial(self.broker.abort, await self._abandoned.get()))
 
     async def _keep_beating(self) -> None:
-        async for _ in self.heartbeat.pulses():
-            pass
+        async for pulse in self.heartbeat.pulses():
+            with suppress(Unavailable):
+                await self.shortages.review(pulse.backlog)
 
     def _describe(self) -> Member:
         return Member(id=self.id, service="gateway", name=self._name, figures={"clients": self.relay.clients})

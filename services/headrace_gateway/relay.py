@@ -23,20 +23,20 @@ class Relay:
     def __init__(self, broker: Broker, member: str, quiet_seconds: float) -> None:
         self.quiet_seconds = quiet_seconds
         self.stopping = False
+        self.followers: dict[str, set[Follower]] = {}
         self._broker = broker
         self._member = member
-        self._followers: dict[str, set[Follower]] = {}
         self._outage = asyncio.Lock()
 
     @property
     def clients(self) -> int:
-        return sum(map(len, self._followers.values()))
+        return sum(map(len, self.followers.values()))
 
     async def run(self, cards_changed: Callable[[], None]) -> None:
         async for notices in self._broker.notices(self._member, "cards"):
             for notice in notices:
                 if isinstance(notice, Wrote | Settled):
-                    for follower in self._followers.get(notice.uid, ()):
+                    for follower in self.followers.get(notice.uid, ()):
                         follower.hear(notice)
                 elif isinstance(notice, CardChanged | Missed):
                     cards_changed()
@@ -48,17 +48,17 @@ class Relay:
         self._resync_all()
 
     @contextmanager
-    def follow(self, uid: str, watch: Watch) -> Iterator["Follower"]:
+    def follow(self, uid: str, watch: Watch, patient: bool = True) -> Iterator["Follower"]:
         """Enter before the call that makes Redis tell this gateway, since a notice can overtake that call's reply."""
-        follower = Follower(self, uid, watch)
-        self._followers.setdefault(uid, set()).add(follower)
+        follower = Follower(self, uid, watch, patient)
+        self.followers.setdefault(uid, set()).add(follower)
         try:
             yield follower
         finally:
             follower.close()
-            self._followers[uid].remove(follower)
-            if not self._followers[uid]:
-                del self._followers[uid]
+            self.followers[uid].remove(follower)
+            if not self.followers[uid]:
+                del self.followers[uid]
 
     async def state(self, uid: str, watch: Watch) -> State:
         async def attempt() -> State | None:
@@ -76,7 +76,7 @@ class Relay:
         return state
 
     def _resync_all(self) -> None:
-        for followers in self._followers.values():
+        for followers in self.followers.values():
             for follower in followers:
                 follower.resync()
 
@@ -84,8 +84,11 @@ class Relay:
 class Follower:
     """One client's view of one request. Notices are only a short cut: the state in Redis has all that they have."""
 
-    def __init__(self, relay: Relay, uid: str, watch: Watch) -> None:
+    def __init__(self, relay: Relay, uid: str, watch: Watch, patient: bool) -> None:
         self.over = False  # Redis has said that the request settled
+        self.warning: str | None = None  # why it is not moving
+        self._patient = patient
+        self._dismissal: ApiError | None = None
         self._relay = relay
         self._uid = uid
         self._watch: Watch = watch
@@ -112,12 +115,20 @@ class Follower:
         self._stale = True
         self._wake()
 
+    def dismiss(self, error: ApiError) -> None:
+        """End the wait, unless the client asked for nothing but to wait."""
+        if not self._patient:
+            self._dismissal = error
+            self._wake()
+
     def close(self) -> None:
         self._timer.cancel()
 
     async def news(self) -> list[News]:
         """What has happened since the last call. It may repeat what an earlier state already had."""
         while not (self._news or self._stale):
+            if self._dismissal:
+                raise self._dismissal
             self._waiter = self._loop.create_future()
             await self._waiter
         if self._stale:

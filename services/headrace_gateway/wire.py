@@ -12,6 +12,7 @@ from headrace.messages import encode
 
 T = TypeVar("T")
 Write = Callable[[bytes], Awaitable[None]]
+Remark = Callable[[], str | None]  # what a silent stream says, if there is more to say than that it is alive
 
 _SERVER_SEND = "headrace.send"
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -49,14 +50,16 @@ class Wire:
     async def reply(self, response: Response) -> None:
         await response(self._scope, self._receive, self._send)
 
-    async def wait(self, work: Coroutine[Any, Any, T], keep_alive_seconds: float | None = None) -> T:
+    async def wait(
+        self, work: Coroutine[Any, Any, T], keep_alive_seconds: float | None = None, remark: Remark = lambda: None
+    ) -> T:
         """The result of `work`. If the client leaves first, cancels it and raises HungUp."""
         task, hang_up = asyncio.create_task(work), asyncio.create_task(self._hang_up())
         try:
             while True:
                 pause = keep_alive_seconds and self._written_at + keep_alive_seconds - self._loop.time()
                 if keep_alive_seconds and pause is not None and pause <= 0.001:
-                    await self._write(b": keep-alive\n\n")
+                    await self._write(b": %b\n\n" % " ".join((remark() or "keep-alive").split()).encode())
                     continue
                 await asyncio.wait((task, hang_up), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
                 if task.done():
@@ -68,12 +71,16 @@ class Wire:
             hang_up.cancel()
 
     async def stream(
-        self, pump: Callable[[Write], Coroutine[Any, Any, T]], headers: Mapping[str, str], keep_alive_seconds: float
+        self,
+        pump: Callable[[Write], Coroutine[Any, Any, T]],
+        headers: Mapping[str, str],
+        keep_alive_seconds: float,
+        remark: Remark,
     ) -> T:
         """Server-sent events. `pump` writes whole ones, and is held back while the client does not read."""
         head = [(name.lower().encode(), value.encode()) for name, value in {**_STREAM_HEADERS, **headers}.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": head})
-        outcome = await self.wait(pump(self._write), keep_alive_seconds)
+        outcome = await self.wait(pump(self._write), keep_alive_seconds, remark)
         await self._send({"type": "http.response.body", "body": b""})
         return outcome
 

@@ -1,6 +1,7 @@
 """Which workers a lane has. Pure: no I/O and no clock."""
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from headrace.lanes import Lane
 from headrace.messages import Member
@@ -24,3 +25,22 @@ def orphaned(lane: Lane, members: Collection[Member]) -> bool:
 def workers_for(lane: Lane, members: Iterable[Member]) -> list[Member]:
     """Those that would take the lane's jobs now."""
     return [it for it in members if it.ready and serves(it, lane) and not (it.load and it.load.draining)]
+
+
+class Shortage(NamedTuple):
+    message: str
+    passing: bool  # it ends with nothing done about it
+
+
+def shortage(lane: Lane, members: Collection[Member]) -> Shortage | None:
+    """Why nobody takes the lane's jobs, if nobody does."""
+    if workers_for(lane, members):
+        return None
+    what = f"the {lane.task} task" + f" of the model {lane.model}" * bool(lane.model)
+    if any(not it.ready and it.model == lane.model and lane.task in it.tasks for it in members):
+        return Shortage(f"the worker for {what} is still loading", True)
+    if any(could_adopt(it, lane) and not (it.load and it.load.draining) for it in members) and orphaned(lane, members):
+        return Shortage(f"no worker is running for this version of {what}; another will take it on", True)
+    if any(serves(it, lane) for it in members):
+        return Shortage(f"every worker for {what} is draining; start another", False)
+    return Shortage(f"no worker is running for {what}; `headrace doctor` says how to start one", False)

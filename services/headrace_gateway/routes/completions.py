@@ -59,11 +59,14 @@ async def submit(request: Request) -> Response:
     parsed = await _parsed(request, gateway, None)
     if known := await _known(gateway, tenant, parsed):
         id, status = known.request.id, known.status
+        warning = None if known.answer else await gateway.shortages.of([known.request.uid])
     else:
         submission = await prepare(parsed, tenant, gateway.settings, gateway.models, gateway.media)
+        warning = await gateway.shortages.on(lane for lane, _ in submission.jobs)
         await gateway.submit(submission, named=parsed.name is not None)
         id, status = submission.request.id, "queued"
-    return json_response({"id": id, "status": status}, 202, {"X-Request-Id": id, "Location": f"/v1/requests/{id}"})
+    receipt = {"id": id, "status": status} | ({"warning": warning} if warning else {})
+    return json_response(receipt, 202, {"X-Request-Id": id, "Location": f"/v1/requests/{id}"})
 
 
 async def _exchange(request: Request, kind: type[AnyBody]) -> Response:
@@ -89,7 +92,7 @@ async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str
         submission = await prepare(parsed, tenant, gateway.settings, gateway.models, gateway.media)
         submission = replace(submission, gateway=gateway.id, watch=watch, tethered=not named)
         uid, form = submission.request.uid, await Form.of(submission.request, gateway.models)
-        with gateway.relay.follow(uid, watch) as follower:
+        with gateway.relay.follow(uid, watch, patient=False) as follower:
             if await gateway.submit(submission, named) == uid:
                 try:
                     return await deliver(follower, form)
@@ -99,7 +102,7 @@ async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str
         known = await _known(gateway, tenant, parsed)  # the same request came twice at once, and the other was first
         if known is None:
             raise Unavailable("a request was lost as it was stored")
-    with gateway.relay.follow(known.request.uid, watch) as follower:
+    with gateway.relay.follow(known.request.uid, watch, patient=False) as follower:
         follower.resync()
         await deliver(follower, await Form.of(known.request, gateway.models), last_event)
 

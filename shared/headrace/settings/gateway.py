@@ -50,6 +50,9 @@ class GatewaySettings(FileSettings):
     streaming: bool = Field(True, description="Offer streamed replies.")
     abort: bool = Field(True, description="Offer the abort routes.")
     keep_alive_seconds: float = Field(10, gt=0, description="The longest silence on an open stream.")
+    no_worker_seconds: float = Field(
+        15, ge=0, description="A waiting client gets an error once its task has had no worker this long. 0: never."
+    )
     drain_seconds: float = Field(3, ge=0, description="How long open replies may go on after a signal to stop.")
 
     max_prompt_tokens: int | None = Field(
