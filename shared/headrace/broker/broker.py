@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, Container, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal, get_args
+from urllib.parse import quote
 
 from headrace.broker import replies
 from headrace.broker.control import Control
@@ -14,12 +15,12 @@ from headrace.broker.records import (
     Baton,
     Bounds,
     Conflict,
+    Event,
     Lease,
     Listed,
     Missed,
     Notice,
     Pulse,
-    Queue,
     State,
     Submission,
     Survey,
@@ -108,6 +109,11 @@ class Broker:
             for place, id, found, prompts in rows
         ]
 
+    async def timeline(self, uid: str) -> list[Event]:
+        """Oldest first. Empty for a request that is gone, and for a batch's row."""
+        key = f"{self.link.prefix}request:{uid}"
+        return replies.timeline(*await self.link.command(lambda redis: redis.hmget(key, ["listed", "timeline"])))
+
     async def cards(self) -> dict[str, Card]:
         payloads = await self.link.command(lambda redis: redis.hvals(self.link.prefix + "cards"))
         return {card.model: card for card in replies.readable(payloads, Card)}
@@ -117,20 +123,7 @@ class Broker:
         return decode(payload, Vocabulary) if payload else None
 
     async def survey(self, dead_letters: int = 20) -> Survey:
-        lanes, load, dead_count, dead = await self.link.run("survey", dead_letters)
-        queues = [
-            Queue(lane, waiting, held - waiting, max(age, 0) / 1000)
-            for name, waiting, held, age in lanes
-            if (lane := lane_named(name.decode()))
-        ]
-        letters = []
-        for entry, flat in dead:
-            fields = replies.pairs(flat)
-            if lane := lane_named(fields.get("lane", "")):
-                time = int(entry.partition(b"-")[0]) / 1000
-                told = {name: fields[name] for name in ("tenant", "id", "reason")}
-                letters.append({"time": time, "index": int(fields["index"]), "task": lane.task, **told})
-        return Survey(queues, {name: int(value) for name, value in replies.pairs(load).items()}, dead_count, letters)
+        return replies.survey(await self.link.run("survey", dead_letters))
 
     # For workers.
 
@@ -165,12 +158,13 @@ class Broker:
 
     async def _leases(self, worker: str, token: str, taken: list[Any]) -> list[Lease]:
         leases = []
-        for ref, name, alone, job, journal in taken:
+        for ref, name, alone, job, journal, age, fresh in taken:
             lane = lane_named(name.decode())
             assert lane is not None
             try:
                 entries = [decode(entry, Entry) for entry in journal]
-                leases.append(Lease(ref.decode(), token, lane, decode(job, Job), entries, bool(alone)))
+                history = (entries, bool(alone), age / 1000, bool(fresh))
+                leases.append(Lease(ref.decode(), token, lane, decode(job, Job), *history))
             except Damaged as error:
                 lease = Lease(ref.decode(), token, lane, Job(first_choice=0), [], False)
                 await self.write(worker, [Write(lease, 0, [], str(error))])
@@ -232,7 +226,8 @@ class Broker:
     # For all.
 
     async def beat(self, member: Member) -> Pulse:
-        held, backlog, order, drain = await self.link.run("beat", member.id, encode(member), self._lease_ms)
+        about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"))
+        held, backlog, order, drain = await self.link.run("beat", *about)
         tokens = {ref: lease.partition(" ")[0] for ref, lease in replies.pairs(held).items()}
         orders = replies.readable(order.splitlines(), Order)
         return Pulse(tokens, replies.backlog(backlog), next(orders, None), drain == b"1" if drain else None)

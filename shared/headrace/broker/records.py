@@ -57,6 +57,16 @@ class Listed:
 
 
 @dataclass(frozen=True)
+class Event:
+    """A line of a request's timeline."""
+
+    time: float  # Unix seconds, by Redis's clock
+    kind: str  # queued, started, first_token, moved, returned, retried, stage, dead, finished, or the final status
+    job: int | None = None  # the prompt's index
+    worker: str = ""  # its name; after a move, the new one's
+
+
+@dataclass(frozen=True)
 class Lease:
     ref: str  # "uid:index"
     token: str
@@ -64,6 +74,8 @@ class Lease:
     job: Job
     journal: list[Entry]
     alone: bool  # a suspect: Redis took the worker's other jobs back in granting it
+    age: float = 0.0  # seconds since the job was put on its lane, by Redis's clock
+    fresh: bool = False  # no worker has had it before
 
 
 @dataclass(frozen=True)

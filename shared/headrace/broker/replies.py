@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, cast
+from urllib.parse import unquote
 
-from headrace.broker.records import CardChanged, Notice, Queued, Revoked, Settled, State, Wrote
+from headrace.broker.records import CardChanged, Event, Notice, Queue, Queued, Revoked, Settled, State, Survey, Wrote
 from headrace.lanes import Lane, Waiting, lane_named
 from headrace.messages import Damaged, Entry, Outline, Record, Request, Result, Status, UnknownFormat, decode
 
@@ -53,6 +54,33 @@ def ruined(uid: str, error: Damaged) -> State:
     """Stands in for a request whose own record is damaged, so that it can fail and expire."""
     request = Request(uid=uid, id="", tenant="", created=0, outlines=[Outline("", 0, 1, 0)])
     return State(request, "running", None, None, failures={0: str(error)})
+
+
+def timeline(listed: bytes | None, lines: bytes | None) -> list[Event]:
+    if not listed:
+        return []
+    events = [Event(int(listed.partition(b":")[0]) // 1000 / 1000, "queued")]
+    for line in (lines or b"").decode().splitlines():
+        time, kind, job, worker = line.split(" ")[:4]
+        events.append(Event(int(time) / 1000, kind, int(job) if job else None, unquote(worker)))
+    return events
+
+
+def survey(reply: list[Any]) -> Survey:
+    lanes, load, dead_count, dead = reply
+    queues = [
+        Queue(lane, waiting, held - waiting, age / 1000)
+        for name, waiting, held, age in lanes
+        if (lane := lane_named(name.decode()))
+    ]
+    letters = []
+    for entry, flat in dead:
+        fields = pairs(flat)
+        if lane := lane_named(fields.get("lane", "")):
+            time = int(entry.partition(b"-")[0]) / 1000
+            told = {name: fields[name] for name in ("tenant", "id", "reason")}
+            letters.append({"time": time, "index": int(fields["index"]), "task": lane.task, **told})
+    return Survey(queues, {name: int(value) for name, value in pairs(load).items()}, dead_count, letters)
 
 
 def notices(message: bytes) -> Iterator[Notice]:

@@ -1,6 +1,6 @@
--- Renews a service's lease, and rescues the work of those whose lease is over.
+-- Renews a service's lease, adds up what it has counted, and rescues the work of those whose lease is over.
 -- Returns {leases, backlog, order, drain}.
-local member, record, lease = arg(), arg(), tonumber(arg())
+local member, record, lease, name = arg(), arg(), tonumber(arg()), arg()
 local TRIES, DEAD_LETTERS = 3, 1000
 
 -- A gap between heartbeats counts for a quarter of a lease at most, so an outage expires nobody.
@@ -9,25 +9,35 @@ local passed = wall - tonumber(call('HGET', P .. 'clock', 'wall') or wall)
 local time = clock() + math.max(0, math.min(passed, lease / 4))
 call('HSET', P .. 'clock', 'time', whole(time), 'wall', whole(wall))
 renew(member, lease)
-call('HSET', P .. 'about', member, record)
+if call('HSET', P .. 'about', member, record) == 1 then
+  for _, known in ipairs(call('HKEYS', P .. 'names')) do -- an earlier release forgets a service but not its name
+    if not call('ZSCORE', P .. 'members', known) then call('HDEL', P .. 'names', known) end
+  end
+  call('HSET', P .. 'names', member, name)
+end
+add_counts(member)
 
 local function rescue(dead, ref)
   local uid, index = split(ref)
   local jobs = P .. 'jobs:' .. uid
   local _, length, alone = lease_of(dead, ref)
+  local lane = place_of(uid, index)
   if call('LLEN', P .. 'journal:' .. ref) == length then
     call('HINCRBY', jobs, 'stalls:' .. index, 1)
     if alone and call('HINCRBY', jobs, 'tries:' .. index, 1) >= TRIES then
       local reason = 'the worker died or hung on each of ' .. whole(TRIES) .. ' tries to run this prompt alone'
       local request = call('HMGET', P .. 'request:' .. uid, 'tenant', 'id')
       call('XADD', P .. 'dead', 'MAXLEN', whole(DEAD_LETTERS), '*', 'format', FORMAT, 'tenant', request[1],
-        'id', request[2], 'index', index, 'lane', (place_of(uid, index)), 'reason', reason)
+        'id', request[2], 'index', index, 'lane', lane, 'reason', reason)
       call('HSET', jobs, 'failure:' .. index, reason)
-      close(uid, index)
+      note(uid, 'dead', index, dead)
+      tally('dead_letters ' .. labels_of(lane))
+      close(uid, index, 'failed')
       return
     end
   end
-  release(dead, ref)
+  tally('takeovers ' .. labels_of(lane))
+  release(dead, ref, 'retried')
 end
 
 for _, dead in ipairs(call('ZRANGEBYSCORE', P .. 'members', '-inf', whole(time))) do

@@ -1,6 +1,6 @@
 -- Passes a lease to the worker that asks, if the journal is as long as its holder said when it stopped.
 -- A holder that gave up waiting and went on has made it longer; one that goes on later is refused its writes.
--- Returns {{ref, lane, alone, job, journal}}, or {}.
+-- Returns the lease in a list, as take.lua does, or {}.
 local member, token, lease, kind = arg(), arg(), arg(), arg()
 local holder, ref, old_token, length = arg(), arg(), arg(), tonumber(arg())
 local uid, index = split(ref)
@@ -12,8 +12,9 @@ if lease_of(member, ref) ~= token then -- or else this is a repeat
   call('HSET', P .. 'held:' .. member, ref, token .. ' ' .. whole(length) .. ' 0')
   call('HSET', P .. 'jobs:' .. uid, 'holder:' .. index, member)
   call('HINCRBY', P .. 'control', kind, 1)
+  note(uid, 'moved', index, member)
   renew(member, lease)
 end
 local lane, entry = place_of(uid, index)
 local payload = call('XRANGE', P .. 'lane:' .. lane, entry, entry)[1][2][4]
-return {{ref, lane, 0, payload, call('LRANGE', P .. 'journal:' .. ref, 0, -1)}}
+return {{ref, lane, 0, payload, call('LRANGE', P .. 'journal:' .. ref, 0, -1), age_of(entry), 0}}

@@ -5,7 +5,7 @@ local function add(lane)
   seen[lane] = true
   local stream = P .. 'lane:' .. lane
   local oldest = call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
-  local age = oldest and now() - tonumber(string.match(oldest[1], '^%d+')) or 0
+  local age = oldest and age_of(oldest[1]) or 0
   table.insert(lanes, {lane, tonumber(call('HGET', P .. 'backlog', lane) or 0), call('XLEN', stream), age})
 end
 for _, lane in ipairs(call('HKEYS', P .. 'backlog')) do add(lane) end

@@ -1,4 +1,5 @@
--- Leases jobs, lane by lane as the worker's plan says. Returns {backlog, {{ref, lane, alone, job, journal}...}}.
+-- Leases jobs, lane by lane as the worker's plan says.
+-- Returns {backlog, {{ref, lane, alone, job, journal, milliseconds since it was queued, fresh}...}}.
 local member, token, lease = arg(), arg(), arg()
 -- An "idle" take was sent long ago, so it must neither add to the worker's jobs nor give it a suspect.
 local idle = arg() == 'idle'
@@ -6,14 +7,16 @@ if idle and call('EXISTS', P .. 'held:' .. member) == 1 then return {{}, {}} end
 local STALLS_BEFORE_ALONE = 2
 local taken = {}
 
-local function grant(lane, ref, payload, alone)
+local function grant(lane, entry, alone, fresh)
+  local ref, payload = entry[2][2], entry[2][4]
   local uid, index = split(ref)
   local journal = call('LRANGE', P .. 'journal:' .. ref, 0, -1)
   call('HSET', P .. 'held:' .. member, ref, token .. ' ' .. whole(#journal) .. ' ' .. whole(alone))
   call('HSET', P .. 'jobs:' .. uid, 'holder:' .. index, member)
   count('backlog', lane, -1)
   set_status(uid, 'running')
-  table.insert(taken, {ref, lane, alone, payload, journal})
+  note(uid, 'started', index, member)
+  table.insert(taken, {ref, lane, alone, payload, journal, age_of(entry[1]), fresh})
 end
 
 -- Returns false once the worker has a suspect, which it must run with nothing beside it.
@@ -24,22 +27,22 @@ local function take_from(lane, wanted, in_turn)
   if in_turn then lift(pool, account) end
   for _, ref in ipairs(call('ZRANGE', P .. 'returned:' .. lane, 0, whole(wanted - 1))) do
     local uid, index = split(ref)
-    local _, entry = place_of(uid, index)
-    local payload = call('XRANGE', stream, entry, entry)[1][2][4]
+    local _, id = place_of(uid, index)
+    local entry = call('XRANGE', stream, id, id)[1]
     call('ZREM', P .. 'returned:' .. lane, ref)
     if tonumber(call('HGET', P .. 'jobs:' .. uid, 'stalls:' .. index) or 0) >= STALLS_BEFORE_ALONE then
       for _, other in ipairs(call('HKEYS', P .. 'held:' .. member)) do release(member, other) end
       taken = {}
-      grant(lane, ref, payload, 1)
+      grant(lane, entry, 1, 0)
       return false
     end
-    grant(lane, ref, payload, 0)
+    grant(lane, entry, 0, 0)
     wanted = wanted - 1
   end
   if wanted > 0 and call('HEXISTS', P .. 'backlog', lane) == 1 then
     -- One consumer name for all: who holds a job is kept in held:*, where a stale worker cannot take it back.
     local read = call('XREADGROUP', 'GROUP', 'workers', 'any', 'COUNT', whole(wanted), 'STREAMS', stream, '>')
-    for _, entry in ipairs(read and read[1] and read[1][2] or {}) do grant(lane, entry[2][2], entry[2][4], 0) end
+    for _, entry in ipairs(read and read[1] and read[1][2] or {}) do grant(lane, entry, 0, 1) end
   end
   return true
 end

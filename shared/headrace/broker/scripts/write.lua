@@ -10,12 +10,17 @@ while more() do
   local journal = P .. 'journal:' .. ref
   local length = call('LLEN', journal)
   -- A journal shorter than the worker believes has lost entries in a failover: the job must start again from it.
-  local accepted = lease_of(member, ref) == token and length >= start
+  local held_with, began_at = lease_of(member, ref)
+  local accepted = held_with == token and length >= start
   if accepted then
     local uid, index = split(ref)
     if length == start then -- or else this is a repeat
       local bill = bills[lane] or {0, 0}
       bills[lane] = {bill[1] + tonumber(served), bill[2] + tonumber(owed)}
+      if length == began_at and #entries > 0 then
+        local first = length == tonumber(call('HGET', P .. 'jobs:' .. uid, 'stage:' .. index) or 0)
+        if first then note(uid, 'first_token', index, member) end
+      end
     end
     local readers = call('HGET', P .. 'request:' .. uid, 'reading') or nil
     for i = length - start + 1, #entries do
@@ -25,11 +30,14 @@ while more() do
     local onward = string.match(kind, '^onward (.*)$')
     if onward then -- the job stays open, and keeps its journal
       call('HINCRBY', P .. 'request:' .. uid, 'open', 1)
-      close(uid, index)
+      call('HSET', P .. 'jobs:' .. uid, 'stage:' .. index, whole(start + #entries))
+      note(uid, 'stage', index, member)
+      close(uid, index, 'onward')
       enqueue({{uid = uid, index = index, lane = onward, payload = ending}}, #ending)
     elseif ending ~= '' then
       call('HSET', P .. 'jobs:' .. uid, kind .. ':' .. index, ending)
-      close(uid, index)
+      note(uid, 'finished', index, member)
+      close(uid, index, kind == 'result' and 'completed' or 'failed')
       if kind == 'result' then
         call('DEL', journal)
         tell(readers, 'result', uid, index, ending)
