@@ -18,6 +18,7 @@ from headrace.service import CannotStart, run_until_signal, together
 from headrace.settings.gateway import GatewaySettings, listed
 from headrace_gateway.app import create_app
 from headrace_gateway.gateway import Gateway
+from headrace_gateway.metrics.replies import counting_replies
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def listen(settings: GatewaySettings) -> socket.socket:
 async def serve(gateway: Gateway, listener: socket.socket) -> None:
     """Until cancelled."""
     config = uvicorn.Config(
-        create_app(gateway),
+        counting_replies(create_app(gateway), gateway.heartbeat.counts),
         http="httptools",
         ws="none",
         lifespan="off",

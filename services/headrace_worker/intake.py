@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import Baton, Lease, Missed, Pulse, Queued, Revoked
 from headrace.lanes import Lane
+from headrace.logs import about
 from headrace.messages import PRIORITIES, Member, Move
 from headrace.service import Heartbeat, together
 from headrace.settings.worker import WorkerSettings, numbers_by_tenant
@@ -20,6 +21,7 @@ from headrace_worker.backlog import Backlog
 from headrace_worker.engine.interface import Engine
 from headrace_worker.jobs import run_job, writer_of
 from headrace_worker.journal import Journal, Scribe
+from headrace_worker.meters import Meters
 from headrace_worker.moves.mover import Mover
 from headrace_worker.policy import plan
 from headrace_worker.terms import Terms
@@ -52,6 +54,7 @@ class Intake:
         self._size = settings.batch_max_size if engine else _ROOM_WITHOUT_MODEL
         self._terms = Terms(numbers_by_tenant(settings.tenant_weights), numbers_by_tenant(settings.tenant_rates))
         self._backlog = Backlog(member, settings.adopt_seconds)
+        self._meters = Meters(self.heartbeat.counts, member.model)
         self._scribe = Scribe(broker, member.id, self._drop)
         self._scribe.wrote = self._wake_if_needed
         self._held: dict[str, _Held] = {}
@@ -139,15 +142,16 @@ class Intake:
             self._window = asyncio.Event()
             asyncio.get_running_loop().call_later(self._settings.batch_window_ms / 1000, self._window.set)
         for lease in leases:
-            writer = writer_of(lease.lane.task, self._engine)
-            journal = Journal(lease, writer, self._settings.stream_interval, self._scribe.due, self._terms)
+            writer, meter = writer_of(lease.lane.task, self._engine), self._meters.job(lease)
+            journal = Journal(lease, writer, self._settings.stream_interval, self._scribe.due, self._terms, meter)
             self._held[lease.ref] = _Held(journal, asyncio.create_task(self._run(journal, self._window)))
             self._mover.started(journal, moved)
             if serves(self._member, lease.lane) and not self._terms.rate(lease.lane.tenant):
                 self._latest = lease.lane
                 self._has_served.set()
             if lease.journal:
-                log.info("continuing job %s from %d journal entries", lease.ref, len(lease.journal))
+                with about(lease.job.request_id, lease.ref):
+                    log.info("continuing job %s from %d journal entries", lease.ref, len(lease.journal))
         if alone or moved or self._engine is None or len(self._held) >= self._size:
             self._window.set()
 
@@ -227,4 +231,6 @@ class Intake:
 
     def _describe(self) -> Member:
         figures = self._engine.figures() if self._engine else {}
+        self._meters.read(figures | {"failed_moves": self._mover.failures})
+        figures.pop("steps_by_size", None)  # long, and of use only to that
         return replace(self._mover.describe(self._size), figures={"jobs": len(self._held), **figures})

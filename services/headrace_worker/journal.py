@@ -8,6 +8,7 @@ from headrace.broker import Broker, persist
 from headrace.broker.records import Lease, Write
 from headrace.messages import FORMAT, Entry, Result, Stage
 from headrace_worker.engine.interface import Delta
+from headrace_worker.meters import JobMeter
 from headrace_worker.stages import onward
 from headrace_worker.terms import Terms
 
@@ -21,7 +22,13 @@ class ForeignJournal(Exception):
 
 class Journal:
     def __init__(
-        self, lease: Lease, writer: str, stream_interval: int, due: Callable[["Journal"], None], terms: Terms = _EQUAL
+        self,
+        lease: Lease,
+        writer: str,
+        stream_interval: int,
+        due: Callable[["Journal"], None],
+        terms: Terms = _EQUAL,
+        meter: JobMeter | None = None,
     ) -> None:
         self.lease = lease
         self.stored = len(lease.journal)
@@ -31,6 +38,7 @@ class Journal:
         self._stream_interval = stream_interval
         self._due = due
         self._terms = terms
+        self._meter = meter
         self._served = self._owed = 0.0  # not yet in Redis
         self._open: dict[tuple[int, int], Entry] = {}
         self._sealed: list[Entry] = []
@@ -85,6 +93,8 @@ class Journal:
         key = call, delta.choice
         entry = self._open.get(key)
         if entry is None:
+            if self._meter:
+                self._meter.generated(key)
             position, offset = self._lengths[key]
             entry = self._open[key] = Entry(
                 format=FORMAT,
@@ -141,6 +151,8 @@ class Journal:
         self._served -= write.served
         self._owed -= write.owed
         self.owed += write.owed
+        if self._meter:
+            self._meter.written(write)
         if self._caught_up and not self._sealed:
             self._caught_up.set()
 

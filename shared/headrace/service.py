@@ -17,6 +17,7 @@ from headrace.broker.durability import weaknesses
 from headrace.broker.link import backoff
 from headrace.broker.records import Pulse
 from headrace.messages import Member
+from headrace.metrics.counts import Counts
 
 log = logging.getLogger(__name__)
 
@@ -73,23 +74,26 @@ async def check_redis(broker: Broker) -> None:
 
 
 class Heartbeat:
-    """Keeps a member's lease, through outages."""
+    """Keeps a member's lease, through outages, and takes what it has counted to Redis."""
 
     def __init__(self, broker: Broker, describe: Callable[[], Member]) -> None:
         self.interval = min(1.0, broker.lease_seconds / 8)
         self.connected = False
+        self.counts = Counts()
         self._broker = broker
         self._describe = describe
 
     async def beat(self) -> Pulse | None:
         """None during an outage, which is logged once."""
+        member, counted = self._describe(), self.counts.addition()
         try:
-            pulse = await self._broker.beat(self._describe())
+            pulse = await self._broker.beat(member, counted)
         except Unavailable as error:
             if self.connected:
                 log.warning("%s; trying again", error)
             self.connected = False
             return None
+        self.counts.confirm(counted)
         if not self.connected:
             log.info("connected to Redis")
         self.connected = True
@@ -103,5 +107,10 @@ class Heartbeat:
 
     async def leave(self) -> None:
         """If Redis is out of reach, the lease runs out instead."""
+        member = self._describe().id
         with suppress(Unavailable, TimeoutError):
-            await asyncio.wait_for(self._broker.leave(self._describe().id), 2)
+            async with asyncio.timeout(2):
+                await self._broker.leave(member, counted := self.counts.addition())
+                self.counts.confirm(counted)
+                if rest := self.counts.addition():  # that one was left over from a heartbeat that was cut short
+                    await self._broker.leave(member, rest)

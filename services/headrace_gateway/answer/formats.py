@@ -3,6 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from headrace.messages import Status
+from headrace.metrics.totals import Distribution
 
 Json = dict[str, Any]
 
@@ -101,6 +102,20 @@ class Text(TypedDict):
     prompt: str
 
 
+class Totals(TypedDict):
+    """All that the deployment has counted up to `time`."""
+
+    time: float
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    jobs: int
+    takeovers: int
+    first_token_seconds: Distribution
+    token_gap_seconds: Distribution
+    queue_wait_seconds: Distribution
+
+
 class Overview(TypedDict):
     workers: list[Json]
     aggregators: list[Json]
@@ -114,3 +129,4 @@ class Overview(TypedDict):
     dead_letters: list[Json]
     dead_letter_count: int
     models: list[Json]
+    totals: Totals

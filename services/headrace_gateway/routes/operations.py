@@ -9,12 +9,15 @@ from headrace.catalog import TASKS
 from headrace.edge.errors import RETRY_SOON, ApiError
 from headrace.fleet import Wanted
 from headrace.messages import Card, Load, Member
+from headrace.staffing import workers_for
 from headrace_gateway.answer.formats import Json, Overview
 from headrace_gateway.openapi import described
+from headrace_gateway.routes import metrics
 from headrace_gateway.routes.context import gateway_of
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["operations"])
+router.include_router(metrics.router)
 
 
 @router.get("/health", **described(Json, public=True))
@@ -45,7 +48,7 @@ async def ready(request: Request) -> Response:
 
 @router.get("/v1/status", **described(Overview))
 async def status(request: Request) -> Response:
-    """Services, queues, dead letters and models. Where there are keys, it needs an operator's."""
+    """Services, queues, dead letters, models and totals. Where there are keys, it needs an operator's."""
     gateway = gateway_of(request)
     gateway.access.operator(request.headers)
     members, survey = await gateway.broker.members(), await gateway.broker.survey()
@@ -64,13 +67,16 @@ async def status(request: Request) -> Response:
         "handovers": control.handovers,
         "migrations": control.migrations,
         "queues": [
-            asdict(it.lane) | {"waiting": it.waiting, "running": it.running, "oldest_seconds": it.oldest_seconds}
+            asdict(it.lane)
+            | {"waiting": it.waiting, "running": it.running, "oldest_seconds": it.oldest_seconds}
+            | {"workers": len(workers_for(it.lane, members))}
             for it in sorted(survey.queues, key=lambda queue: queue.lane.name)
         ],
         "load": survey.load,
         "dead_letters": survey.dead,
         "dead_letter_count": survey.dead_count,
         "models": [_record(card) for _, card in sorted(cards.items())],
+        "totals": metrics.summary(await gateway.broker.census.totals()),
     }
     return json_response(overview)
 
@@ -86,7 +92,9 @@ def _workers(members: list[Member]) -> list[Json]:
             row["figures"] = row["figures"] | {"jobs": row["figures"].get("jobs", 0) + load.jobs}
         else:
             doing = {"role": load.role, "draining": load.draining, "sequences": load.sequences}
-            rows.append(_record(member) | doing | {"pages": load.pages_used})
+            rows.append(
+                _record(member) | doing | {"pages": load.pages_used, "places": load.places if member.load else 0}
+            )
     return rows
 
 

@@ -33,7 +33,10 @@ class ThreadedEngine(ABC):
     def __init__(self, card: Card, tokenizer: Tokenizer) -> None:
         self.card = card
         self.tokenizer = tokenizer
+        self.setup: dict[str, Any] = {}  # how it was loaded, for `headrace doctor`; the factory fills it in
         self.counts: Counter[str] = Counter()
+        self.steps_by_size: Counter[int] = Counter()  # by how many sequences they ran
+        self._busy_seconds = 0.0
         self._grammars = Grammars(card, tokenizer)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._unsent: list[_Order] = []
@@ -87,8 +90,15 @@ class ThreadedEngine(ABC):
     def progress(self) -> int | None:
         return None if self._idle else self._exchanges
 
+    def stepped(self, sequences: int, seconds: float) -> None:
+        """Count one run of the model."""
+        self.counts["steps"] += 1
+        self.steps_by_size[sequences] += 1
+        self._busy_seconds += seconds
+
     def figures(self) -> dict[str, Any]:
-        return {"engine": self.card.engine, **self.counts.copy()}
+        work = {"busy_seconds": round(self._busy_seconds, 3), "steps_by_size": dict(self.steps_by_size)}
+        return {"engine": self.card.engine, "setup": self.setup, **self.counts.copy(), **work}
 
     def close(self) -> None:
         self._orders.put(None)
@@ -166,6 +176,7 @@ class ThreadedEngine(ABC):
                     self.step()
             except Exception as error:
                 failure = _for_client(error)
+                self.counts["out_of_memory"] += _out_of_memory(error)
                 log.warning("a step failed with %s", "no memory" if _out_of_memory(error) else type(error).__name__)
                 log.debug("the cause of that failure", exc_info=True)  # its text may quote a prompt
             if failure:  # outside the handler, whose traceback keeps the step's tensors alive

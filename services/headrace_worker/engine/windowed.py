@@ -5,6 +5,7 @@ Our sampler chooses every token and `generate` is made to follow, so rows with a
 
 import inspect
 import logging
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -74,6 +75,9 @@ class WindowedEngine(ThreadedEngine):
         exchanges = super().progress()
         return None if exchanges is None else exchanges + self._layers_run
 
+    def figures(self) -> dict[str, Any]:
+        return super().figures() | {"sequences": sum(len(run.live) for run in list(self._queue))}
+
     def step(self) -> None:
         batch = self._next_batch()
         for run in dict.fromkeys(branch.run for branch in batch):
@@ -82,12 +86,18 @@ class WindowedEngine(ThreadedEngine):
         if not batch:
             return
         rows = [[*branch.run.generation.prompt, *branch.tokens] for branch in batch]
+        began = time.perf_counter()
+        self.counts["computed_tokens"] += sum(map(len, rows)) - len(rows)  # each row's last counts with its step
 
         def choose(logits: Floats) -> list[int] | None:
+            nonlocal began
+            going = sum(map(_going, batch))
             for branch, row in zip(batch, logits, strict=True):
                 if _going(branch):
                     branch.advance(row)
-            self.counts["steps"] += 1
+            self.counts["computed_tokens"] += going
+            self.stepped(going, time.perf_counter() - began)
+            began = time.perf_counter()
             self.exchange()
             if self._whose_turn(self._runs.values()) != batch[0].run.generation.priority:
                 return None

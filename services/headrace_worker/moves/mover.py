@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from headrace.broker import Broker
 from headrace.broker.records import Lease, Pulse
 from headrace.lanes import Lane, Waiting, lane_named
+from headrace.logs import about
 from headrace.messages import PRIORITIES, Load, Member, Move, Role
 from headrace.settings.worker import WorkerSettings
 from headrace.staffing import serves
@@ -44,6 +45,7 @@ class Mover:
         drop: Callable[[Lease], None],
     ) -> None:
         self.draining = False
+        self.failures = 0
         self._broker, self._settings, self._member, self._drop = broker, settings, member, drop
         self._port: Port | None = getattr(engine, "port", None)  # only the paged engine has pages to move
         self._receiver, self._kin = None, ""
@@ -146,7 +148,8 @@ class Mover:
     def _begin(self, journal: Journal, kind: Move, target: str | None = None) -> None:
         lease = journal.lease
         if lease.ref not in self._moving and not lease.alone and self._choose(lease, target):
-            self._moving[lease.ref] = asyncio.create_task(self._move(journal, kind, target))
+            with about(lease.job.request_id, lease.ref):
+                self._moving[lease.ref] = asyncio.create_task(self._move(journal, kind, target))
 
     def _choose(self, lease: Lease, target: str | None) -> Member | None:
         """A peer that has no room for this job may well go on having the shortest queue."""
@@ -184,6 +187,7 @@ class Mover:
                 if len(declined) < _QUICK_TRIES:
                     self._see_off(journal)
         except Exception as error:
+            self.failures += 1
             if peer:
                 self._peers.shun(peer.id)
             why = str(error) or "no reply in time"

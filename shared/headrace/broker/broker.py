@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from urllib.parse import quote
 
 from headrace.broker import replies
+from headrace.broker.census import Census
 from headrace.broker.control import Control
 from headrace.broker.ledger import Ledger
 from headrace.broker.link import Argument, Full, Link, Unavailable
@@ -44,6 +45,7 @@ from headrace.messages import (
     decode,
     encode,
 )
+from headrace.metrics.counts import Addition
 from headrace.settings.common import CommonSettings
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,7 @@ class Broker:
         self.link = Link(settings.redis_url, f"headrace:{{{settings.namespace}}}:", settings.redis_replicas)
         self.ledger = Ledger(self.link)
         self.control = Control(self.link)
+        self.census = Census(self.link)
         self.lease_seconds = settings.lease_seconds
         self._lease_ms = round(settings.lease_seconds * 1000)
 
@@ -225,15 +228,15 @@ class Broker:
 
     # For all.
 
-    async def beat(self, member: Member) -> Pulse:
+    async def beat(self, member: Member, counted: Addition | None = None) -> Pulse:
         about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"))
-        held, backlog, order, drain = await self.link.run("beat", *about)
+        held, backlog, order, drain = await self.link.run("beat", *about, *_amounts(counted))
         tokens = {ref: lease.partition(" ")[0] for ref, lease in replies.pairs(held).items()}
         orders = replies.readable(order.splitlines(), Order)
         return Pulse(tokens, replies.backlog(backlog), next(orders, None), drain == b"1" if drain else None)
 
-    async def leave(self, member: str) -> None:
-        await self.link.run("leave", member)
+    async def leave(self, member: str, counted: Addition | None = None) -> None:
+        await self.link.run("leave", member, *_amounts(counted))
 
     async def members(self) -> list[Member]:
         payloads = await self.link.command(lambda redis: redis.hvals(self.link.prefix + "about"))
@@ -249,6 +252,12 @@ class Broker:
                     except Unavailable:
                         message = None
                 yield [Missed()] if message is None else list(replies.notices(message))
+
+
+def _amounts(counted: Addition | None) -> list[Argument]:
+    if counted is None:
+        return []
+    return [counted.number, *(part for series, it in counted.amounts.items() for part in (series, f"{it:.6f}"))]
 
 
 def _ending(end: Result | Stage | str | None) -> tuple[bytes, bytes]:

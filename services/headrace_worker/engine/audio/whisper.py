@@ -5,7 +5,8 @@ import itertools
 import logging
 import queue
 import threading
-from collections import deque
+import time
+from collections import Counter, deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
@@ -67,7 +68,9 @@ class WhisperEngine:
         self._waiting: queue.PriorityQueue[tuple[int, int, _Stretch | None]] = queue.PriorityQueue()
         self._arrivals = itertools.count()
         self._window: dict[_Stretch, Memory] = {}
-        self._steps = self._stretches = self._widest = 0
+        self._steps = self._stretches = self._widest = self._failures = 0
+        self._steps_by_size: Counter[int] = Counter()
+        self._busy_seconds = 0.0
         self._idle = True
         self._thread = threading.Thread(target=self._run, args=(threads,), name="whisper", daemon=True)
         self._thread.start()
@@ -83,7 +86,15 @@ class WhisperEngine:
         return None if self._idle else self._steps + self._stretches
 
     def figures(self) -> dict[str, Any]:
-        return {"steps": self._steps, "stretches": self._stretches, "widest_window": self._widest}
+        return {
+            "steps": self._steps,
+            "stretches": self._stretches,
+            "widest_window": self._widest,
+            "sequences": len(self._window),
+            "failed_steps": self._failures,
+            "busy_seconds": round(self._busy_seconds, 3),
+            "steps_by_size": dict(self._steps_by_size),
+        }
 
     def close(self) -> None:
         self._waiting.put((-1, 0, None))
@@ -95,14 +106,14 @@ class WhisperEngine:
         torch.set_num_threads(threads)
         while True:
             self._window = {stretch: it for stretch, it in self._window.items() if not stretch.over.done()}
-            concerned = list(self._window)
+            concerned, began = list(self._window), time.perf_counter()
             try:
                 if self._window and (len(self._window) == _WINDOW or self._waiting.empty()):
                     self._step()
                     continue
                 self._idle = not self._window
                 *_, stretch = self._waiting.get()
-                self._idle = False
+                self._idle, began = False, time.perf_counter()
                 if stretch is None:
                     return
                 if not stretch.over.done():
@@ -110,14 +121,18 @@ class WhisperEngine:
                     self._window[stretch] = self._network.listen(stretch.generation.attachments[0].data)
                     self._stretches += 1
             except Exception as error:
+                self._failures += 1
                 log.error("Whisper failed with %s", type(error).__name__)
                 for each in concerned:
                     each.end(EngineError(f"the speech model failed: {one_line(error)}"))
+            finally:
+                self._busy_seconds += time.perf_counter() - began
 
     def _step(self) -> None:
         unread = [[*it.generation.prompt, *it.made][memory.length :] for it, memory in self._window.items()]
         logits = self._network.step(list(self._window.values()), unread).numpy()
         self._steps, self._widest = self._steps + 1, max(self._widest, len(unread))
+        self._steps_by_size[len(unread)] += 1
         for stretch, row in zip(self._window, logits, strict=True):
             sampling = stretch.generation.sampling
             chosen = self._rules.choose(row, stretch.made, sampling, stretch.generation.call)

@@ -76,6 +76,7 @@ class PagedEngine(ThreadedEngine):
             model.free_caches()
 
     def step(self) -> None:
+        began = time.perf_counter()
         if self._embedder:
             self._embed()
         plan = self._scheduler.plan()
@@ -99,7 +100,7 @@ class PagedEngine(ThreadedEngine):
         for sequence, span in zip(plan.counts, spans, strict=True):
             self._take(sequence, span, logits, row, drawn)
             row += span.outputs
-        self.counts["steps"] += 1
+        self.stepped(len(spans), time.perf_counter() - began)
         self.counts["computed_tokens"] += sum(plan.counts.values())
 
     def exchange(self) -> None:

@@ -46,6 +46,7 @@ class RemoteEngine:
         traffic = self._traffic
         return {
             "running": traffic.running,
+            "sequences": traffic.running,
             "waiting": traffic.waiting,
             "upstream": traffic.outage or ("busy" if traffic.paused else "up"),
             "upstream_retries": traffic.retries,

@@ -1,0 +1,1 @@
+"""The deployment as Prometheus sees it."""
