@@ -29,8 +29,8 @@ async def metrics(request: Request) -> Response:
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             members, survey = await broker.members(), await broker.survey(dead_letters=1)
-            control, batches = await broker.control.overview(), await broker.census.batches()
-            totals = await broker.census.totals()
+            control, batches = await broker.control.overview(), await broker.readings.batches()
+            totals = await broker.readings.totals()
     except (Unavailable, TimeoutError):
         return Response(outage(), media_type=_TEXT_FORMAT)
     gauges = Gauges()

@@ -76,7 +76,7 @@ async def status(request: Request) -> Response:
         "dead_letters": survey.dead,
         "dead_letter_count": survey.dead_count,
         "models": [_record(card) for _, card in sorted(cards.items())],
-        "totals": metrics.summary(await gateway.broker.census.totals()),
+        "totals": metrics.summary(await gateway.broker.readings.totals()),
     }
     return json_response(overview)
 

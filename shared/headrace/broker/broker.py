@@ -8,10 +8,10 @@ from typing import Any, Literal, get_args
 from urllib.parse import quote
 
 from headrace.broker import replies
-from headrace.broker.census import Census
 from headrace.broker.control import Control
 from headrace.broker.ledger import Ledger
 from headrace.broker.link import Argument, Full, Link, Unavailable
+from headrace.broker.readings import Readings
 from headrace.broker.records import (
     Baton,
     Bounds,
@@ -56,7 +56,7 @@ class Broker:
         self.link = Link(settings.redis_url, f"headrace:{{{settings.namespace}}}:", settings.redis_replicas)
         self.ledger = Ledger(self.link)
         self.control = Control(self.link)
-        self.census = Census(self.link)
+        self.readings = Readings(self.link)
         self.lease_seconds = settings.lease_seconds
         self._lease_ms = round(settings.lease_seconds * 1000)
 

@@ -1,0 +1,23 @@
+"""The reads behind metrics."""
+
+from headrace.broker import replies
+from headrace.broker.link import Link
+from headrace.metrics.totals import Totals
+
+
+class Readings:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def totals(self) -> Totals:
+        time, flat = await self._link.run("totals")
+        return Totals(int(time) / 1000, replies.pairs(flat))
+
+    async def batches(self) -> dict[str, tuple[str, int]]:
+        """The status, and the rows that are left, of each batch that has not ended."""
+        cursor, found = 0, {}
+        while True:
+            cursor, page = await self._link.run("batches/underway", cursor)
+            found |= {id.decode(): (status.decode(), rows) for id, status, rows in page}
+            if not (cursor := int(cursor)):
+                return found
