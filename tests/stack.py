@@ -28,7 +28,10 @@ HEADRACE = (sys.executable, "-m", "headrace_cli")
 PATIENCE = 60.0  # bounds a wait that a bug would make endless; nothing should come near it
 LOADING_PATIENCE = 540.0  # a first start downloads the model and compiles kernels
 
-_ports = iter(random.SystemRandom().sample(range(15_000, 32_000), 17_000))
+# Each of pytest's processes has ports of its own, since one that is free now may be another's between two lives.
+_SHARE = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(15_000 + _SHARE, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_ports = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
 
 
 def free_port() -> int:
