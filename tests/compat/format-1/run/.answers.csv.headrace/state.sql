@@ -1,0 +1,15 @@
+BEGIN TRANSACTION;
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "facts" VALUES('written','["ed7bdd9ae7119d282b2876e00cf32e4560c1ba8e4b3ee273993e59c4daac708c"]');
+INSERT INTO "facts" VALUES('settings','{"input": "5a416dcbbbeeebd2aedec2398a49144f4c0dc8f1bae852a0415df67029b28913", "template": "Name {thing}", "choices": null, "schema": null, "task": "completion", "detail": null, "model": "toy", "max_tokens": 20, "seed": 4}');
+INSERT INTO "facts" VALUES('whole','true');
+INSERT INTO "facts" VALUES('ended','false');
+INSERT INTO "facts" VALUES('complete','false');
+INSERT INTO "facts" VALUES('answered','null');
+CREATE TABLE outcomes (row INTEGER PRIMARY KEY, answer TEXT, task TEXT, finish_reason TEXT, error TEXT);
+INSERT INTO "outcomes" VALUES(0,'qganqfikvcprtzynzdzk','completion','length',NULL);
+INSERT INTO "outcomes" VALUES(1,'wvtrzgnmyjmhdslaurga','completion','length',NULL);
+CREATE TABLE parts (file TEXT PRIMARY KEY, server TEXT, first INTEGER, last INTEGER, batch TEXT);
+INSERT INTO "parts" VALUES('file-062a162089ccf4f50d1d3ffe66','http://127.0.0.1:18737',2,3,'batch_062a16208a4941e99cd73a12a4');
+COMMIT;
+PRAGMA user_version = 1;
