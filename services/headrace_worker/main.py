@@ -19,6 +19,7 @@ from headrace.broker import Broker, persist
 from headrace.catalog import AUDIO_TASKS, TASKS
 from headrace.logs import configure_logs
 from headrace.messages import Member
+from headrace.otlp import sending_traces
 from headrace.probes import answer_probes
 from headrace.service import (
     CannotStart,
@@ -161,8 +162,9 @@ def run(settings: WorkerSettings, load: Callable[[EngineConfig], Engine] = load_
     async def main() -> None:
         await Worker(settings, Broker(settings), load).run()
 
-    configure_logs(settings.name or "worker", settings)
+    configure_logs("worker", settings, settings.name)
     try:
-        run_until_signal(main())
+        with sending_traces("worker", settings, settings.name):
+            run_until_signal(main())
     except Hung:
         raise SystemExit(1) from None

@@ -62,6 +62,17 @@ class Media(Struct, frozen=True, omit_defaults=True, kw_only=True):
     options: dict[str, Any] = {}  # with the bytes and the model, they determine those embeddings
 
 
+class Trace(Struct, frozen=True, omit_defaults=True):
+    """A span that work elsewhere continues, as W3C's traceparent and tracestate headers have it."""
+
+    parent: str
+    state: str = ""
+
+    @property
+    def id(self) -> str:
+        return self.parent[3:35]
+
+
 class Job(Struct, frozen=True, kw_only=True):
     """One prompt, with all that decides its answer frozen at acceptance. Its lane holds the versions."""
 
@@ -77,6 +88,7 @@ class Job(Struct, frozen=True, kw_only=True):
     given: "Result | None" = None  # by the stage before
     journalled: int = 0  # the entries at the start of its journal that are earlier stages'
     request_id: str = ""  # the name that clients know its request by, for logs
+    trace: Trace | None = None
     format: int = FORMAT
 
 
@@ -103,6 +115,7 @@ class Request(Struct, frozen=True, kw_only=True):
     created: float
     outlines: list[Outline]
     edge: dict[str, Any] = {}  # what any gateway needs to put the answer in the client's format
+    trace: Trace | None = None
     format: int = FORMAT
 
 

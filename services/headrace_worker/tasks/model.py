@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from headrace import tracing
 from headrace.messages import Finish, Logprob, Sampling, Usage
 from headrace_worker.engine.interface import Attachment, Delta, Deltas, Engine, EngineError, Generation, Speaker
+from headrace_worker.spans import CallSpan, model_span, operation_of
 
 
 class TaskError(Exception):
@@ -54,6 +56,7 @@ class Model:
         speculate: bool,
         attachments: Sequence[Attachment] = (),
         job: str = "",
+        task: str = "",
     ) -> None:
         """With `attachments`, which are the job's media, every call's prompt has to begin with the job's."""
         self.attachments = attachments
@@ -63,6 +66,7 @@ class Model:
         self._record = record
         self._priority, self._salt, self._speculate = priority, salt, speculate
         self._job = job
+        self._operation = operation_of(task)
         self._calls = 0
 
     def generate(
@@ -78,7 +82,7 @@ class Model:
         generation = Generation(prompt, sampling, self._calls, None, self._priority, self._salt, self._speculate)
         self._calls += 1
         generation = replace(generation, attachments=attachments or self.attachments, job=self._job)
-        return Call(self._engine, self._record, generation, visible)
+        return Call(self._engine, self._record, generation, visible, self._operation)
 
     async def complete(
         self,
@@ -97,13 +101,14 @@ class Model:
         if not isinstance(self._engine, Speaker):
             raise TaskError(f"the model {self.card.model} does not speak")
         self._record.charge(len(text) // 4)  # about its tokens
-        return await self._engine.speak(text, voice)
+        with model_span("speech", self.card.model):
+            return await self._engine.speak(text, voice)
 
 
 class Call:
     """Yields a sample each time it grows by a token: by position, then by choice. So the shortest finishes first."""
 
-    def __init__(self, engine: Engine, record: Record, generation: Generation, visible: bool) -> None:
+    def __init__(self, engine: Engine, record: Record, generation: Generation, visible: bool, operation: str) -> None:
         choices = range(generation.sampling.n)
         read = engine.card.count(generation.prompt)
         self.samples = [Sample(prompt_tokens=read) for _ in choices]
@@ -114,6 +119,8 @@ class Call:
         self._turns = deque(choices)
         self._unread: list[deque[Delta]] = [deque() for _ in choices]
         self._deltas: Deltas | None = None
+        self._operation = operation
+        self._span: CallSpan | None = None
         for delta in record.replay(generation.call):
             self._unread[delta.choice].append(delta)
         if not any(self._unread):
@@ -122,9 +129,13 @@ class Call:
     def __enter__(self) -> "Call":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._deltas is not None:
             self._deltas.close()
+        if self._span:
+            usage = self.samples[0].usage
+            usage = Usage(usage.prompt_tokens, self._tokens(), usage.cached_tokens)
+            self._span.end(usage, [sample.finish for sample in self.samples], error)
 
     def __aiter__(self) -> "Call":
         return self
@@ -134,11 +145,14 @@ class Call:
             raise StopAsyncIteration
         choice = self._turns[0]
         while not self._unread[choice]:
+            first = self._deltas is None
             if self._deltas is None:
                 self._deltas = self._resume()
             arrived = await anext(self._deltas, None)
             if arrived is None:
                 raise EngineError("the engine ended a generation that had not finished")
+            if first and self._span:
+                self._span.first_token()
             self._record.add(self._generation.call, arrived, self._visible)
             self._unread[arrived.choice].append(arrived)
 
@@ -165,4 +179,11 @@ class Call:
             if not (unread and unread[-1].finish):
                 so_far[choice] = self.samples[choice].tokens + [d.token for d in unread if d.token is not None]
                 said[choice] = self.samples[choice].text + "".join(d.text for d in unread)
+        if tracing.current():
+            self._span = CallSpan(self._operation, self._engine.card.model, self._generation.sampling, self._tokens())
         return self._engine.generate(replace(self._generation, so_far=so_far, said=said))
+
+    def _tokens(self) -> int:
+        """Of all choices so far, read or not."""
+        unread = sum(delta.token is not None for deltas in self._unread for delta in deltas)
+        return unread + sum(sample.usage.completion_tokens for sample in self.samples)

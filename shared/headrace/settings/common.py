@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from pydantic import AliasChoices, Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -24,6 +25,14 @@ def data_home() -> Path:
 
 def listed(entries: str) -> list[str]:
     return [entry.strip() for entry in entries.split(",") if entry.strip()]
+
+
+def is_http_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and " " not in text
+    except ValueError:
+        return False
 
 
 def also_chat(name: str) -> AliasChoices:
@@ -49,6 +58,17 @@ class CommonSettings(BaseSettings):
     )
     lease_seconds: float = Field(8, ge=0.5, description="How long a silent service keeps its work.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level logged.")
+    log_format: Literal["auto", "text", "json"] = Field("auto", description="auto is text on a terminal, else JSON.")
+    otlp_endpoint: str | None = Field(
+        None, repr=False, description="Send traces to this OTLP collector, such as http://HOST:4318."
+    )
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _well_formed_endpoint(cls, value: str | None) -> str | None:
+        if value and not (is_http_url(value) and "?" not in value and "#" not in value):
+            raise ValueError("it must look like http://HOST:4318, which is a collector's port for OTLP over HTTP")
+        return value
 
     @field_validator("redis_url")
     @classmethod

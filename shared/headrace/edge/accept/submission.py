@@ -5,6 +5,7 @@ import time
 import msgspec
 from msgspec.structs import replace
 
+from headrace import tracing
 from headrace.broker.records import Submission
 from headrace.catalog import TASKS
 from headrace.edge.accept.audio import Audio
@@ -54,6 +55,7 @@ async def prepare(
         created=time.time(),
         outlines=outlines,
         edge=msgspec.to_builtins(shape),
+        trace=tracing.current(),
     )
     jobs = [(lane, await stored(job)) for lane, job in jobs] if files else jobs
     jobs = [(lane, _labelled(job, request)) for lane, job in jobs]
@@ -62,7 +64,7 @@ async def prepare(
 
 def _labelled(job: Job, request: Request) -> Job:
     then = [replace(stage, job=_labelled(stage.job, request)) for stage in job.then]
-    return replace(job, request_id=request.id, then=then)
+    return replace(job, request_id=request.id, trace=request.trace, then=then)
 
 
 async def _text_jobs(body: ChatBody | CompletionBody, long: bool, audio: Audio) -> Jobs:

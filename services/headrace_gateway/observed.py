@@ -1,0 +1,69 @@
+"""What the log and the traces say of an HTTP request."""
+
+import logging
+from collections import Counter
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headrace import tracing
+from headrace.broker.records import Submission
+from headrace.edge.accept.parsing import is_request_id
+from headrace.logs import about, now_about
+from headrace.messages import Trace
+
+log = logging.getLogger(__name__)
+
+_CHANGING = ("POST", "DELETE")  # the rest are mostly probes and polls, and are traced only as part of a caller's trace
+_METHODS = (*_CHANGING, "GET", "HEAD", "OPTIONS", "PUT", "PATCH")
+_LONGEST_STATE = 512  # W3C's limit on what has to be passed on; each job stores a copy
+
+
+def observed(app: ASGIApp) -> ASGIApp:
+    """Goes inside `with_server_send`, so that a stream's chunks pass by it."""
+
+    async def observe(scope: Scope, receive: Receive, send: Send) -> None:
+        with about(""):  # a request can inherit the context of the one before it on its connection
+            await (_traced(app, scope, receive, send) if tracing.is_on() else app(scope, receive, send))
+
+    return observe
+
+
+def accepted(submission: Submission) -> None:
+    """One line for a request, however many prompts it has."""
+    now_about(submission.request.id)
+    if log.isEnabledFor(logging.INFO):
+        tasks = Counter(outline.task for outline in submission.request.outlines)
+        prompts = ", ".join(f"{count} {task}" for task, count in tasks.items())
+        log.info("accepted for %s: %s", submission.request.tenant, prompts)
+
+
+async def _traced(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    method, caller = scope["method"] if scope["method"] in _METHODS else "_OTHER", _caller(Headers(scope=scope))
+    span = tracing.server_span(method, caller) if caller or method in _CHANGING else tracing.Span()
+
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            span.note({"http.response.status_code": message["status"]})
+            if message["status"] >= 500:
+                span.fail(str(message["status"]))
+            if id := Headers(raw=message.get("headers", [])).get("x-request-id"):
+                span.note({tracing.REQUEST_ID: id})
+        await send(message)
+
+    with span:
+        try:
+            await app(scope, receive, sending if span.recording else send)
+        finally:
+            span.note({"http.request.method": method, "url.scheme": scope["scheme"]})
+            if route := getattr(scope.get("route"), "path", None):  # never the path, which is the client's text
+                span.rename(f"{method} {route}")
+                span.note({"http.route": route})
+                if route.startswith("/v1/requests/") and is_request_id(id := scope["path_params"].get("id", "")):
+                    span.note({tracing.REQUEST_ID: id})
+
+
+def _caller(headers: Headers) -> Trace | None:
+    """The SDK judges it, and begins a new trace where it is not valid."""
+    parents, state = headers.getlist("traceparent"), ",".join(headers.getlist("tracestate"))
+    return Trace(parents[0], state if len(state) <= _LONGEST_STATE else "") if len(parents) == 1 else None
