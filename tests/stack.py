@@ -31,6 +31,7 @@ LOADING_PATIENCE = 540.0  # a first start downloads the model and compiles kerne
 # Each of pytest's processes has ports of its own, since one that is free now may be another's between two lives.
 _SHARE = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = range(15_000 + _SHARE, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_SETTINGS = ("HEADRACE_", "CHAT_", "OTEL_")
 _ports = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
 
 
@@ -73,7 +74,7 @@ def http_status(url: str) -> int | None:
 
 def clean_environment(**added: str) -> dict[str, str]:
     """The caller's own settings must not reach the services under test."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("HEADRACE_", "CHAT_"))} | added
+    return {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)} | added
 
 
 def flags(settings: Mapping[str, Any]) -> list[str]:

@@ -1,19 +1,19 @@
 """The aggregator's loops. Every copy reads the whole results stream, so none has to notice that another died."""
 
 import asyncio
-import logging
+import time
 
 from headrace.broker import Broker, Unavailable, persist
 from headrace.logs import configure_logs
 from headrace.messages import Member
+from headrace.otlp import sending_traces
 from headrace.probes import answer_probes
 from headrace.service import Heartbeat, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.aggregator import AggregatorSettings
 from headrace_aggregator.assembly import assemble
 from headrace_aggregator.batches.work import batch_chores
 from headrace_aggregator.chores import Chores
-
-log = logging.getLogger(__name__)
+from headrace_aggregator.outcomes import assembled, settled_alone
 
 _SWEEP = 200  # requests a script, so that Redis is never held for long
 
@@ -31,17 +31,20 @@ class Aggregator:
 
     async def settle(self, after: str = "0", wait_seconds: float = 1) -> str:
         """Settle the next requests that have no open job. Returns where to go on from."""
-        last, entries = await self._broker.finished(after, wait_seconds, self._settings.retention_seconds)
-        answers = []
+        last, entries = await self._broker.finished(
+            after, wait_seconds, self._settings.retention_seconds, settled_alone
+        )
+        answers, began = [], time.time()
         if entries:
             states = await self._broker.collect(entries.values())
             for entry, uid in entries.items():
                 if uid in states:
                     state = states[uid]
                     answers.append((entry, uid, assemble(state) if state and not state.answer else None))
-        if answers:
-            settled = await self._broker.settle(answers, self._settings.retention_seconds)
-            log.debug("settled %d requests", settled)
+        if answers and await self._broker.settle(answers, self._settings.retention_seconds):
+            for _, uid, answer in answers:
+                if answer and (state := states[uid]):
+                    assembled(state, answer[0], began)
         # Settling deletes an entry, so a position is needed only to get past what this release cannot read.
         # It is never kept for long: after a failover, new ids may be lower than those seen.
         return "0" if answers or last == after else last
@@ -72,4 +75,5 @@ def run(settings: AggregatorSettings) -> None:
         await Aggregator(settings, Broker(settings)).run()
 
     configure_logs("aggregator", settings)
-    run_until_signal(main())
+    with sending_traces("aggregator", settings):
+        run_until_signal(main())

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from headrace.broker import Broker, persist
 from headrace.catalog import ALL_TASKS, TASKS
 from headrace.logs import configure_logs
+from headrace.otlp import check_traces
 from headrace.service import check_redis, default_name, run_until_signal, together
 from headrace.settings.aggregator import AggregatorSettings
 from headrace.settings.controller import ControllerSettings
@@ -55,6 +56,7 @@ def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> di
 
 
 def _run(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings) -> None:
+    check_traces(settings)  # or each child would say so
     with ExitStack() as resources:
         redis = []
         if not settings.redis_url:

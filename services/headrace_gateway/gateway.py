@@ -15,6 +15,7 @@ from headrace.messages import Member
 from headrace.service import Heartbeat, check_redis, default_name, new_id, together
 from headrace.settings.gateway import GatewaySettings
 from headrace_gateway.access import Access
+from headrace_gateway.observed import accepted
 from headrace_gateway.relay import Relay
 from headrace_gateway.shortages import Shortages
 
@@ -49,13 +50,16 @@ class Gateway:
         if not self.heartbeat.connected:  # a refusal that is certain leaves nothing to clean up
             await self.broker.link.command(lambda redis: redis.ping())
         try:
-            return await self.broker.submit(submission, self._bounds)
+            uid = await self.broker.submit(submission, self._bounds)
         except (Unavailable, asyncio.CancelledError):
             if not named:
                 # It may be stored, or still be on its way there, and its client will never ask for it.
                 self.abandon(submission.request.uid)
                 asyncio.get_running_loop().call_later(2 * TIMEOUT, self.abandon, submission.request.uid)
             raise
+        if uid == submission.request.uid:
+            accepted(submission)
+        return uid
 
     def abandon(self, uid: str) -> None:
         """Abort a request that nobody waits for any more, as soon as Redis allows."""

@@ -14,6 +14,7 @@ import uvicorn
 
 from headrace.broker import Broker
 from headrace.logs import configure_logs
+from headrace.otlp import sending_traces
 from headrace.service import CannotStart, run_until_signal, together
 from headrace.settings.gateway import GatewaySettings, listed
 from headrace_gateway.app import create_app
@@ -107,5 +108,5 @@ def run(settings: GatewaySettings) -> None:
     with suppress(OSError, ValueError):  # each waiting client is an open file, and the usual limit is 1,024
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536) if hard < 0 else hard, hard))
-    with listen(settings) as listener:
+    with sending_traces("gateway", settings), listen(settings) as listener:
         run_until_signal(main())

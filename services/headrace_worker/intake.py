@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import Baton, Lease, Missed, Pulse, Queued, Revoked
 from headrace.lanes import Lane
-from headrace.logs import about
 from headrace.messages import PRIORITIES, Member, Move
 from headrace.service import Heartbeat, together
 from headrace.settings.worker import WorkerSettings, numbers_by_tenant
@@ -149,9 +148,6 @@ class Intake:
             if serves(self._member, lease.lane) and not self._terms.rate(lease.lane.tenant):
                 self._latest = lease.lane
                 self._has_served.set()
-            if lease.journal:
-                with about(lease.job.request_id, lease.ref):
-                    log.info("continuing job %s from %d journal entries", lease.ref, len(lease.journal))
         if alone or moved or self._engine is None or len(self._held) >= self._size:
             self._window.set()
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from headrace.messages import FORMAT
+from headrace.messages import FORMAT, Trace
 
 Endpoint = Literal["/v1/completions", "/v1/chat/completions", "/v1/audio/transcriptions", "/v1/audio/speech"]
 Ending = Literal["completed", "failed", "expired", "cancelled"]
@@ -57,6 +57,7 @@ class Batch(Struct, frozen=True, kw_only=True):
     retention_seconds: float  # of the batch and its files, once it has ended
     metadata: dict[str, str] | None = None
     webhook: Webhook | None = None
+    trace: Trace | None = None
     format: int = FORMAT
 
 

@@ -93,7 +93,7 @@ def started(folder: Path, progress: Progress) -> Iterator[Server]:
     folder.mkdir(exist_ok=True)
     log, key, port = folder / "serve.log", secrets.token_hex(24), _free_port()
     own = {"data_dir": str(folder), "port": str(port), "api_keys": key}
-    env = os.environ | {variable(name): value for name, value in own.items()}
+    env = {variable("log_format"): "text"} | os.environ | {variable(name): value for name, value in own.items()}
     durable = find_server() is not None
     if not durable and importlib.util.find_spec("fakeredis"):
         progress.say("There is no redis-server or valkey-server, so after a crash a few hundred rows may run again.")

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Container, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Container, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal, get_args
 from urllib.parse import quote
@@ -37,6 +37,7 @@ from headrace.messages import (
     Job,
     Member,
     Move,
+    Request,
     Result,
     Stage,
     Status,
@@ -192,14 +193,21 @@ class Broker:
     # For aggregators.
 
     async def finished(
-        self, after: str, wait_seconds: float, retention_seconds: float | None = None
+        self,
+        after: str,
+        wait_seconds: float,
+        retention_seconds: float | None = None,
+        settled: Callable[[Request], None] = lambda _: None,
     ) -> tuple[str, dict[str, str]]:
         """Entries of the results stream behind `after`, each with its request's uid; and where to go on from.
 
         Given a retention, it settles on the spot, and leaves out, each request whose one result is its answer.
+        `settled` is told of those, unless they are a batch's rows.
         """
         retention = "" if retention_seconds is None else round(retention_seconds * 1000)
-        last, ours = await self.link.run_on_arrival("results", after, wait_seconds, "finished", after, retention)
+        last, ours, lone = await self.link.run_on_arrival("results", after, wait_seconds, "finished", after, retention)
+        for request in replies.readable(lone, Request):
+            settled(request)
         return last.decode(), replies.pairs(ours)
 
     async def collect(self, uids: Iterable[str]) -> dict[str, State | None]:

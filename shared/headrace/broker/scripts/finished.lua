@@ -1,6 +1,7 @@
--- The next requests that have no open job. Returns {the last entry that stays, {entry, uid...}}.
+-- The next requests that have no open job.
+-- Returns {the last entry that stays, {entry, uid...}, {the record of each that it settled, rows apart}}.
 local last, retention = arg(), arg()
-local ours = {}
+local ours, settled = {}, {}
 for _, entry in ipairs(call('XRANGE', P .. 'results', last == '0' and '-' or '(' .. last, '+', 'COUNT', 64)) do
   local id, uid = entry[1], entry[2][2] == FORMAT and entry[2][4]
   -- A lone job's result is the whole answer, so there is nothing to reassemble.
@@ -8,6 +9,8 @@ for _, entry in ipairs(call('XRANGE', P .. 'results', last == '0' and '-' or '('
   local result = lone and call('HGET', P .. 'jobs:' .. uid, 'result:0')
   if result and settle(uid, 'completed', result, tonumber(retention)) then
     call('XDEL', P .. 'results', id)
+    local record = call('HGET', P .. 'request:' .. uid, 'record') -- a row's has gone
+    if record then table.insert(settled, record) end
   else
     last = id
     if uid then
@@ -16,4 +19,4 @@ for _, entry in ipairs(call('XRANGE', P .. 'results', last == '0' and '-' or '('
     end
   end
 end
-return reply({last, ours})
+return reply({last, ours, settled})
