@@ -1,5 +1,9 @@
 """Recordings as they are decoded, and speech as it is encoded."""
 
+import io
+from types import SimpleNamespace
+
+import av
 import numpy as np
 import pytest
 
@@ -44,11 +48,49 @@ def test_ordinary_files_keep_their_length_and_pitch(muxer: str, codec: str, rate
     assert is_near(heard(sound_file(rows, rate, muxer, codec)), 1)
 
 
-def test_a_wav_that_was_written_to_a_pipe_has_no_true_length() -> None:
+@pytest.mark.parametrize("stated", [0, 0x7FFFF000, 2_000_000_000, 0xFFFFFFFF, 32_000 + 44])
+def test_a_wav_that_was_written_to_a_pipe_or_carelessly_has_no_true_length(stated: int) -> None:
     data = bytearray(sound_file(tone(1, 16_000), 16_000))
     at = data.index(b"data") + 4
-    data[4:8] = data[at : at + 4] = b"\xff" * 4
+    data[4:8] = data[at : at + 4] = stated.to_bytes(4, "little")
     assert is_near(heard(bytes(data)), 1)
+
+
+def copied(data: bytes, file, muxer: str, seconds: float = 60, **options: str) -> None:
+    """Its first seconds, packet by packet, as `ffmpeg -c copy` does."""
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", muxer, options=options) as target:
+        stream = target.add_stream_from_template(source.streams[0])
+        for packet in source.demux():
+            if packet.size and packet.pts * packet.time_base < seconds:
+                packet.stream = stream
+                target.mux(packet)
+
+
+@pytest.mark.parametrize(
+    ("muxer", "codec", "options"),
+    [
+        ("wav", "pcm_s16le", {}),
+        ("wav", "adpcm_ms", {}),
+        ("flac", "flac", {}),
+        ("webm", "libopus", {}),
+        ("ipod", "aac", {"movflags": "faststart"}),
+        ("ipod", "aac", {"movflags": "empty_moov"}),
+    ],
+)
+def test_a_file_that_is_cut_short_is_refused(muxer: str, codec: str, options: dict[str, str], tmp_path) -> None:
+    copied(sound_file(tone(4, 48_000), 48_000, muxer, codec), str(path := tmp_path / "whole"), muxer, **options)
+    data = path.read_bytes()
+    assert is_near(heard(data), 4)
+    for percent in range(35, 96, 3):
+        with pytest.raises(BadMedia, match="cut short"):
+            decode_sound(data[: len(data) * percent // 100], 60)
+
+
+@pytest.mark.parametrize(("muxer", "codec"), [("flac", "flac"), ("webm", "libopus"), ("wav", "pcm_s16le")])
+def test_a_piece_that_was_copied_into_a_pipe_is_whole(muxer: str, codec: str) -> None:
+    piece = io.BytesIO()
+    copied(sound_file(tone(4, 48_000), 48_000, muxer, codec), SimpleNamespace(write=piece.write), muxer, seconds=2)
+    assert is_near(heard(piece.getvalue()), 2)
 
 
 def test_joined_files_may_change_their_rate() -> None:
@@ -61,7 +103,7 @@ def test_joined_files_may_change_their_rate() -> None:
     [
         (b"", "damaged, or is not WAV"),
         (b"not a recording", "damaged, or is not WAV"),
-        (sound_file(tone(1, 16_000), 16_000)[:78], "no samples"),
+        (Sound.from_samples([], 16_000).data, "no samples"),
         (sound_file(tone(1, 16_000), 16_000, "ipod", "aac")[:2000], "damaged"),
         (sound_file(tone(1, 100), 100), "100 samples a second"),
     ],

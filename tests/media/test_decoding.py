@@ -147,6 +147,13 @@ def test_a_bad_video_is_refused_with_the_cause():
             greys(bad, **limits)
 
 
+@pytest.mark.parametrize(("format", "codec"), [("webm", "libvpx-vp9"), ("matroska", "libx264"), ("avi", "mpeg4")])
+def test_a_video_that_is_cut_short_is_refused(format, codec):
+    data = film(range(0, 240, 3), 10, format, codec)
+    with pytest.raises(BadMedia, match="cut short, and lacks its last 500 bytes"):
+        greys(data[:-500])
+
+
 def test_a_file_that_names_another_is_not_followed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.mp4").write_bytes(film([90]))

@@ -9,6 +9,7 @@ import av
 from av.container import InputContainer
 
 from headrace.media import BadMedia
+from headrace.media.headers import missing_bytes
 
 # Playlists, manifests and the like (hls, concat, dash, sdp) name other files and hosts, so only these are let in.
 _DEMUXERS = "mov,matroska,avi,gif,wav,mp3,flac,ogg,aac"
@@ -17,6 +18,8 @@ _DEMUXERS = "mov,matroska,avi,gif,wav,mp3,flac,ogg,aac"
 @contextmanager
 def opened(data: bytes, expected: str, most_pixels: int = 1) -> Iterator[InputContainer]:
     """`expected` names the formats for the client. Errors in the block become BadMedia too."""
+    if missing := missing_bytes(data):
+        raise cut_short(f"its last {missing:,} bytes")
     options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
     limits = decoder_limits(most_pixels)  # opening already decodes a little
     try:
@@ -30,6 +33,10 @@ def opened(data: bytes, expected: str, most_pixels: int = 1) -> Iterator[InputCo
             yield container
     except av.FFmpegError as error:
         raise BadMedia(f"the file is damaged: {str(error.strerror).lower()}") from None
+
+
+def cut_short(missing: str) -> BadMedia:
+    return BadMedia(f"the file is damaged: it is cut short, and lacks {missing}; send all of it")
 
 
 def decoder_limits(most_pixels: int) -> dict[str, str]:

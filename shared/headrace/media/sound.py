@@ -12,7 +12,7 @@ from av.filter import Graph
 
 from headrace.audio import HEARING_RATE, SPEAKING_RATE, SpeechFormat
 from headrace.media import BadMedia, TooLarge
-from headrace.media.containers import opened
+from headrace.media.containers import cut_short, opened
 
 _FORMATS = "WAV, MP3, FLAC, Ogg, M4A or WebM audio"
 _RATES = range(1_000, 768_001)
@@ -35,9 +35,14 @@ def decode_sound(data: bytes, most_seconds: float, earlier: float = 0) -> bytes:
     `earlier` recordings have used up so many of the seconds.
     """
     with opened(data, _FORMATS) as container:  # a header's duration may be absent or false, so the packets decide
-        stream = _stream_of(container)
-        ticks = sum(packet.duration or 0 for packet in container.demux(stream))
-        _check_length(float(ticks * (stream.time_base or 0)) - 0.2, most_seconds, earlier)  # encoders pad a little
+        stream, ticks, last = _stream_of(container), 0, None
+        for packet in container.demux(stream):
+            ticks, last = ticks + (packet.duration or 0), packet if packet.size else last
+        tick, missing = float(stream.time_base or 0), (stream.duration or 0) - ticks
+        _check_length(ticks * tick - 0.2, most_seconds, earlier)  # encoders pad a little
+        # FLAC states its length in samples. A piece that was copied out of a longer file keeps that file's length.
+        if container.format.name == "flac" and missing > 0 and not _ends_whole(data, last):
+            raise cut_short(f"its last {missing * tick:.2f} seconds")
     samples = bytearray()
     with opened(data, _FORMATS) as container:
         for _, frames in groupby(_frames(container), lambda it: (it.format.name, it.layout.name, it.sample_rate)):
@@ -73,6 +78,15 @@ def _stream_of(container: InputContainer) -> av.AudioStream:
     if stream.codec_context is None:
         raise BadMedia(f"the recording's codec is not supported; send {_FORMATS}")
     return stream
+
+
+def _ends_whole(data: bytes, last: "av.Packet[av.AudioStream] | None") -> bool:
+    if last is None or not data.endswith(bytes(last)):
+        return False
+    try:
+        return bool(last.decode())
+    except av.InvalidDataError:
+        return False
 
 
 def _check_length(seconds: float, most_seconds: float, earlier: float) -> None:
