@@ -14,6 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from batching import Api
 from headrace import Client, image, user
 from pictures import SEEING_MODEL, plain
+from rig.deployment import ENDLESS_LEASE, Deployment
 from stack import HEADRACE, Stack, clean_environment
 
 QUESTION = "What color is this image? Answer in one word."
@@ -23,12 +24,15 @@ RED, BLUE = plain("red"), plain("blue")
 @pytest.fixture(scope="module")
 def services(needs_redis, tmp_path_factory):
     folder = tmp_path_factory.mktemp("seeing")
-    with Stack(folder, data_dir=folder, lease_seconds=2) as stack:
-        stack.redis()
+    with Stack(folder, data_dir=folder, lease_seconds=ENDLESS_LEASE) as stack:
+        redis = stack.redis()
         stack.aggregator()
-        gateway, worker = stack.gateway(model=SEEING_MODEL), stack.worker(model=SEEING_MODEL, kv_cache_mb=64)
-        worker.ready()
-        yield gateway.ready(), worker
+        gateway = stack.gateway(model=SEEING_MODEL)
+        with Client(gateway.url) as client:
+            deployment = Deployment(stack, gateway, client, redis)
+            worker = deployment.worker(model=SEEING_MODEL, kv_cache_mb=64).ready()
+            gateway.ready()
+            yield deployment, worker
 
 
 @torch.inference_mode()
@@ -46,7 +50,7 @@ def by_transformers(chats):
 
 
 def test_red_and_then_blue_each_get_the_answer_of_transformers_alone_and_in_a_mixed_batch(services):
-    gateway, worker = services
+    deployment, worker = services
 
     def ask(chat):
         messages = [user(*(image(it, detail="low") if isinstance(it, bytes) else it for it in chat))]
@@ -54,7 +58,7 @@ def test_red_and_then_blue_each_get_the_answer_of_transformers_alone_and_in_a_mi
         return reply.usage.prompt_tokens, reply.choices[0].message.content.strip()
 
     alone, mixed = [(RED, QUESTION), (BLUE, QUESTION)], [("Describe this: ", RED), ("What is a river?",)]
-    with Api(gateway.url) as api, ThreadPoolExecutor(4) as pool:
+    with Api(deployment.gateway.url) as api, ThreadPoolExecutor(4) as pool:
         found = [*map(ask, alone), *pool.map(ask, mixed + alone)]
     expected = list(by_transformers(alone + mixed))
     assert found == expected + expected[:2]
@@ -64,15 +68,20 @@ def test_red_and_then_blue_each_get_the_answer_of_transformers_alone_and_in_a_mi
 
 
 def test_an_answer_about_a_picture_is_the_same_through_a_crash(services):
-    gateway, worker = services
+    deployment, worker = services
     messages = [user(image(plain("green"), detail="low"), "Describe this picture.")]
-    options = {"max_tokens": 150, "seed": 1, "extra": {"ignore_eos": True}}
-    with Client(gateway.url) as client:
-        id = client.submit(messages, **options)
-        next(chunk for chunk in client.stream(id) if chunk.text)
-        worker.restart().ready()
-        assert client.wait(id).text == client.ask(messages, **options).text
-    assert "continuing job" in worker.output
+    client, options = deployment.client, {"max_tokens": 30, "seed": 1, "extra": {"ignore_eos": True}}
+    worker.gate.hold(10)
+    id = client.submit(messages, **options)
+    deployment.await_journal(id, 10)
+    worker.kill()
+    deployment.end_leases()
+    before = len(worker.gate.passed())
+    worker.gate.open()
+    worker.restart().ready()
+    resumed = client.wait(id).text
+    assert worker.gate.positions()[before:] == list(range(10, 30))
+    assert resumed == client.ask(messages, **options).text
 
 
 def test_run_answers_a_column_of_paths(services, tmp_path):
@@ -80,7 +89,8 @@ def test_run_answers_a_column_of_paths(services, tmp_path):
     for name, data in (("a.png", RED), ("b.png", BLUE), ("c.png", RED[:60])):
         (tmp_path / "photos" / name).write_bytes(data)
     (tmp_path / "in.csv").write_text("id,Photo\n1,photos/a.png\n2,photos\\b.png\n3,photos/c.png\n4,photos/d.png\n5,\n")
-    command = [*HEADRACE, "run", tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--url", services[0].url]
+    url = services[0].gateway.url
+    command = [*HEADRACE, "run", tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--url", url]
     command += ["--image", "photo", "--detail", "low", "--template", QUESTION, "--max-tokens", "4"]
     ran = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
     assert "3 of 5 rows failed" in ran.stderr
