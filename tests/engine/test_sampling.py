@@ -9,8 +9,8 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from headrace.messages import Vocabulary
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.detokenizer import Detokenizer, Stops
 from headrace_worker.engine.noise import Draw, draw, key_for
-from headrace_worker.engine.transcript import Stops, Transcript
 from tiny import tiny_tokenizer
 
 LOGITS = np.array([2.0, 0.5, 1.5, -1.0, 1.0, 0.0, -30.0], np.float32)
@@ -40,11 +40,11 @@ def test_draws_have_the_distribution_that_transformers_samples(filters, warpers)
 @settings(derandomize=True, deadline=None)
 @given(st.text("abé水🌊", max_size=12), st.lists(st.text("abé水", min_size=1, max_size=3), max_size=3))
 def test_streamed_text_is_the_text_up_to_its_first_stop_string(text, stops):
-    transcript, pieces = Transcript(TOKENIZER, TOKENIZER.encode("so:"), Stops(stops), False), []
+    detokenizer, pieces = Detokenizer(TOKENIZER, TOKENIZER.encode("so:"), Stops(stops), False), []
     for token in TOKENIZER.encode(text):
-        pieces.append(transcript.add(token))
-        if transcript.stopped:
+        pieces.append(detokenizer.add(token))
+        if detokenizer.stopped:
             break
     found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    assert "".join(pieces) + transcript.flush() == (text[: min(found)[1]] if found else text)
-    assert transcript.stopped == bool(found)
+    assert "".join(pieces) + detokenizer.flush() == (text[: min(found)[1]] if found else text)
+    assert detokenizer.stopped == bool(found)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from headrace.messages import Card, Finish, Logprob
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.detokenizer import Detokenizer, Stops
 from headrace_worker.engine.grammar import Grammars
 from headrace_worker.engine.interface import Delta, EngineError, Generation
 from headrace_worker.engine.noise import Floats
 from headrace_worker.engine.sampler import Sampler, logprob_of
-from headrace_worker.engine.transcript import Stops, Transcript
 
 
 class Receiver:
@@ -93,7 +93,7 @@ class Branch:
         self.finished = False
         self.limit = min(sampling.max_tokens, run.context - len(generation.prompt))
         stops = Stops(sampling.stop, sampling.include_stop_str_in_output)
-        self._transcript = Transcript(tokenizer, generation.prompt, stops, sampling.keep_special)
+        self._detokenizer = Detokenizer(tokenizer, generation.prompt, stops, sampling.keep_special)
         # A grammar that is complete allows nothing but the end.
         eos = run.eos if sampling.grammar or not sampling.ignore_eos else frozenset()
         self._ends = eos.union(sampling.stop_token_ids)
@@ -102,7 +102,7 @@ class Branch:
         self.sampler = Sampler(sampling, generation.prompt, (generation.call, choice), grammars, self._ends)
         for position, token in enumerate(so_far):
             self.sampler.accept(token)
-            self._transcript.add(token, position >= self._min_tokens)
+            self._detokenizer.add(token, position >= self._min_tokens)
 
     def advance(self, logits: Floats) -> None:
         """Choose the next token from `logits`. A constraint that cannot be met fails this run alone."""
@@ -114,19 +114,20 @@ class Branch:
     def append(self, token: int, logprob: Logprob | None = None) -> None:
         first = not self.tokens
         if len(self.tokens) >= self.limit:
-            delta = Delta(self.choice, None, self._transcript.flush(), "length")
+            delta = Delta(self.choice, None, self._detokenizer.flush(), "length")
         else:
             self.tokens.append(token)
             ended = token in self._ends
-            text = "" if token in self._unspoken else self._transcript.add(token, len(self.tokens) > self._min_tokens)
+            may_stop = len(self.tokens) > self._min_tokens
+            text = "" if token in self._unspoken else self._detokenizer.add(token, may_stop)
             finish: Finish | None = None
-            if ended or self._transcript.stopped:
+            if ended or self._detokenizer.stopped:
                 finish = "stop"
             elif len(self.tokens) >= self.limit:
                 finish = "length"
             else:
                 self.sampler.accept(token)
-            delta = Delta(self.choice, token, text + self._transcript.flush() if finish else text, finish, logprob)
+            delta = Delta(self.choice, token, text + self._detokenizer.flush() if finish else text, finish, logprob)
         if first:
             delta.cached_tokens = self.run.cached_tokens
             if self.choice == 0:
@@ -146,6 +147,3 @@ def _check(generation: Generation, card: Card) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < card.vocab_size:
                 raise EngineError(f"token {token} is outside the model's vocabulary of {card.vocab_size}")
-    for name in card.unsupported:
-        if getattr(sampling, name):
-            raise EngineError(f"the {card.engine} engine does not support {name}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.markers import THINK, THINK_END
 from headrace.messages import Sampling
 
 Json = dict[str, Any]
@@ -85,7 +86,7 @@ DIALECTS = {
             "llamacpp",
             _EXTENDED | {"repetition_penalty": "repeat_penalty"},
             with_logprobs={},
-            with_special={"preserved_tokens": ["<think>", "</think>"]},
+            with_special={"preserved_tokens": [THINK, THINK_END]},
             with_schema=lambda schema: {"json_schema": schema},  # its completions ignore response_format
             continues_chat=True,
         ),

@@ -4,14 +4,15 @@ import hashlib
 
 import msgspec
 
+from headrace.markers import THINK, THINK_END
 from headrace.messages import Finish, Usage
+from headrace_worker.engine.detokenizer import Stops
 from headrace_worker.engine.interface import UNNAMED, Delta, EngineError, Generation
 from headrace_worker.engine.remote import stand_in
 from headrace_worker.engine.remote.chunks import Chunk, Counts, Piece
 from headrace_worker.engine.remote.dialects import Json
 from headrace_worker.engine.remote.discovery import Upstream
 from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Failure
-from headrace_worker.engine.transcript import Stops
 
 _MOST_STOPS = 4  # OpenAI's limit
 _CONTEXT = 4  # tokens; some tokenizers spell a token by what precedes it
@@ -151,10 +152,10 @@ class Attempt:
         text = ""
         if piece.thought and self._sampling.keep_special and not self._before:
             if not self._made:  # servers cannot continue a message that has thinking
-                text, self._thinking, self._holding = "<think>", True, True
+                text, self._thinking, self._holding = THINK, True, True
             text += piece.thought if self._thinking else ""
         if piece.content and self._thinking:
-            text, self._thinking = text + "</think>", False
+            text, self._thinking = text + THINK_END, False
         return text + piece.content
 
     def _add_text(self, text: str) -> None:

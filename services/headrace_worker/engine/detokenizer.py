@@ -9,7 +9,7 @@ _CONTEXT = 4  # tokens; some tokenizers spell a token by what precedes it
 _LONGEST_WAIT = 16  # tokens without a whole character; beyond that the bytes are simply invalid
 
 
-class Transcript:
+class Detokenizer:
     """Holds back half a character, and whatever may yet become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: "Stops", keep_special: bool) -> None:
