@@ -49,9 +49,6 @@ class Tokenizer:
         except (jinja2.TemplateError, TypeError) as error:
             raise TemplateError(f"the model's chat template refused the messages: {error}") from error
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-        return self.encode(self.render(messages, **variables), add_special=False)
-
     def encode_instruction(self, text: str, now: datetime | None = None) -> list[int]:
         """A task's prompt: one user turn with thinking off, or the bare text for a model with no template."""
         if self.vocabulary.chat_template is None:

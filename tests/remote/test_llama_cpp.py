@@ -72,7 +72,8 @@ async def test_with_the_tokenizer_through_a_restart_and_an_abort(llama):
 
 async def test_without_the_tokenizer_a_chat_is_continued(llama):
     engine = await load(llama, "none")
-    prompt = engine.tokenizer.encode_chat([{"role": "user", "content": "What is the capital of France?"}])
+    chat = engine.tokenizer.render([{"role": "user", "content": "What is the capital of France?"}])
+    prompt = engine.tokenizer.encode(chat, add_special=False)
     sampling = Sampling(max_tokens=7, temperature=0)
     whole = await drain(engine.generate(Generation(prompt, sampling)))
     begun = whole[:3]

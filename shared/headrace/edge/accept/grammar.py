@@ -10,10 +10,9 @@ import llguidance
 from headrace.edge.accept.bodies import Body, Function, Json, StructuredOutputs
 from headrace.edge.accept.checker import Checker
 from headrace.edge.accept.tools import Calling, template_has_tools
-from headrace.edge.answer.message import CALL, CALL_END
 from headrace.edge.answer.shape import Thinking
 from headrace.edge.errors import invalid, unsupported
-from headrace.markers import THINK, THINK_END
+from headrace.markers import CALL, CALL_END, THINK, THINK_END
 from headrace.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10

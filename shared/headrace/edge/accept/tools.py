@@ -7,8 +7,8 @@ from functools import lru_cache
 import msgspec
 
 from headrace.edge.accept.bodies import ChatBody, Function, Json, Tool, ToolChoice
-from headrace.edge.answer.message import CALL, CALL_END
 from headrace.edge.errors import invalid
+from headrace.markers import CALL, CALL_END
 from headrace.tokenizer import TemplateError, Tokenizer
 
 

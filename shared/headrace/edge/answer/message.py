@@ -5,9 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from headrace.edge.answer.shape import Calls, Thinking
-from headrace.markers import THINK, THINK_END
-
-CALL, CALL_END = "<tool_call>", "</tool_call>"
+from headrace.markers import CALL, THINK, THINK_END
 
 # The grammar fixes a call's framing to the byte.
 _HEAD = re.compile(r'\{"name": "([^"]+)", "arguments": ')
