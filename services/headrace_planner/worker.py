@@ -74,21 +74,8 @@ class Worker:
                     self._leaving.add(job.sequence)
 
     def load(self) -> Load:
-        scheduler = self.engine.scheduler
-        unread = [len(it.tokens) - it.computed for it in scheduler.sequences]
-        return Load(
-            role=self.role,
-            started_as=self._started_as,
-            kin="all",
-            places=self._device.places,
-            jobs=len(unread),
-            sequences=len(unread),
-            step_tokens=scheduler.step_tokens,
-            prompt_tokens=sum(tokens for tokens in unread if tokens > 1),
-            pages=scheduler.pool.size,
-            pages_used=scheduler.pool.used,
-            pages_awaited=scheduler.awaited,
-        )
+        load, places = self.engine.scheduler.load(), self._device.places
+        return replace(load, role=self.role, started_as=self._started_as, kin="all", places=places, jobs=load.sequences)
 
     def follow(self, role: Role, peers: Mapping[str, Load]) -> None:
         """With each heartbeat, which also tries again the handovers that were declined."""
@@ -147,7 +134,7 @@ class Worker:
     def _reserve(self, pages: int) -> list[int] | None:
         scheduler = self.engine.scheduler
         full = len(self.engine.jobs) + self._expected >= self._device.places
-        if full or pages + len(scheduler.sequences) + scheduler.awaited > scheduler.pool.available:
+        if full or not scheduler.can_spare(pages):
             return None
         self._expected += 1
         return [scheduler.pool.allocate() for _ in range(pages)]

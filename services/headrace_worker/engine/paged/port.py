@@ -135,16 +135,7 @@ class Port:
         return arrival
 
     def load(self) -> Load:
-        scheduler = self._scheduler()
-        unread = [len(it.tokens) - it.computed for it in scheduler.sequences.copy()]
-        return Load(
-            sequences=len(unread),
-            step_tokens=scheduler.step_tokens,
-            prompt_tokens=sum(tokens for tokens in unread if tokens > 1),
-            pages=scheduler.pool.size,
-            pages_used=scheduler.pool.used,
-            pages_awaited=scheduler.awaited,
-        )
+        return self._scheduler().load()
 
     def reserve(self, arrival: Arrival, labels: list[Label], spare: int) -> list[bool] | None:
         scheduler = self._scheduler()
@@ -152,9 +143,7 @@ class Port:
         found = [pool.find(hash_of(*label)) for label in labels]
         cached = [page for page in found if page is not None]
         blank = max(0, len(found) - len(cached) + spare - len(arrival.spare))
-        # Each sequence here keeps a page to grow into, and one that waits for room goes first.
-        needed = blank + sum(not pool.in_use(page) for page in cached) + len(scheduler.sequences) + scheduler.awaited
-        if not arrival.open or needed > pool.available:
+        if not (arrival.open and scheduler.can_spare(blank + sum(not pool.in_use(page) for page in cached))):
             return None
         pool.share(cached)
         reserved = [pool.allocate() for _ in range(blank)]

@@ -11,6 +11,7 @@ from bisect import insort
 from dataclasses import dataclass, field
 from itertools import count, groupby
 
+from headrace.messages import Load
 from headrace_worker.engine.paged.model import PAGE
 from headrace_worker.engine.paged.pool import PagePool, hash_of, root_of
 
@@ -68,6 +69,22 @@ class Scheduler:
         """The pages of the first sequence that has no room."""
         blocked = self._blocked
         return -(-len(blocked.tokens) // PAGE) if blocked else 0
+
+    def load(self) -> Load:
+        """Its part of the worker's. Another thread may ask."""
+        unread = [len(it.tokens) - it.computed for it in self.sequences.copy()]
+        return Load(
+            sequences=len(unread),
+            step_tokens=self.step_tokens,
+            prompt_tokens=sum(tokens for tokens in unread if tokens > 1),
+            pages=self.pool.size,
+            pages_used=self.pool.used,
+            pages_awaited=self.awaited,
+        )
+
+    def can_spare(self, pages: int) -> bool:
+        """For a job that moves here. Each sequence keeps a page to grow into, and one that waits goes first."""
+        return pages + len(self.sequences) + self.awaited <= self.pool.available
 
     def crowded(self, priority: int) -> bool:
         """Whether a newcomer of this priority would wait for pages."""
