@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from headrace.graphs import GraphProblem, read_graph
 from headrace_worker.tasks import paths
-from headrace_worker.tasks.paths import TooMuchWork, answer, solve
+from headrace_worker.tasks.graph_answer import answer
+from headrace_worker.tasks.paths import TooMuchWork, solve
 
 EDGES = "A->B 0.1, B->C 0.2, A->C 4."
 
@@ -75,9 +76,15 @@ def test_an_assumed_direction_is_mentioned_where_it_matters() -> None:
     assert "two-way" not in answer(read_graph("(0, 1, 2), (1, 2, 2). Shortest path from 0 to 2?"))
 
 
+def test_an_answer_stands_where_only_the_other_direction_is_too_much_work(monkeypatch: pytest.MonkeyPatch) -> None:
+    problem = replace(grid(10, 1), directed=True, direction_assumed=True, count=1)
+    monkeypatch.setattr(paths, "MAX_STEPS", 2 * len(problem.edges))
+    with pytest.raises(TooMuchWork):
+        solve(replace(problem, directed=False))
+    assert answer(problem).endswith("this takes its edges as one-way.")
+
+
 def test_bounds(monkeypatch: pytest.MonkeyPatch) -> None:
-    with pytest.raises(TooMuchWork, match="101 paths"):
-        solve(replace(grid(3, 1), count=101))
     monkeypatch.setattr(paths, "MAX_STEPS", 500)
     with pytest.raises(TooMuchWork, match="500 steps"):
         solve(grid(10, 1))

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from headrace.graphs import NotUnderstood, read_graph
 from headrace.messages import Choice, Job, Result
+from headrace_worker.tasks.graph_answer import answer
 from headrace_worker.tasks.model import TaskError
-from headrace_worker.tasks.paths import TooMuchWork, answer
+from headrace_worker.tasks.paths import TooMuchWork
 
 T = TypeVar("T")
 

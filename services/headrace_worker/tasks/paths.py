@@ -1,9 +1,7 @@
-"""Solve a graph problem exactly, and word the answer."""
+"""Solves a graph problem exactly."""
 
 import heapq
-import json
 from collections.abc import Container, Iterator
-from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from itertools import islice
@@ -11,7 +9,6 @@ from itertools import islice
 import networkx as nx
 
 from headrace.graphs import GraphProblem, Node
-from headrace.graphs.problem import MAX_EDGES, MAX_PATHS
 
 #: Time is bounded in steps (about one edge looked at), so a problem is solved or refused alike on every worker.
 MAX_STEPS = 4_000_000
@@ -109,11 +106,6 @@ def _decimal(scaled: int, places: int) -> str:
 
 def solve(problem: GraphProblem) -> list[Solution]:
     """The shortest simple paths, by weight and then by path. Numbers sort by value, and before names."""
-    # A two-way edge of a directed graph is held as two.
-    if len(problem.edges) > 2 * MAX_EDGES:
-        raise TooMuchWork(f"the graph has {len(problem.edges):,} edges, and the limit is {2 * MAX_EDGES:,}")
-    if problem.count > MAX_PATHS:
-        raise TooMuchWork(f"{problem.count:,} paths were asked for, and the limit is {MAX_PATHS}")
     named = {problem.source, problem.target, *[e[0] for e in problem.edges], *[e[1] for e in problem.edges]}
     nodes = sorted(named, key=lambda node: (isinstance(node, str), node))
     ranks = {node: rank for rank, node in enumerate(nodes)}
@@ -128,59 +120,3 @@ def solve(problem: GraphProblem) -> list[Solution]:
                 arcs[arc[::-1]] = scaled
     found = _Search(arcs, len(nodes), ranks[problem.target]).paths(ranks[problem.source])
     return [([nodes[rank] for rank in path], _decimal(total, places)) for total, path in islice(found, problem.count)]
-
-
-def _between(problem: GraphProblem) -> str:
-    source, target = (f"node {end}" if isinstance(end, int) else end for end in (problem.source, problem.target))
-    return f"from {source} to {target}"
-
-
-def _columns(solutions: list[Solution]) -> tuple[str, str]:
-    # Weights are written as text, because a float would round them.
-    paths = json.dumps([path for path, _ in solutions], ensure_ascii=False)
-    return paths, f"[{', '.join(weight for _, weight in solutions)}]"
-
-
-def _call(problem: GraphProblem, solutions: list[Solution]) -> str:
-    paths, weights = _columns(solutions)
-    call = f"submit_paths(paths={paths}, weights={weights})"
-    return call if solutions else f"There is no path {_between(problem)}.\n{call}"
-
-
-def _json(problem: GraphProblem, solutions: list[Solution]) -> str:
-    *outer, path_key, weight_key = problem.json_keys
-    note = "" if solutions else ', "message": "no path"'
-    if path_key.endswith("s"):
-        paths, weights = _columns(solutions)
-        return f'{{"{path_key}": {paths}, "{weight_key}": {weights}{note}}}'
-    records = [
-        f'{{"{path_key}": {json.dumps(path, ensure_ascii=False)}, "{weight_key}": {weight}}}'
-        for path, weight in solutions
-    ]
-    if outer:
-        return f'{{"{outer[0]}": [{", ".join(records)}]{note}}}'
-    if not records:
-        return f'{{"{path_key}": null, "{weight_key}": null{note}}}'
-    return records[0] if problem.count == 1 else f"[{', '.join(records)}]"
-
-
-def _sentence(problem: GraphProblem, solutions: list[Solution]) -> str:
-    measure = "a total weight" if problem.weighted else "a length"
-    lines = [f"{' -> '.join(map(str, path))} with {measure} of {weight}" for path, weight in solutions]
-    between = _between(problem)
-    if not lines:
-        text = f"There is no path {between}."
-    elif len(lines) == 1:
-        text = f"The {'shortest' if problem.count == 1 else 'only'} path {between} is {lines[0]}."
-    else:
-        which = f"{len(lines)} shortest" if len(lines) == problem.count else f"only {len(lines)}"
-        text = f"The {which} paths {between} are:" + "".join(f"\n{n}. {line}" for n, line in enumerate(lines, 1))
-    if problem.direction_assumed and solve(replace(problem, directed=not problem.directed)) != solutions:
-        taken = "one-way" if problem.directed else "two-way"
-        text += f"\nThe prompt does not say whether the graph is directed; this takes its edges as {taken}."
-    return text
-
-
-def answer(problem: GraphProblem) -> str:
-    """The solution, in the form that the prompt asked for. Raises TooMuchWork past the bounds."""
-    return {"call": _call, "json": _json, "sentence": _sentence}[problem.form](problem, solve(problem))
