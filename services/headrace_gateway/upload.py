@@ -14,7 +14,7 @@ _OTHER_BYTES = 1 << 16  # for all of a form but its file
 
 
 @dataclass
-class Form:
+class Multipart:
     filename: str | None = None
     fields: dict[str, bytearray] = field(default_factory=dict)
 
@@ -32,7 +32,7 @@ def boundary_of(request: Request, limit: int) -> bytes:
     return options[b"boundary"]
 
 
-async def read_form(request: Request, boundary: bytes, writer: Writer, limit: int) -> Form:
+async def read_form(request: Request, boundary: bytes, writer: Writer, limit: int) -> Multipart:
     reader, size = _Reader(), 0
     try:
         parser = reader.parser(boundary)
@@ -60,7 +60,7 @@ def _too_large(limit: int) -> ApiError:
 
 class _Reader:
     def __init__(self) -> None:
-        self.form = Form()
+        self.form = Multipart()
         self.ended = False
         self._file = bytearray()
         self._name, self._value, self._target = bytearray(), bytearray(), bytearray()

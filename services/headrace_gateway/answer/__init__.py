@@ -1,1 +1,1 @@
-"""What only the gateway answers with: streams, and the replies as /openapi.json describes them."""
+"""The replies that only a gateway gives. Whole completions, which batches give too, are in `headrace.edge.answer`."""

@@ -17,7 +17,7 @@ from headrace_gateway.answer.objects import Deleted, FileObject, Listing, file_o
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
 from headrace_gateway.routes.context import admit
-from headrace_gateway.upload import Form, boundary_of, read_form
+from headrace_gateway.upload import Multipart, boundary_of, read_form
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["files"])
@@ -118,7 +118,7 @@ def no_file(id: str, param: str) -> ApiError:
     return ApiError(404, message, param=param, code="file_not_found")
 
 
-def _purpose(form: Form) -> str:
+def _purpose(form: Multipart) -> str:
     purpose = form.text("purpose")
     if purpose is None:
         raise invalid("purpose", "the form needs the field purpose", "missing_required_parameter")
@@ -127,7 +127,7 @@ def _purpose(form: Form) -> str:
     return purpose
 
 
-def _lifetime(form: Form, gateway: Gateway) -> int:
+def _lifetime(form: Multipart, gateway: Gateway) -> int:
     seconds, longest = form.text("expires_after[seconds]"), gateway.settings.file_retention_seconds
     if form.text("expires_after[anchor]") not in (None, "created_at"):
         raise invalid("expires_after.anchor", "expires_after.anchor must be created_at")

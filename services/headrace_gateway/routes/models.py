@@ -8,9 +8,12 @@ from headrace.edge.accept.limits import check_ids
 from headrace.edge.accept.media import inserts_of
 from headrace.edge.accept.sampling import need_tokenizer
 from headrace.edge.errors import invalid
+from headrace.edge.models import Model
 from headrace.edge.offload import SMALL, computed
 from headrace.messages import Card
-from headrace_gateway.answer.formats import Json, Model, ModelList, Text, Tokens
+from headrace_gateway.answer import formats
+from headrace_gateway.answer.formats import Json, ModelList, Text, Tokens
+from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
 from headrace_gateway.reading import read_as
 from headrace_gateway.routes.context import admit
@@ -28,7 +31,7 @@ async def list_models(request: Request) -> Response:
     return json_response({"object": "list", "data": [_model(card) for card in ordered]})
 
 
-@router.get("/v1/models/{model:path}", **described(Model))
+@router.get("/v1/models/{model:path}", **described(formats.Model))
 async def get_model(request: Request, model: str) -> Response:
     gateway, _ = admit(request)
     return json_response(_model(await gateway.models.card(model or None)))
@@ -41,8 +44,7 @@ async def tokenize(request: Request) -> Response:
     body = await read_as(request, gateway.settings.max_body_bytes, TokenizeBody)
     if (body.prompt is None) == (body.messages is None):
         raise invalid("prompt", "the body needs either prompt or messages")
-    model = await gateway.models.model(body.model)
-    need_tokenizer(model.card, "model", "on this route ")
+    model = await _with_tokenizer(gateway, body.model)
 
     inserts = await inserts_of(body.messages or [], model.card, gateway.settings)
 
@@ -61,8 +63,7 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     gateway, _ = admit(request)
     body = await read_as(request, gateway.settings.max_body_bytes, DetokenizeBody)
-    model = await gateway.models.model(body.model)
-    need_tokenizer(model.card, "model", "on this route ")
+    model = await _with_tokenizer(gateway, body.model)
     check_ids(body.tokens, model.card, "tokens", "tokens")
     text = await computed(lambda: model.tokenizer.decode(body.tokens, keep_special=True), long=len(body.tokens) > SMALL)
     return json_response({"prompt": text})
@@ -72,8 +73,7 @@ async def detokenize(request: Request) -> Response:
 async def tokenizer_info(request: Request, model: str | None = None) -> Response:
     """The model's special tokens and chat template."""
     gateway, _ = admit(request)
-    found = await gateway.models.model(model)
-    need_tokenizer(found.card, "model", "on this route ")
+    found = await _with_tokenizer(gateway, model)
     vocabulary = found.tokenizer.vocabulary
     return json_response(
         {"bos_token": None, "eos_token": None, "pad_token": None, **vocabulary.special_tokens}
@@ -81,5 +81,11 @@ async def tokenizer_info(request: Request, model: str | None = None) -> Response
     )
 
 
-def _model(card: Card) -> Model:
+async def _with_tokenizer(gateway: Gateway, name: str | None) -> Model:
+    model = await gateway.models.model(name)
+    need_tokenizer(model.card, "model", "on this route ")
+    return model
+
+
+def _model(card: Card) -> formats.Model:
     return {"id": card.model, "object": "model", "created": 0, "owned_by": "headrace", "max_model_len": card.context}
