@@ -23,6 +23,7 @@ class Access:
             for entries, operator in ((settings.api_keys, False), (settings.operator_keys, True))
             for key, tenant in tenants_by_key(entries).items()
         }
+        self.tenants = sorted({caller.tenant for caller in self._callers.values()} | {DEFAULT_TENANT})
         self._origins = set(listed(settings.cors_origins))
         self._any_host = settings.allow_anonymous
 
@@ -45,6 +46,16 @@ class Access:
         if not caller.operator:
             raise ApiError(403, "this route needs a key from --operator-keys", code="operator_key_needed")
         return caller
+
+    def overseen(self, headers: Mapping[str, str], tenant: str | None) -> list[str]:
+        """The tenants that a call is about: the caller's own, or for an operator the one named, or `*` for all."""
+        caller = self.caller(headers)
+        if tenant in (None, caller.tenant):
+            return [caller.tenant]
+        if not caller.operator:
+            message = f"tenant is {shown(tenant)}, which needs a key from --operator-keys; leave it out for your own"
+            raise ApiError(403, message, param="tenant", code="operator_key_needed")
+        return self.tenants if tenant == "*" else [str(tenant)]
 
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
         """With no keys, any page in a local browser could post here, or point its own domain at loopback."""

@@ -15,8 +15,9 @@ from headrace.edge.errors import EXPECTED, RETRY_SOON, ApiError, as_api_error, i
 from headrace.files import StoreError
 from headrace.settings.gateway import listed
 from headrace_gateway.gateway import Gateway
+from headrace_gateway.observed import observed
 from headrace_gateway.openapi import document
-from headrace_gateway.routes import batches, completions, files, models, operations, requests, workers
+from headrace_gateway.routes import batches, completions, dashboard, files, models, operations, requests, workers
 from headrace_gateway.wire import json_response, with_server_send
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ ROUTERS = (
     models.router,
     operations.router,
     workers.router,
+    dashboard.router,
 )
 
 
@@ -46,7 +48,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     if origins := listed(gateway.settings.cors_origins):
         exposed = ["X-Request-Id", "Retry-After"]
         served = CORSMiddleware(served, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
-    return with_server_send(served)
+    return with_server_send(observed(served))
 
 
 async def _error_reply(request: Request, cause: Exception) -> Response:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from headrace.client.errors import ApiError, HeadraceError, StillRunning, Unreachable
 from headrace.client.options import Message, Options, Prompt
 from headrace.client.parts import image, recording, user, video
-from headrace.client.replies import Answer, Choice, Chunk, Listed, Segment, Status, Transcript, Usage
+from headrace.client.replies import Answer, Choice, Chunk, Event, Listed, Segment, Status, Transcript, Usage
 from headrace.client.sound import Sound
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ __all__ = [
     "Choice",
     "Chunk",
     "Client",
+    "Event",
     "HeadraceError",
     "Listed",
     "Message",

@@ -10,9 +10,12 @@ from typing import Annotated, Literal, NoReturn
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
+from headrace import tracing
 from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, ordered_id
 from headrace.broker.ledger import Standing
+from headrace.broker.tenants import batches_of
 from headrace.edge.accept.bodies import REQUEST_ID
 from headrace.edge.errors import NO_RETRY, ApiError, invalid, shown
 from headrace.settings.common import listed
@@ -22,7 +25,7 @@ from headrace_gateway.answer.objects import BatchObject, Listing, batch_object, 
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
 from headrace_gateway.reading import read_as
-from headrace_gateway.routes.context import admit
+from headrace_gateway.routes.context import Tenants, admit, oversee
 from headrace_gateway.routes.files import found_file, no_file
 from headrace_gateway.wire import json_response
 
@@ -73,11 +76,20 @@ async def list_batches(
     request: Request,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
     after: Annotated[str, Query(max_length=64, description="A page's `last_id`.")] = "",
+    tenant: Tenants = None,
 ) -> Response:
-    """The tenant's batches, newest first."""
-    gateway, tenant = admit(request)
-    found = await gateway.broker.ledger.batches(tenant, after, limit + 1)
-    return json_response(listing([batch_object(standing) for standing in found], limit))
+    """The tenant's batches, newest first. With `tenant`, each also names its own, and has no `webhook`."""
+    gateway, tenants = oversee(request, tenant)
+    found = await batches_of(gateway.broker.link, tenants, limit + 1, after)
+    page = listing([batch_object(standing) for standing in found], limit)
+    if tenant is None:
+        return json_response(page)
+    # A webhook's URL often holds a token, which is its tenant's alone.
+    data = [
+        asdict(it) | {"tenant": standing.batch.tenant, "webhook": None}
+        for it, standing in zip(page.data, found, strict=False)
+    ]
+    return json_response(asdict(page) | {"data": data})
 
 
 @router.get("/v1/batches/{id}", **described(BatchObject))
@@ -139,6 +151,7 @@ async def _batch(gateway: Gateway, tenant: str, body: BatchBody) -> Batch:
         retention_seconds=retention,
         metadata=body.metadata,
         webhook=_webhook(body, listed(gateway.settings.webhook_hosts)),
+        trace=tracing.current(),
     )
 
 

@@ -1,9 +1,19 @@
 """What a route needs to know of its request."""
 
-from fastapi import Request
+from typing import Annotated
+
+from fastapi import Query, Request
 
 from headrace.edge.errors import ApiError
 from headrace_gateway.gateway import Gateway
+
+_NAME = r"[A-Za-z0-9_.-]{1,64}"
+Tenant = Annotated[
+    str | None, Query(pattern=f"^{_NAME}$", description="Whose it is. Another's needs an operator's key.")
+]
+Tenants = Annotated[
+    str | None, Query(pattern=rf"^({_NAME}|\*)$", description="Whose to list, or `*` for all. For operators.")
+]
 
 
 def gateway_of(request: Request) -> Gateway:
@@ -15,6 +25,12 @@ def admit(request: Request) -> tuple[Gateway, str]:
     """The gateway and the caller's tenant. Call it first, so that a stranger's body is never read."""
     gateway = gateway_of(request)
     return gateway, gateway.access.caller(request.headers).tenant
+
+
+def oversee(request: Request, tenant: str | None) -> tuple[Gateway, list[str]]:
+    """Like `admit`, but an operator may name other tenants. Never for a route that gives out answers or files."""
+    gateway = gateway_of(request)
+    return gateway, gateway.access.overseen(request.headers, tenant)
 
 
 def switched_off(what: str, flag: str) -> ApiError:

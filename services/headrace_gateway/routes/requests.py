@@ -1,4 +1,4 @@
-"""The routes for requests that have been accepted: list, read, stream and abort."""
+"""The routes for requests that have been accepted: list, read, stream, trace and abort."""
 
 import asyncio
 from typing import Annotated
@@ -7,6 +7,7 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 
 from headrace.broker.records import State
+from headrace.broker.tenants import requests_of
 from headrace.edge.accept.bodies import AbortBody
 from headrace.edge.accept.parsing import is_request_id
 from headrace.edge.answer.choices import Form
@@ -15,12 +16,13 @@ from headrace.edge.errors import ApiError, shown
 from headrace.messages import Status
 from headrace_gateway.answer.formats import Outcome, Page, Receipt
 from headrace_gateway.answer.stream import Stream
+from headrace_gateway.answer.timeline import Timeline, timeline_of
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
 from headrace_gateway.reading import read_as
 from headrace_gateway.routes.batches import outcome_of, own_batch
-from headrace_gateway.routes.context import admit, switched_off
+from headrace_gateway.routes.context import Tenant, Tenants, admit, oversee, switched_off
 from headrace_gateway.wire import Exchange, Wire, json_response
 
 router = APIRouter(tags=["requests"])
@@ -32,12 +34,17 @@ async def list_requests(
     status: Status | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str, Query(pattern=r"^([0-9]{1,20}:[A-Za-z0-9_-]{1,64})?$", description="A page's `next`.")] = "",
+    tenant: Tenants = None,
 ) -> Response:
-    """The tenant's requests, newest first."""
-    gateway, tenant = admit(request)
-    rows = await gateway.broker.requests(tenant, status, limit + 1, after)
-    data = [{"id": it.id, "status": it.status, "created": it.created, "prompts": it.prompts} for it in rows[:limit]]
-    cursor = rows[limit - 1].cursor if len(rows) > limit else None
+    """The tenant's requests, newest first. With `tenant`, each also names its own."""
+    gateway, tenants = oversee(request, tenant)
+    rows = await requests_of(gateway.broker.link, tenants, status, limit + 1, after)
+    data = [
+        {"id": it.id, "status": it.status, "created": it.created, "prompts": it.prompts}
+        | ({"tenant": owner} if tenant else {})
+        for owner, it in rows[:limit]
+    ]
+    cursor = rows[limit - 1][1].cursor if len(rows) > limit else None
     return json_response({"object": "list", "data": data, "has_more": cursor is not None, "next": cursor})
 
 
@@ -85,10 +92,20 @@ async def stream_request(request: Request, id: str, last_event_id: Annotated[str
     return Exchange(conduct)
 
 
+@router.get("/v1/requests/{id}/timeline", **described(Timeline))
+async def get_timeline(request: Request, id: str, tenant: Tenant = None) -> Response:
+    """When a request was queued, began, gave its first token, moved, was retried and ended, oldest first."""
+    gateway, (owner,) = oversee(request, tenant)
+    state = await _found(gateway, owner, id)
+    warning = None if state.answer else await gateway.shortages.of([state.request.uid])
+    return json_response(timeline_of(state, await gateway.broker.timeline(state.request.uid), warning))
+
+
 @router.post("/v1/requests/{id}/abort", **described(Receipt))
-async def abort_request(request: Request, id: str) -> Response:
+async def abort_request(request: Request, id: str, tenant: Tenant = None) -> Response:
     """Stop what is left of a request. Its choices keep the text that they have. A batch's id cancels it."""
-    return await _abort(*admit(request), id)
+    gateway, (owner,) = oversee(request, tenant)
+    return await _abort(gateway, owner, id)
 
 
 @router.post("/abort", **described(Receipt, AbortBody))

@@ -63,13 +63,20 @@ def events(request_id: str) -> Call:
     return Call("GET", f"{_path(request_id)}/events", request_id)
 
 
-def abort(request_id: str) -> Call:
-    return Call("POST", f"{_path(request_id)}/abort", request_id)
+def timeline(request_id: str, tenant: str | None) -> Call:
+    return Call("GET", f"{_path(request_id)}/timeline", request_id, _given(tenant=tenant))
+
+
+def abort(request_id: str, tenant: str | None = None) -> Call:
+    return Call("POST", f"{_path(request_id)}/abort", request_id, _given(tenant=tenant))
 
 
 def page(status: Status | None, after: str | None) -> Call:
-    query: dict[str, str | float | None] = {"status": status, "after": after, "limit": _PAGE}
-    return Call("GET", "/v1/requests", query={name: value for name, value in query.items() if value})
+    return Call("GET", "/v1/requests", query=_given(status=status, after=after, limit=_PAGE))
+
+
+def batches(limit: int, tenant: str | None) -> Call:
+    return Call("GET", "/v1/batches", query=_given(limit=limit, tenant=tenant))
 
 
 def status() -> Call:
@@ -96,6 +103,10 @@ class Wait:
         if not answer.finished and time.monotonic() >= self.deadline:
             raise StillRunning(f"request {answer.id} is still {answer.status} after {self._timeout:g} s", answer.id)
         return answer.finished
+
+
+def _given(**query: str | float | None) -> dict[str, str | float]:
+    return {name: value for name, value in query.items() if value is not None}
 
 
 def _path(request_id: str) -> str:

@@ -92,6 +92,16 @@ class Listed:
     prompts: int
 
 
+@dataclass(frozen=True)
+class Event:
+    """A step in a request's timeline. Later releases may add kinds."""
+
+    time: float  # Unix seconds
+    kind: str
+    job: int | None = None  # the prompt's index; None for the request as a whole
+    worker: str | None = None
+
+
 def read_answer(reply: Json) -> Answer:
     result = reply.get("result") or {}
     usage = result.get("usage") or {}
@@ -133,6 +143,10 @@ def read_page(reply: Json) -> tuple[list[Listed], str | None]:
     """The requests, and the cursor of the next page."""
     rows = [Listed(row["id"], row["status"], row["created"], row["prompts"]) for row in reply["data"]]
     return rows, reply.get("next")
+
+
+def read_timeline(reply: Json) -> list[Event]:
+    return [Event(it["time"], it["kind"], it["job"], it["worker"]) for it in reply["events"]]
 
 
 def _text(choice: Json, chat_field: str) -> str:

@@ -14,12 +14,14 @@ from headrace.client.parts import Source
 from headrace.client.replies import (
     Answer,
     Chunk,
+    Event,
     Listed,
     Status,
     Transcript,
     read_answer,
     read_page,
     read_speech,
+    read_timeline,
     read_transcript,
 )
 from headrace.client.sound import Sound
@@ -105,9 +107,13 @@ class Client:
                 pause = attempts.broke(error)
             time.sleep(pause)
 
-    def abort(self, request_id: str) -> Status:
+    def timeline(self, request_id: str, *, tenant: str | None = None) -> list[Event]:
+        """What has happened to the request, oldest first. An operator may name another `tenant`, as in `abort`."""
+        return read_timeline(self._send(calls.timeline(request_id, tenant)))
+
+    def abort(self, request_id: str, *, tenant: str | None = None) -> Status:
         """Stop what is left of the request. The status is `aborted` unless it was too late; `wait` has the text."""
-        return read_answer(self._send(calls.abort(request_id))).status
+        return read_answer(self._send(calls.abort(request_id, tenant))).status
 
     def requests(self, status: Status | None = None) -> Iterator[Listed]:
         """The tenant's requests, newest first."""
@@ -117,6 +123,10 @@ class Client:
             yield from rows
             if after is None:
                 return
+
+    def batches(self, limit: int = 20, *, tenant: str | None = None) -> list[dict[str, Any]]:
+        """The newest batches, as /v1/batches has them. An operator may name another `tenant`, or "*" for all."""
+        return list(self._send(calls.batches(limit, tenant))["data"])
 
     def status(self) -> dict[str, Any]:
         """Queues, workers and dead letters, as /v1/status has them. Where there are keys, it needs an operator's."""

@@ -1,0 +1,66 @@
+// Calls to the gateway, and the key that they carry. URLs are relative, so a proxy may put the page under any path.
+
+import { redraw } from "./dom.js";
+import { stored } from "./stored.js";
+
+const PATIENCE_MS = 10_000;
+const savedKey = stored("sessionStorage", "headrace.key");
+
+export const session = {
+  key: savedKey.get(),
+  caller: null, // what /v1/caller said
+  locked: false, // the gateway wants a key, or another one
+  refused: false, // it has turned one down
+};
+
+let skew = 0;
+
+/** Unix seconds by the gateway's clock, which made the times that are shown. */
+export const now = () => Date.now() / 1000 + skew;
+
+export class ApiError extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status; // 0 where nothing answered
+  }
+}
+
+export function useKey(key) {
+  session.key = key;
+  savedKey.set(key);
+}
+
+/** The response, if it is a success. With a `body` it is a POST. */
+export async function send(path, { query = {}, body, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
+  const key = session.key;
+  const search = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value)));
+  const response = await fetch(search ? `${path}?${search}` : path, {
+    method: body ? "POST" : "GET",
+    headers: { ...(key && { Authorization: `Bearer ${key}` }), ...(body && { "Content-Type": "application/json" }) },
+    body: body && JSON.stringify(body),
+    cache: "no-store",
+    signal,
+  }).catch(() => {
+    throw new ApiError("The gateway does not answer.", 0);
+  });
+
+  const ahead = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
+  skew = Math.abs(ahead) > 3 ? ahead : 0; // the header has only whole seconds
+  if (response.ok) return response;
+
+  if (response.status === 401 && key === session.key) {
+    session.refused ||= Boolean(key);
+    session.locked = true;
+    useKey("");
+    redraw();
+  }
+  const reply = await response.json().catch(() => null); // a proxy's page is not ours
+  throw new ApiError(reply?.error?.message ?? `The gateway answered ${response.status}.`, response.status);
+}
+
+export const call = async (path, options) => (await send(path, options)).json();
+
+export const requestPath = (id, action) => `v1/requests/${encodeURIComponent(id)}/${action}`;
+
+/** It also cancels a batch. */
+export const abort = (id, tenant) => call(requestPath(id, "abort"), { query: { tenant }, body: {} });

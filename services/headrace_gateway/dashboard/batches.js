@@ -1,0 +1,107 @@
+// Batches with their progress, the unfinished ones first.
+
+import { abort, call, now, session } from "./api.js";
+import { h, redraw } from "./dom.js";
+import { count, rate, span, total } from "./format.js";
+import { poll } from "./poll.js";
+import { route } from "./route.js";
+import { age, clipped, empty, loading, meter, panel, state } from "./widgets.js";
+
+const UNFINISHED = ["validating", "in_progress", "finalizing", "cancelling"];
+const MOST = 100; // in one call
+const FEW = 4;
+const PACE_SECONDS = 60;
+
+let rows = null;
+let everything = false;
+let doubted = ""; // the batch whose Cancel has been pressed once
+let failure = null;
+const paces = new Map(); // id -> recent [time, rows done]
+
+const isOpen = (batch) => UNFINISHED.includes(batch.status);
+const done = ({ request_counts: counts }) => counts.completed + counts.failed;
+
+const refresh = poll(
+  2,
+  () => session.caller && route().view === "overview",
+  async () => {
+    // A long batch can be far down the list. Once that is known, read only as far as it.
+    let limit = rows && !everything ? Math.min(rows.findLastIndex(isOpen) + 2 + FEW, MOST) : MOST;
+    const read = () => call("v1/batches", { query: { limit, tenant: session.caller.operator && "*" } });
+    let page = await read();
+    if (page.has_more && limit < MOST && page.first_id !== rows[0]?.id) {
+      limit = MOST; // new ones may have pushed it further down
+      page = await read();
+    }
+    rows = page.data;
+    const time = now();
+    const recent = rows.filter(isOpen).map((it) => [it.id, [...(paces.get(it.id) ?? []), [time, done(it)]]]);
+    paces.clear();
+    for (const [id, marks] of recent) paces.set(id, marks.filter(([then]) => time - then <= PACE_SECONDS));
+  },
+);
+
+export function batches() {
+  if (!rows) return panel("Batches", null, loading());
+  if (!rows.length) return panel("Batches", null, empty("No batches", h("code", "headrace run FILE"), " makes one from a file of prompts."));
+  const [open, ended] = [rows.filter(isOpen), rows.filter((it) => !isOpen(it))];
+  const shown = [...open, ...ended.slice(0, everything ? MOST : Math.max(FEW - open.length, 1))];
+  const left = total(open, (it) => it.request_counts.total - done(it));
+  return panel(
+    "Batches",
+    open.length > 0 && `${count(open.length)} running · ${count(left)} rows to go`,
+    h("ul.items", shown.map(item)),
+    (everything || shown.length < rows.length) && h("button.more", { onclick: toggle }, everything ? "Show fewer" : "Show more"),
+  );
+}
+
+function item(batch) {
+  const { id, tenant, status, metadata, errors, request_counts: counts } = batch;
+  const labels = Object.entries(metadata ?? {}).map(([name, value]) => `${name}: ${value}`);
+  const figures = counts.total ? [`${count(done(batch))} of ${count(counts.total)} rows`, ...outlook(batch)] : [];
+  const problem = (failure?.id === id && failure.message) || errors?.data[0]?.message;
+  return h(
+    "li",
+    { key: id },
+    h("div.line", clipped(id, "mono grow"), state(status), age(batch.created_at), cancelButton(batch)),
+    counts.total > 0 &&
+      meter([counts.completed / counts.total, !isOpen(batch) && "faint"], [counts.failed / counts.total, status === "cancelled" ? "none" : "bad"]),
+    h(
+      "div.line.wraps",
+      h("span.sub", figures.join(" · "), counts.failed > 0 && ` · ${count(counts.failed)} ${status === "cancelled" ? "unanswered" : "failed"}`),
+      clipped([session.caller.keys && tenant, ...labels].filter(Boolean).join(" · "), "sub grow end"),
+    ),
+    problem && h("p.sub.prose.problem", problem),
+  );
+}
+
+/** Its pace and the time left, once it has been watched for a few seconds. */
+function outlook(batch) {
+  const marks = paces.get(batch.id);
+  if (batch.status !== "in_progress" || !marks) return [];
+  const [seconds, gained] = [0, 1].map((part) => marks.at(-1)[part] - marks[0][part]);
+  if (seconds < 3 || gained <= 0) return [];
+  return [`${rate(gained / seconds)} rows/s`, `about ${span(((batch.request_counts.total - done(batch)) * seconds) / gained)} left`];
+}
+
+function cancelButton({ id, tenant, status }) {
+  if (!session.caller.abort || !["validating", "in_progress"].includes(status)) return null;
+  const doubt = (which) => {
+    doubted = which;
+    redraw();
+  };
+  async function onclick(event) {
+    if (doubted !== id) return doubt(id);
+    if (event.detail > 1) return; // a double click is no second thought
+    failure = await abort(id, tenant).then(() => null, ({ message }) => ({ id, message }));
+    doubt("");
+    refresh();
+  }
+  return h("button.small", { class: doubted === id && "danger", onclick, onblur: () => doubt("") }, doubted === id ? "Really cancel?" : "Cancel");
+}
+
+function toggle() {
+  everything = !everything;
+  redraw();
+  refresh();
+}

@@ -1,0 +1,60 @@
+// The first view: what needs attention, the figures, and the panels.
+
+import { session } from "./api.js";
+import { batches } from "./batches.js";
+import { charts } from "./charts.js";
+import { h } from "./dom.js";
+import { NONE, count, percent, plural, rate, span, total } from "./format.js";
+import { letters } from "./letters.js";
+import { isStranded, queues } from "./queues.js";
+import { requests } from "./requests.js";
+import { deployment } from "./status.js";
+import { facts, notice } from "./widgets.js";
+import { workers } from "./workers.js";
+
+export function overview() {
+  const { status, history } = deployment;
+  if (!session.caller.operator) {
+    const hint = ["These are ", h("strong", session.caller.tenant), "’s own. Workers, queues and charts need an operator’s key."];
+    return [h("p.dim", hint), h("div.columns", h("div.column", batches()), h("div.column", requests()))];
+  }
+  return [
+    h("div.panel.summary", h("div.charts", charts(history.points)), figures(status, history.points.at(-1) ?? {})),
+    h(
+      "div.columns",
+      h("div.column", workers(status), queues(status, deployment.queues), batches()),
+      h("div.column", requests(), letters(status)),
+    ),
+  ];
+}
+
+function figures(status, point) {
+  const known = (of) => (status ? of(status) : NONE);
+  const oldest = ({ queues }) => (queues.length ? span(Math.max(...queues.map((it) => it.oldest_seconds))) : NONE);
+  return facts("strip", [
+    ["Running", known(({ queues }) => count(total(queues, (it) => it.running)))],
+    ["Waiting", known(({ queues }) => count(total(queues, (it) => it.waiting)))],
+    ["Oldest job", known(oldest)],
+    ["Jobs/s", rate(point.jobs)],
+    ["Prompt tokens/s", rate(point.prompt_tokens)],
+    ["Prefix hits", percent(point.cached_tokens / point.prompt_tokens)],
+    ["Takeovers", known(({ totals }) => (totals ? count(totals.takeovers) : NONE))],
+    ["Moves", known(({ handovers, migrations }) => count(handovers + migrations))],
+  ]);
+}
+
+/** What keeps prompts from being answered. */
+export function warnings() {
+  const { status } = deployment;
+  if (!status) return [];
+  const stranded = status.queues.filter(isStranded);
+  const unserved = [...new Set(stranded.map((it) => it.model))].map((model) => {
+    const own = stranded.filter((it) => it.model === model);
+    const what = [...new Set(own.map((it) => it.task))].join(", ") + (model && ` on ${model}`);
+    const waiting = `${plural(total(own, (it) => it.waiting), "job is", "jobs are")} waiting. `;
+    if (status.workers.some((it) => it.model === model && !it.ready)) return notice("warn", `The worker for ${what} is still loading.`, waiting);
+    return notice("bad", `No worker takes ${what}.`, waiting, h("code", "headrace doctor"), " says how to start one.");
+  });
+  const unsettled = ["Requests and batches cannot finish. Start one with ", h("code", "headrace aggregator"), "."];
+  return [unserved, !status.aggregators.length && notice("bad", "No aggregator is running.", unsettled)];
+}

@@ -1,0 +1,24 @@
+// The lanes that have jobs: how many, how old, and whether any worker would take them.
+
+import { h } from "./dom.js";
+import { NONE, count, modelName, span } from "./format.js";
+import { clipped, empty, loading, panel, table, tag } from "./widgets.js";
+
+export const isStranded = (queue) => queue.workers === 0 && queue.waiting > 0;
+
+const number = (value) => h("span", { class: !value && "dim" }, count(value));
+
+export function queues(status, rows) {
+  if (!status) return panel("Queues", null, loading());
+  const severalModels = new Set([...rows, ...status.models].map((it) => it.model).filter(Boolean)).size > 1;
+  const columns = [
+    ["Task", (it) => [clipped(it.task, "strong"), severalModels && clipped(modelName(it.model), "sub", it.model)], "main"],
+    ["Tenant", (it) => clipped(it.tenant), "tenant"],
+    ["Priority", (it) => h("span.dim", it.priority), "role"],
+    ["Waiting", (it) => number(it.waiting), "number"],
+    ["Running", (it) => number(it.running), "number"],
+    ["Oldest", (it) => (it.oldest_seconds == null ? h("span.dim", NONE) : span(it.oldest_seconds)), "number"],
+    ["Workers", (it) => (isStranded(it) ? tag("none", "bad") : (it.workers ?? h("span.dim", NONE))), "number"],
+  ];
+  return panel("Queues", null, rows.length ? table(columns, rows) : empty("The queue is empty", "No prompt is waiting or running."));
+}

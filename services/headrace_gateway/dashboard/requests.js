@@ -1,0 +1,84 @@
+// The newest requests, each a link to its timeline.
+
+import { call, session } from "./api.js";
+import { h, redraw } from "./dom.js";
+import { plural } from "./format.js";
+import { poll } from "./poll.js";
+import { href, route } from "./route.js";
+import { age, clipped, empty, loading, panel, select, state, table, timelineLink } from "./widgets.js";
+
+const STATUSES = ["queued", "running", "completed", "failed", "aborted", "expired"];
+const PAGE = 10;
+const MOST = 1000;
+
+let query = { status: "", tenant: "*", limit: PAGE };
+let listed = null; // { query, rows, more }
+let held = false;
+
+const refresh = poll(
+  2,
+  () => session.caller && route().view === "overview",
+  async () => {
+    const asked = query;
+    const page = await call("v1/requests", { query: { ...asked, tenant: session.caller.operator && asked.tenant } });
+    const rows = page.data.map((it) => ({ ...it, key: `${it.tenant} ${it.id}` }));
+    held = listed?.query === asked && isInUse();
+    if (held) listed.rows = listed.rows.map((old) => rows.find((it) => it.key === old.key) ?? old);
+    else listed = { query: asked, rows, more: page.has_more };
+  },
+);
+
+/** On a busy gateway a row would slide away before it could be clicked or copied. */
+function isInUse() {
+  const [body, selection] = [document.querySelector("#requests tbody"), getSelection()];
+  if (!body) return false;
+  const pointed = matchMedia("(hover: hover)").matches && body.matches(":hover");
+  const selected = !selection.isCollapsed && body.contains(selection.anchorNode);
+  return pointed || selected || Boolean(route().request || body.querySelector(":focus-visible"));
+}
+
+function ask(change) {
+  query = { ...query, limit: PAGE, ...change };
+  redraw();
+  refresh();
+}
+
+export function requests() {
+  const { operator, tenants } = session.caller;
+  const several = operator && tenants.length > 1;
+  const options = (any, names) => [any, ...names.map((it) => [it, it])];
+  const controls = [
+    held && h("span", { title: "New requests are held back while you use the list" }, "Paused"),
+    several && select("Tenant", query.tenant, options(["*", "All tenants"], tenants), (tenant) => ask({ tenant })),
+    select("Status", query.status, options(["", "Any status"], STATUSES), (status) => ask({ status })),
+  ];
+  const columns = [
+    ["Request", (it) => h("span.line", timelineLink(it.id, it.tenant), it.prompts > 1 && h("span.sub", plural(it.prompts, "prompt"))), "main"],
+    several && ["Tenant", (it) => clipped(it.tenant), "tenant"],
+    ["Status", (it) => state(it.status), "status"],
+    ["Age", (it) => age(it.created), "number short"],
+  ];
+  const more = () => ask({ limit: Math.min(query.limit * 3, MOST) });
+  return panel(
+    "Requests",
+    controls,
+    h("div.compact", { id: "requests" }, !listed ? loading() : listed.rows.length ? table(columns, listed.rows) : none()),
+    h(
+      "form.foot",
+      { onsubmit: find },
+      h("input", { name: "request", placeholder: "Open a request by its id", "aria-label": "Request id", autocomplete: "off", spellcheck: "false" }),
+      listed?.more && query.limit < MOST && h("button.small", { type: "button", onclick: more }, "Show more"),
+    ),
+  );
+}
+
+function none() {
+  if (listed.query.status) return empty(`No ${listed.query.status} requests`);
+  return empty("No requests yet", "Send one from the ", h("a", { href: href({ view: "playground" }) }, "playground"), ".");
+}
+
+function find(event) {
+  event.preventDefault();
+  const request = event.target.elements.request.value.trim();
+  if (request) location.hash = href({ request, tenant: query.tenant === "*" ? "" : query.tenant });
+}

@@ -1,0 +1,158 @@
+// The drawer that shows one request's timeline, and aborts it.
+
+import { abort, call, now, requestPath, session } from "./api.js";
+import { h, patch, redraw } from "./dom.js";
+import { count, latency, moment, plural, sentence, words } from "./format.js";
+import { poll, pollNow, trouble } from "./poll.js";
+import { href, route } from "./route.js";
+import { deployment } from "./status.js";
+import { waterfall } from "./waterfall.js";
+import { empty, facts, iconButton, loading, notice, state } from "./widgets.js";
+
+// What each kind is called, its tone, and the words before its worker's name.
+const KINDS = new Map([
+  ["queued", ["Queued"]],
+  ["started", ["Started", "busy", "on"]],
+  ["first_token", ["First token", "busy", "from"]],
+  ["moved", ["Moved", "warn", "to"]],
+  ["returned", ["Handed back", "warn", "by"]],
+  ["retried", ["Retried", "bad", "after losing"]],
+  ["stage", ["Next stage queued", "busy", "by"]],
+  ["dead", ["Given up as a dead letter", "bad", "after losing"]],
+  ["finished", ["Finished", "good", "on"]],
+  ["completed", ["Completed", "good"]],
+  ["failed", ["Failed", "bad"]],
+  ["expired", ["Expired", "warn"]],
+]);
+const MOST_TENANTS_SEARCHED = 50;
+
+const dialog = document.getElementById("drawer");
+let shown = { address: null }; // and then its `timeline`, or why it is `missing`; `aborting`; the abort's `failure`
+
+const isOpen = (timeline) => ["queued", "running"].includes(timeline.status);
+
+function current() {
+  if (shown.address !== location.hash) shown = { address: location.hash };
+  return shown;
+}
+
+poll(
+  1,
+  () => session.caller && route().request && !current().missing && (!shown.timeline || isOpen(shown.timeline)),
+  async () => {
+    const [into, { request, tenant }, { caller }] = [current(), route(), session];
+    const known = into.timeline?.tenant || tenant;
+    const candidates = known ? [known] : [...new Set([caller.tenant, ...caller.tenants])].slice(0, MOST_TENANTS_SEARCHED);
+    let refusal;
+    for (const candidate of candidates) {
+      try {
+        into.timeline = await call(requestPath(request, "timeline"), { query: { tenant: candidate } });
+        return;
+      } catch (error) {
+        if (![400, 403, 404].includes(error.status)) throw error;
+        refusal = error;
+      }
+    }
+    into.missing = refusal;
+  },
+);
+
+dialog.onclose = () => {
+  if (route().request && !session.locked) location.replace(href());
+};
+dialog.onmousedown = (event) => {
+  if (event.target !== dialog) return;
+  event.preventDefault(); // on the backdrop; the focus is to go back where it was
+  dialog.close();
+};
+
+export function drawTimeline() {
+  const { request, tenant } = route();
+  const { timeline, missing, failure } = current();
+  if (!request || !session.caller || session.locked) {
+    if (dialog.open) dialog.close();
+    return patch(dialog, []);
+  }
+  const owner = timeline?.tenant || tenant;
+  const dead = deployment.status?.dead_letters.filter((it) => it.id === request && it.tenant === owner) ?? [];
+  const title = h("div.grow", h("p.sub", "Request"), h("h2.mono.prose", { id: "drawer-title" }, request));
+  patch(
+    dialog,
+    h(
+      "div.sheet",
+      h("header", title, iconButton("close", "Close", () => dialog.close())),
+      trouble() && notice("warn", "This may be out of date.", sentence(trouble().message)),
+      timeline?.warning && notice("warn", "It is waiting.", `${sentence(timeline.warning)}.`),
+      failure && notice("bad", "It was not aborted.", sentence(failure.message)),
+      dead.map((it) => notice("bad", `Prompt ${it.index} is a dead letter.`, `${sentence(it.reason)}.`)),
+      missing ? absence(missing, dead) : timeline ? details(timeline) : loading(),
+    ),
+  );
+  if (!dialog.open) dialog.showModal();
+}
+
+const absence = (error, dead) =>
+  empty("No timeline", `${sentence(error.message)}.`, dead.length > 0 && " A batch’s rows have none: see the batch’s error file.");
+
+function details(timeline) {
+  const { events, tasks, usage, created } = timeline;
+  const start = events[0]?.time ?? created;
+  const last = events.at(-1)?.time ?? start;
+  const end = isOpen(timeline) ? Math.max(now(), last) : last;
+  const until = (kind) => {
+    const found = events.find((it) => it.kind === kind);
+    return latency(found && found.time - start);
+  };
+  const prompts = Object.entries(tasks);
+  const several = prompts.length > 1 || prompts[0][1] > 1;
+  return [
+    h("div.line.actions", h("span.grow", { role: "status" }, state(timeline.status)), abortButton(timeline)),
+    facts("strip boxed", [
+      ["Queue wait", until("started")],
+      ["First token", until("first_token")],
+      [isOpen(timeline) ? "So far" : "In all", latency(events.length ? end - start : null)],
+    ]),
+    facts("pairs", [
+      ["Task", prompts.map(([task, jobs]) => (several ? `${task} × ${count(jobs)}` : task)).join(", ")],
+      ["Model", timeline.model],
+      ["Tenant", timeline.tenant],
+      ["Accepted", moment(created)],
+      usage && ["Tokens", `${count(usage.prompt_tokens)} in, ${count(usage.completion_tokens)} out`],
+    ]),
+    events.length > 0 && waterfall(events, start, end),
+    h("ol.events", { "aria-label": "Timeline" }, events.map((it) => step(it, start, several))),
+    !events.length && empty("No events were recorded", "An earlier release accepted this request."),
+    unfollowed(timeline),
+  ];
+}
+
+function step({ time, kind, job, worker }, start, several) {
+  const [name, tone, before = "on"] = KINDS.get(kind) ?? [sentence(words(kind))];
+  return h(
+    "li",
+    { class: tone },
+    h("span.when", { title: moment(time) }, `+${latency(time - start)}`),
+    h("p.prose", h("span.strong", name), worker && [h("span.dim", ` ${before} `), h("bdi", worker)]),
+    several && job !== null && h("span.sub", `prompt ${job}`),
+  );
+}
+
+function unfollowed(timeline) {
+  const all = Object.values(timeline.tasks).reduce((a, b) => a + b);
+  const followed = new Set(timeline.events.map((it) => it.job).filter((job) => job !== null)).size;
+  const partial = timeline.status === "completed" && followed > 0 && followed < all;
+  return partial && h("p.sub", `Of ${plural(all, "prompt")}, only the first few and those with a mishap are followed.`);
+}
+
+function abortButton(timeline) {
+  const into = shown;
+  async function onclick() {
+    Object.assign(into, { aborting: true, failure: null });
+    dialog.querySelector("header button").focus(); // this button is about to go
+    redraw();
+    await abort(timeline.id, timeline.tenant).catch((failure) => Object.assign(into, { aborting: false, failure }));
+    pollNow();
+  }
+  const label = into.aborting ? "Aborting…" : "Abort";
+  return session.caller.abort && isOpen(timeline) && h("button.danger", { disabled: into.aborting, onclick }, label);
+}

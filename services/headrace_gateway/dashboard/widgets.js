@@ -1,0 +1,77 @@
+// The small parts that the views share.
+
+import { now } from "./api.js";
+import { h } from "./dom.js";
+import { moment, span, words } from "./format.js";
+import { href } from "./route.js";
+
+const TONES = {
+  good: ["completed", "ready"],
+  busy: ["running", "in_progress", "finalizing", "validating"],
+  warn: ["expired", "draining", "loading", "cancelling"],
+  bad: ["failed"],
+};
+const ICONS = {
+  close: "M4 4l8 8M12 4l-8 8",
+  alert: "M8 2.2 14.3 13.3H1.7zM8 6.5v3M8 11.4v.1",
+  theme: "M8 2a6 6 0 1 0 0 12A6 6 0 0 0 8 2zv12M8 5l3.7-1.5M8 8l5.5-2.2M8 11l5.9-2.4",
+};
+
+export const icon = (name) => h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": true }, h("path", { d: ICONS[name] }));
+
+export const iconButton = (name, label, onclick) =>
+  h("button.bare", { type: "button", "aria-label": label, title: label, onclick }, icon(name));
+
+export function panel(title, aside, ...body) {
+  const head = h("header", h("h2", title), h("div.aside", aside));
+  return h("section.panel", { key: title, "aria-label": title }, head, body);
+}
+
+/** A column is `[heading, cell of a row, class]`, and each row has a `key`. */
+export function table(columns, rows) {
+  columns = columns.filter(Boolean);
+  const cells = (row) => columns.map(([name, cell, style]) => h("td", { class: style, "data-label": name }, cell(row)));
+  return h(
+    "div.rows",
+    h(
+      "table",
+      h("thead", h("tr", columns.map(([name, , style]) => h("th", { scope: "col", class: style }, name)))),
+      h("tbody", rows.map((row) => h("tr", { key: row.key }, cells(row)))),
+    ),
+  );
+}
+
+export const empty = (title, ...hint) => h("div.empty", h("p.strong", title), hint.length > 0 && h("p", hint));
+
+export const loading = () => h("div.loading", { role: "img", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
+
+export function state(name) {
+  const tone = Object.keys(TONES).find((it) => TONES[it].includes(name));
+  return h("span.state", { class: tone }, words(name));
+}
+
+export const tag = (text, tone) => h("span.tag", { class: tone }, text);
+
+export const notice = (tone, title, ...detail) =>
+  h("div.notice", { key: title, class: tone }, icon("alert"), h("p", h("strong", title), " ", detail));
+
+/** `parts` are `[share, tone]`. It only illustrates the figure beside it. */
+export const meter = (...parts) =>
+  h("span.meter", { "aria-hidden": true }, parts.map(([share, tone]) => h("i", { class: tone, "--share": Math.min(share || 0, 1) })));
+
+/** One line that is cut where it is too long, and whole in its tooltip. */
+export const clipped = (text, style, title = text) => h("span.clip", { class: style, title }, text);
+
+export const age = (time) => h("span.dim", { title: moment(time) }, span(now() - time));
+
+export const timelineLink = (request, tenant) => h("a.clip.mono", { href: href({ request, tenant }), title: request }, request);
+
+export const facts = (style, pairs) =>
+  h("dl", { class: style }, pairs.filter(Boolean).map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
+
+/** `options` are `[value, text]`. */
+export function select(label, value, options, choose) {
+  const onchange = (event) => choose(event.target.value);
+  const items = options.map(([it, text]) => h("option", { key: it, value: it }, text));
+  return h("select", { key: label, "aria-label": label, value, onchange }, items);
+}
