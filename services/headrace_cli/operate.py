@@ -1,27 +1,41 @@
 """The commands that ask a gateway. They need only the client."""
 
 import json
-import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import islice
-from typing import Any, get_args
+from typing import get_args
+
+import httpx
 
 from headrace import ApiError, Client, HeadraceError, Status, Unreachable
-from headrace.client.gateways import DEFAULT_URL
+from headrace.client.gateways import DEFAULT_URL, TIMEOUT
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.tables import Row, duration, table
+from headrace_cli.status.report import age, look, report
+from headrace_cli.status.watch import watch
+from headrace_cli.tables import table
 
 _RETRY_SECONDS = 1  # someone is waiting at a terminal
+_WATCH_PATIENCE_SECONDS = 5  # a frozen gateway must not look like a quiet one
 
 
 def status(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.add_argument(
+        "--watch",
+        nargs="?",
+        const=1.0,
+        type=_interval,
+        metavar="SECONDS",
+        help="Keep it up to date, with throughput and latency, until Ctrl-C. Default: every second.",
+    )
     options = parse(parser, arguments)
-    with connected(options) as client:
-        overview = client.status()
-    print(json.dumps(overview) if options.json else "\n\n".join(_sections(overview)))
+    with connected(options, _WATCH_PATIENCE_SECONDS if options.watch else None) as client:
+        if options.watch:
+            watch(client, options.watch, options.json)
+        else:
+            print(json.dumps(client.status()) if options.json else "\n\n".join(report(look(client))))
 
 
 def requests(parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -34,7 +48,7 @@ def requests(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     if options.json:
         print(json.dumps([asdict(request) for request in shown]))
         return
-    rows = [{"id": it.id, "status": it.status, "prompts": it.prompts, "age": _age(it.created)} for it in shown]
+    rows = [{"id": it.id, "status": it.status, "prompts": it.prompts, "age": age(it.created)} for it in shown]
     print(table(rows) if rows else "No requests.")
     if found != shown:
         print("There are more; raise --limit.")
@@ -70,11 +84,18 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _interval(text: str) -> float:
+    with suppress(ValueError):
+        if 0.1 <= float(text) <= 3600:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds from 0.1 to 3600")
+
+
 @contextmanager
-def connected(options: Namespace) -> Iterator[Client]:
+def connected(options: Namespace, patience_seconds: float | None = None) -> Iterator[Client]:
     try:
-        with Client(options.url, api_key=options.api_key, retry_seconds=_RETRY_SECONDS) as client:
-            yield client
+        with httpx.Client(timeout=patience_seconds or TIMEOUT) as http:
+            yield Client(options.url, api_key=options.api_key, retry_seconds=_RETRY_SECONDS, http=http)
     except ValueError as error:
         raise Failure(str(error), Exit.BAD_SETTING) from error
     except Unreachable as error:
@@ -82,46 +103,3 @@ def connected(options: Namespace) -> Iterator[Client]:
     except HeadraceError as error:
         needs_key = isinstance(error, ApiError) and error.status in (401, 403)
         raise Failure(f"{error}{' (here: --api-key or HEADRACE_API_KEY)' * needs_key}") from error
-
-
-def _sections(overview: dict[str, Any]) -> Iterator[str]:
-    def section(title: str, rows: list[Row]) -> str:
-        return f"{title}\n{table(rows)}" if rows else f"{title}: none"
-
-    yield f"Gateways: {len(overview['gateways'])}  Aggregators: {len(overview['aggregators'])}"
-    yield section("Models", [_model(card) for card in overview["models"]])
-    yield section("Workers", [_worker(worker) for worker in overview["workers"]])
-    if overview["wanted"]:
-        yield section("Workers wanted", overview["wanted"])
-    if overview["handovers"] or overview["migrations"]:
-        yield f"Handovers: {overview['handovers']}  Migrations: {overview['migrations']}"
-    yield section("Queues", [_queue(queue) for queue in overview["queues"]])
-    letters, count = [_letter(letter) for letter in overview["dead_letters"]], overview["dead_letter_count"]
-    yield section("Dead letters" + f" (the latest of {count})" * (count > len(letters)), letters)
-
-
-def _model(card: Row) -> Row:
-    return _some(card, "model", "revision", "engine", "context", "fingerprint")
-
-
-def _worker(worker: Row) -> Row:
-    state = "draining" if worker["draining"] else "ready" if worker["ready"] else "loading"
-    doing = {"tasks": ",".join(worker["tasks"]), "state": state, "jobs": worker["figures"].get("jobs", 0)}
-    return _some(worker, "name", "model", "revision") | doing | _some(worker, "role", "sequences", "pages")
-
-
-def _queue(queue: Row) -> Row:
-    named = _some(queue, "task", "model", "revision", "priority", "tenant", "waiting", "running")
-    return named | {"oldest": duration(queue["oldest_seconds"])}
-
-
-def _letter(letter: Row) -> Row:
-    return {"age": _age(letter["time"])} | _some(letter, "tenant", "id", "index", "task", "reason")
-
-
-def _some(record: Row, *names: str) -> Row:
-    return {name: record[name][:12] if name == "revision" else record[name] for name in names}
-
-
-def _age(moment: float) -> str:
-    return duration(time.time() - moment)

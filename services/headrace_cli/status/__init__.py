@@ -1,0 +1,1 @@
+"""What `headrace status` shows, once or as it changes. It needs only the client."""

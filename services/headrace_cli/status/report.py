@@ -1,0 +1,115 @@
+"""The deployment at one moment, as tables. An earlier release's gateway lacks some figures, which show as a dash."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from headrace import Client
+from headrace_cli.tables import Row, duration, inert, table
+
+_MOST_BATCHES = 100  # that a gateway lists at once
+_ENDED_BATCHES = 3
+_UNFINISHED = ("validating", "in_progress", "finalizing", "cancelling")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    overview: Row
+    batches: list[Row]  # the unfinished ones, and then the latest that ended
+
+
+def look(client: Client) -> Snapshot:
+    overview, batches = client.status(), client.batches(_MOST_BATCHES, tenant="*")
+    ended = [batch for batch in batches if not is_unfinished(batch)]
+    return Snapshot(overview, [*filter(is_unfinished, batches), *ended[:_ENDED_BATCHES]])
+
+
+def report(snapshot: Snapshot) -> Iterator[str]:
+    def section(title: str, rows: list[Row]) -> str:
+        return f"{title}\n{table(rows)}" if rows else f"{title}: none"
+
+    overview = snapshot.overview
+    yield f"Gateways: {len(overview['gateways'])}  Aggregators: {len(overview['aggregators'])}"
+    yield section("Models", [_model(card) for card in overview["models"]])
+    yield section("Workers", [worker_row(worker) for worker in overview["workers"]])
+    if overview["wanted"]:
+        yield section("Workers wanted", overview["wanted"])
+    if overview["handovers"] or overview["migrations"]:
+        yield f"Handovers: {overview['handovers']}  Migrations: {overview['migrations']}"
+    yield section("Queues", [queue_row(queue) for queue in overview["queues"]])
+    yield section("Batches", [batch_row(batch) for batch in snapshot.batches])
+    letters, count = [letter_row(letter) for letter in overview["dead_letters"]], overview["dead_letter_count"]
+    yield section("Dead letters" + f" (the latest of {count})" * (count > len(letters)), letters)
+    if found := list(warnings(overview)):
+        yield "\n".join(f"Warning: {warning}" for warning in found)
+
+
+def warnings(overview: Row) -> Iterator[str]:
+    """What keeps prompts from being answered."""
+    stranded = [queue for queue in overview["queues"] if queue.get("workers") == 0 and queue["waiting"]]
+    for model in dict.fromkeys(queue["model"] for queue in stranded):
+        tasks = ", ".join(dict.fromkeys(queue["task"] for queue in stranded if queue["model"] == model))
+        what = inert(tasks + f" on {model}" * bool(model))
+        if any(worker["model"] == model and not worker["ready"] for worker in overview["workers"]):
+            yield f"the worker for {what} is still loading"
+        else:
+            yield f"no worker takes {what}; see `headrace doctor`"
+    if not overview["aggregators"]:
+        yield "no aggregator is running; start one with `headrace aggregator`"
+
+
+def worker_row(worker: Row) -> Row:
+    state = "draining" if worker["draining"] else "ready" if worker["ready"] else "loading"
+    doing = {"tasks": ",".join(worker["tasks"]), "state": state, "jobs": worker["figures"].get("jobs", 0)}
+    room = {"places": worker.get("places") or "", "kv": percent(kv_use(worker))}
+    return _some(worker, "name", "model", "revision") | doing | _some(worker, "role", "sequences", "pages") | room
+
+
+def queue_row(queue: Row) -> Row:
+    named = _some(queue, "task", "model", "revision", "priority", "tenant", "waiting", "running")
+    return named | {"oldest": duration(queue["oldest_seconds"]), "workers": queue.get("workers", "")}
+
+
+def batch_row(batch: Row) -> Row:
+    counts = batch["request_counts"]
+    named = {"id": batch["id"], "tenant": batch.get("tenant", ""), "status": batch["status"]}
+    rows = {"rows": f"{rows_done(batch)}/{counts['total']}", "failed": counts["failed"]}
+    return named | rows | {"done": percent(progress(batch)), "age": age(batch["created_at"])}
+
+
+def letter_row(letter: Row) -> Row:
+    return {"age": age(letter["time"])} | _some(letter, "tenant", "id", "index", "task", "reason")
+
+
+def kv_use(worker: Row) -> float | None:
+    figures = worker["figures"]
+    return figures["pages_used"] / figures["pages"] if figures.get("pages") else None
+
+
+def is_unfinished(batch: Row) -> bool:
+    return batch["status"] in _UNFINISHED
+
+
+def rows_done(batch: Row) -> int:
+    return int(batch["request_counts"]["completed"] + batch["request_counts"]["failed"])
+
+
+def progress(batch: Row) -> float | None:
+    return rows_done(batch) / total if (total := batch["request_counts"]["total"]) else None
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that 100% means all."""
+    return "" if share is None else f"{int(100 * share + 1e-9)}%"
+
+
+def age(moment: float) -> str:
+    return duration(time.time() - moment)
+
+
+def _model(card: Row) -> Row:
+    return _some(card, "model", "revision", "engine", "context", "fingerprint")
+
+
+def _some(record: Row, *names: str) -> Row:
+    return {name: record[name][:12] if name == "revision" else record[name] for name in names}
