@@ -1,5 +1,6 @@
 # docker compose up --wait                                    on the CPU
 # docker compose --profile gpu up --wait --scale worker=0     on an NVIDIA GPU
+# docker compose --profile monitoring up --wait               with Prometheus and Grafana
 #
 # Any HEADRACE_* setting can go in an optional .env file. See docs/operating.md.
 name: headrace
@@ -104,7 +105,46 @@ services:
               count: 1
               capabilities: [gpu]
 
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    ports:
+      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
+    configs:
+      - source: prometheus-key
+        target: /etc/prometheus/headrace-key
+    volumes:
+      - ./ops/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./ops/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    environment: # Whoever reaches the port may look. There is no account, and so no default password.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/headrace.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+    volumes:
+      - ./ops/monitoring/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ./ops/monitoring/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+    depends_on: [prometheus]
+    restart: unless-stopped
+
+configs:
+  prometheus-key: # where the gateway has keys, set it to one of HEADRACE_OPERATOR_KEYS, without the tenant's name
+    content: ${PROMETHEUS_KEY:-none}
+
 volumes:
   redis:
   models:
   files:
+  prometheus:

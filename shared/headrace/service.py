@@ -110,7 +110,8 @@ class Heartbeat:
         member = self._describe().id
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(2):
-                await self._broker.leave(member, counted := self.counts.addition())
-                self.counts.confirm(counted)
-                if rest := self.counts.addition():  # that one was left over from a heartbeat that was cut short
-                    await self._broker.leave(member, rest)
+                for _ in range(2):  # the first addition may be left over from a heartbeat that was cut short
+                    await self._broker.leave(member, counted := self.counts.addition())
+                    self.counts.confirm(counted)
+                    if not self.counts.new:
+                        break

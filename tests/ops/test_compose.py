@@ -23,9 +23,11 @@ COMPOSE = yaml.safe_load(re.sub(r"\$\{\w+:?-([^}]*)\}", r"\1", (ROOT / "docker-c
 SERVICES: dict[str, dict[str, Any]] = COMPOSE["services"]
 
 
-def test_only_the_gateway_is_published_and_only_on_loopback() -> None:
+def test_only_the_gateway_and_monitoring_are_published_and_only_on_loopback() -> None:
     assert {name: service["ports"] for name, service in SERVICES.items() if "ports" in service} == {
-        "gateway": ["127.0.0.1:8000:8000"]
+        "gateway": ["127.0.0.1:8000:8000"],
+        "prometheus": ["127.0.0.1:9090:9090"],
+        "grafana": ["127.0.0.1:3000:3000"],
     }
 
 
@@ -33,7 +35,31 @@ def test_it_needs_no_env_file_and_keeps_its_data_in_volumes() -> None:
     assert "${" not in str(COMPOSE)
     assert not any(file["required"] for service in SERVICES.values() for file in service.get("env_file", ()))
     mounted = {mount.partition(":")[0] for service in SERVICES.values() for mount in service.get("volumes", ())}
-    assert mounted == set(COMPOSE["volumes"]) == {"redis", "models", "files"}
+    bound = {source for source in mounted if source.startswith("./")}
+    assert mounted - bound == set(COMPOSE["volumes"]) == {"redis", "models", "files", "prometheus"}
+    assert all((ROOT / source).exists() for source in bound)
+
+
+def test_the_monitoring_profile_finds_its_files_and_its_targets() -> None:
+    prometheus, grafana = SERVICES["prometheus"], SERVICES["grafana"]
+    assert prometheus["profiles"] == grafana["profiles"] == ["monitoring"]
+    mounts = (mount.split(":") for service in (prometheus, grafana) for mount in service["volumes"])
+    sources = {Path(target): ROOT / source for source, target, *_ in mounts}
+
+    def inside(path: str | Path) -> Any:
+        mount = next(it for it in sources if Path(path).is_relative_to(it))
+        return yaml.safe_load((sources[mount] / Path(path).relative_to(mount)).read_text())
+
+    config = inside("/etc/prometheus/prometheus.yml")
+    assert all(inside(Path("/etc/prometheus", name))["groups"] for name in config["rule_files"])
+    (scrape,) = config["scrape_configs"]
+    assert scrape["static_configs"] == [{"targets": [f"gateway:{SERVICES['gateway']['ports'][0].split(':')[-1]}"]}]
+    assert [scrape["authorization"]["credentials_file"]] == [config["target"] for config in prometheus["configs"]]
+    (source,) = inside("/etc/grafana/provisioning/datasources/prometheus.yml")["datasources"]
+    assert source["url"] == f"http://prometheus:{prometheus['ports'][0].split(':')[-1]}"
+    (provider,) = inside("/etc/grafana/provisioning/dashboards/provider.yml")["providers"]
+    home = Path(grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"])
+    assert home.parent == Path(provider["options"]["path"]) and inside(home)["panels"]
 
 
 def test_the_image_is_not_root_and_names_extras_that_exist() -> None:
