@@ -1,6 +1,7 @@
-"""The tasks that exist. Raise a task's version when it would replay an old journal differently."""
+"""The tasks and engines that exist. Raise a task's version when it would replay an old journal differently."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 
 @dataclass(frozen=True)
@@ -9,6 +10,7 @@ class Task:
     needs_model: bool = True
 
 
+# Each is the function `run` in headrace_worker/tasks/NAME.py.
 TASKS = {
     "graph": Task(1, needs_model=False),
     "mmlu": Task(1),  # options: method ("vote" or "score")
@@ -22,3 +24,18 @@ AUDIO_TASKS = {
     "speech": Task(1),  # options: voice, format, speed
 }
 ALL_TASKS = TASKS | AUDIO_TASKS
+
+# Each is a function in headrace_worker/engine/ that makes an Engine from an EngineConfig.
+ENGINES = {
+    "auto": "factory:load_engine",
+    "paged": "factory:load_engine",
+    "windowed": "factory:load_engine",
+    "remote": "remote.engine:load_remote",
+}
+
+if TYPE_CHECKING:
+    TaskName = str
+    EngineName = str
+else:  # for validators and schemas, which read annotations
+    TaskName = Literal[*TASKS]
+    EngineName = Literal[*ENGINES]

@@ -2,15 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
 from headrace.graphs import NotUnderstood, read_graph
 from headrace.questions import MAX_OPTIONS, read_question
 
-RoutedTask = Literal["graph", "mmlu", "infobench"]
-
-_TASKS: tuple[RoutedTask, ...] = ("graph", "mmlu", "infobench")
-_LABEL = re.compile(r"\s*+(graph|mmlu|infobench)[ \t]*+:\s*+(?=\S)", re.IGNORECASE | re.ASCII)
+ROUTED_TASKS = ("graph", "mmlu", "infobench")  # in the order in which they are offered a prompt
+_LABEL = re.compile(rf"\s*+({'|'.join(ROUTED_TASKS)})[ \t]*+:\s*+(?=\S)", re.IGNORECASE | re.ASCII)
 
 
 class Unroutable(ValueError):
@@ -19,11 +16,11 @@ class Unroutable(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Routed:
-    task: RoutedTask
+    task: str
     prompt: str
 
 
-def _objection(task: RoutedTask, prompt: str) -> str | None:
+def _objection(task: str, prompt: str) -> str | None:
     if task == "graph":
         try:
             read_graph(prompt)
@@ -40,10 +37,10 @@ def route(prompt: str, task: str | None = None) -> Routed:
     text = prompt[label.end() :] if label else prompt
     if task is None:
         labelled = label[1].lower() if label else None
-        candidates = sorted(_TASKS, key=lambda candidate: candidate != labelled)
+        candidates = sorted(ROUTED_TASKS, key=lambda candidate: candidate != labelled)
     else:
-        candidates = [candidate for candidate in _TASKS if candidate == task]
-    objection: str | None = f"the routed tasks are {', '.join(_TASKS)}"
+        candidates = [candidate for candidate in ROUTED_TASKS if candidate == task]
+    objection: str | None = f"the routed tasks are {', '.join(ROUTED_TASKS)}"
     for candidate in candidates:
         if (objection := _objection(candidate, text)) is None:
             return Routed(candidate, text)

@@ -16,7 +16,21 @@ from headrace_worker.engine.interface import Delta, EngineError, Generation
 from headrace_worker.engine.noise import Draw, draw, key_for
 from tiny import EOS, VOCAB_SIZE, tiny_decoder, tiny_model
 
-PATHS = {"kernels": ("llama", "auto"), "portable": ("granite", "auto"), "windowed": ("llama", "windowed")}
+
+def model_steps(engine):
+    return engine._model, "step", lambda spans: [span.tokens for span in spans]
+
+
+def embeddings(engine):
+    return engine._decoder.get_input_embeddings(), "forward", lambda rows: rows.tolist()
+
+
+# An architecture, the engine's name, and where a forward pass begins: an object, its method, and that call's tokens.
+PATHS = {
+    "kernels": ("llama", "paged", model_steps),
+    "portable": ("granite", "paged", model_steps),
+    "windowed": ("llama", "windowed", embeddings),
+}
 CONTEXT = 256
 TOLERANCE = 0.02  # of a logprob, against transformers in float32
 PROMPT = list(range(40, 77))
@@ -47,13 +61,12 @@ class Subject:
 
 @pytest.fixture(scope="module", params=PATHS)
 def subject(request, loaded, tmp_path_factory):
-    architecture, name = PATHS[request.param]
+    architecture, name, _ = PATHS[request.param]
     folder = tiny_model(tmp_path_factory.mktemp("model"), architecture, max_position_embeddings=CONTEXT)
     # Settings that come with a checkpoint must not override a request's.
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 3.0, "suppress_tokens": [50]}))
     with loaded(folder, engine=name, step_tokens=24) as engine:
-        figures = engine.figures()
-        assert figures["engine"] == ("windowed" if request.param == "windowed" else "paged")
+        assert engine.figures()["engine"] == name
         assert bool(engine.card.fingerprint) == (request.param == "kernels")
         yield Subject(request.param, engine, tiny_decoder(architecture))
 
@@ -63,14 +76,9 @@ def before_each_pass(subject, monkeypatch):
     """Installs a function that the engine's thread calls with each forward pass's tokens, a list a sequence."""
 
     def install(watch):
-        if subject.path == "windowed":
-            embeddings = subject.engine._decoder.get_input_embeddings()
-            embed = embeddings.forward
-            monkeypatch.setattr(embeddings, "forward", lambda rows: watch(rows.tolist()) or embed(rows))
-        else:
-            model = subject.engine._model
-            step = model.step
-            monkeypatch.setattr(model, "step", lambda spans: watch([span.tokens for span in spans]) or step(spans))
+        owner, name, rows_of = PATHS[subject.path][2](subject.engine)
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda batch: watch(rows_of(batch)) or method(batch))
 
     return install
 

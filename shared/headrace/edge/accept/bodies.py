@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from headrace.audio import SpeechFormat, TranscriptFormat
+from headrace.catalog import TaskName
 from headrace.messages import Priority
 
 MAX_STOP_STRINGS = 64
@@ -82,7 +83,7 @@ class Body(Routing, kw_only=True):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
 
-    task: Literal["graph", "mmlu", "infobench", "completion", "chat"] | None = None
+    task: TaskName | None = None
     speculate: bool | None = None
 
 

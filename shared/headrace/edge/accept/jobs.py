@@ -83,7 +83,7 @@ class Jobs:
             if prompt.task in PLAIN_TASKS:
                 self._add_plain(body, index, prompt, sampling)
             elif TASKS[prompt.task].needs_model:
-                self._add_routed(body, index, prompt, sampling)
+                self._add_instruction(body, index, prompt, sampling)
             else:
                 for _ in range(body.n or 1):
                     self._add(prompt.task, Job(first_choice=self._choices, text=str(prompt.content)), 1)
@@ -107,17 +107,19 @@ class Jobs:
             self.shape.echoes.append(Echo(text, tokens[0]))
         self._add_modelled(prompt.task, "", tokens, replace(sampling, max_tokens=length), sampling.n)
 
-    def _add_routed(self, body: CompletionBody, index: int, prompt: Prompt, sampling: Sampling) -> None:
+    def _add_instruction(self, body: CompletionBody, index: int, prompt: Prompt, sampling: Sampling) -> None:
+        """A job for each choice. A task with no settings of its own gets the request's."""
         assert self._model
         settings, tokenizer, text = self._settings, self._model.tokenizer, str(prompt.content)
-        options: Json
+        options: Json = {}
+        samples, temperature, length = 1, sampling.temperature, None
         if prompt.task == "mmlu":
             samples, temperature = body.samples or settings.mmlu_samples, settings.mmlu_temperature
             length, options = settings.mmlu_max_tokens, {"method": body.method or settings.mmlu_method}
             if options["method"] == "score" and "allowed" in self._model.card.unsupported:
                 raise unsupported("method", f"as score {by_engine(self._model.card)}; use vote")
-        else:
-            samples, temperature, length = 1, settings.infobench_temperature, settings.infobench_max_tokens
+        elif prompt.task == "infobench":
+            temperature, length = settings.infobench_temperature, settings.infobench_max_tokens
             options = {"refine": settings.infobench_refine if body.refine is None else body.refine}
             options["now"] = datetime.now().isoformat(timespec="seconds")  # for the refinement's chat template
         limits = Limits(settings, self._model.card, body)

@@ -6,7 +6,7 @@ from typing import Any
 from headrace.edge.accept.bodies import CompletionBody
 from headrace.edge.accept.grammar import format_of
 from headrace.edge.errors import invalid, unsupported
-from headrace.routing import Unroutable, route
+from headrace.routing import ROUTED_TASKS, Unroutable, route
 from headrace.settings.gateway import GatewaySettings
 
 PLAIN_TASKS = ("completion", "chat")
@@ -40,6 +40,8 @@ def prompts_of(body: CompletionBody, settings: GatewaySettings) -> list[Prompt]:
     plain_only = "logprobs" if body.logprobs is not None else "echo" if body.echo else format and format.param
     if plain_only:
         raise unsupported(plain_only, 'by the routed tasks; name a model and no task, or send "task": "completion"')
+    if body.task and body.task not in ROUTED_TASKS:
+        return [Prompt(body.task, content) for content in contents]
     prompts = []
     for index, content in enumerate(contents):
         try:
