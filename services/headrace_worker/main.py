@@ -16,7 +16,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from headrace.broker import Broker, persist
-from headrace.catalog import AUDIO_TASKS, TASKS
+from headrace.catalog import AUDIO_TASKS, ENGINES, TASKS
 from headrace.logs import configure_logs
 from headrace.messages import Member
 from headrace.otlp import sending_traces
@@ -41,13 +41,9 @@ T = TypeVar("T")
 
 
 def load_engine(config: EngineConfig) -> Engine:
-    if config.engine == "remote":  # it has an extra of its own, without the local engines' dependencies
-        from headrace_worker.engine.remote.engine import load_remote
-
-        return load_remote(config)
-    from headrace_worker.engine import factory  # a graph worker has none of its dependencies
-
-    return factory.load_engine(config)
+    """Only the chosen engine is imported, since a worker may be installed without the others' dependencies."""
+    load: Callable[[EngineConfig], Engine] = resolve_name(f"headrace_worker.engine.{ENGINES[config.engine]}")
+    return load(config)
 
 
 def load_audio(task: str, config: EngineConfig) -> Engine:

@@ -7,8 +7,8 @@ import torch
 
 from headrace_worker.engine import facts
 from headrace_worker.engine.examine.reading import examine
-from headrace_worker.engine.factory import load_engine
 from headrace_worker.engine.interface import Engine, EngineConfig
+from headrace_worker.main import load_engine
 
 torch.set_num_threads(1)  # tiny models only lose by more
 

@@ -37,7 +37,7 @@ class EngineConfig:
     model: str
     revision: str | None = None
     draft_model: str | None = None
-    engine: Literal["auto", "paged", "windowed", "remote"] = "auto"
+    engine: str = "auto"  # one of `catalog.ENGINES`
     device: str = "auto"
     weights: Literal["16bit", "8bit"] = "16bit"
     threads: int | None = None

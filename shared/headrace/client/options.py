@@ -31,7 +31,7 @@ class Speaking(Routing, total=False):
 class Options(Routing, total=False):
     """The request's fields, under their HTTP names. Those left out take the gateway's defaults."""
 
-    task: Literal["graph", "mmlu", "infobench", "completion"]
+    task: str
     max_tokens: int
     n: int
     seed: int

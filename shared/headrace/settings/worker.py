@@ -4,10 +4,11 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from headrace.catalog import ALL_TASKS, TASKS
+from headrace.catalog import ALL_TASKS, TASKS, EngineName
 from headrace.messages import Role
 from headrace.settings.common import DEFAULT_MODEL, BackgroundSettings, also_chat
 from headrace.settings.files import StoreSettings
+from headrace.settings.places import folder_path, host_name
 
 _TENANT_ENTRY = re.compile(r"([A-Za-z0-9_.-]{1,64}|\*):(\d{1,12}(?:\.\d{1,3})?)", re.ASCII)
 _UPSTREAM_URL = re.compile(r"https?://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~%-]*)?", re.ASCII)
@@ -36,7 +37,7 @@ class WorkerSettings(BackgroundSettings, StoreSettings):
     )
     tasks: str = Field(",".join(TASKS), description="The only tasks to take, separated by commas.")
     name: str | None = Field(None, description="The worker's name in status and logs. Default: host and process id.")
-    engine: Literal["auto", "paged", "windowed", "remote"] = Field(
+    engine: EngineName = Field(
         "auto", description="auto takes paged where it is right; remote calls the server at --upstream-url."
     )
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, mps, cuda or cuda:N.")
@@ -106,6 +107,9 @@ class WorkerSettings(BackgroundSettings, StoreSettings):
     tenant_rates: str = Field(
         "", description="TENANT:TOKENS entries, likewise: the tokens a minute beyond which a tenant's jobs wait."
     )
+
+    _well_formed_host = field_validator("transfer_host")(host_name)
+    _well_formed_cache_dir = field_validator("cache_dir")(folder_path)
 
     @field_validator("tenant_weights", "tenant_rates")
     @classmethod
