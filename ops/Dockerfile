@@ -2,6 +2,7 @@
 FROM python:3.11-slim AS build
 
 # "gateway,graph" runs every service that needs no model, and has no torch. "worker" runs model workers.
+# Every image has "traces" too, since any service may be asked to send them.
 ARG EXTRAS=gateway,graph,media
 # Another index to take torch from, such as PyTorch's CPU-only one, which saves several GB.
 ARG TORCH_INDEX_URL=
@@ -15,8 +16,8 @@ RUN python -m venv /opt/headrace \
     && if [ -n "$TORCH_INDEX_URL" ]; then \
         pip install --no-deps --constraint constraints.txt --index-url "$TORCH_INDEX_URL" torch; \
     fi \
-    && touch README.md \
-    && pip install --constraint constraints.txt ".[$EXTRAS]"
+    && touch LICENSE README.md \
+    && pip install --constraint constraints.txt ".[$EXTRAS,traces]"
 COPY . .
 RUN pip install --no-deps --force-reinstall .
 
