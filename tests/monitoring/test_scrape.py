@@ -100,7 +100,7 @@ def test_a_toy_deployment_is_counted_exactly_through_a_crash_and_an_outage(deplo
     assert (found("requests_total", origin="batch"), found("completion_tokens_total", priority="low")) == (3, 120)
     totals = deployment.client.status()["totals"]
     assert (totals["jobs"], totals["takeovers"], totals["completion_tokens"]) == (4, 1, 160)
-    assert sum(totals["first_token_seconds"]["counts"]) == 4
+    assert [sum(totals[f"{kind}first_token_seconds"]["counts"]) for kind in ("", "interactive_")] == [4, 1]
     assert totals["first_token_seconds"]["sum"] == pytest.approx(found("first_token_seconds_sum"))
 
     deployment.redis.kill()

@@ -112,6 +112,7 @@ class Totals(TypedDict):
     jobs: int
     takeovers: int
     first_token_seconds: Distribution
+    interactive_first_token_seconds: Distribution  # without low priority, which waits on purpose
     token_gap_seconds: Distribution
     queue_wait_seconds: Distribution
 

@@ -47,9 +47,10 @@ def summary(totals: Totals) -> formats.Totals:
         "prompt_tokens": totals.count(catalog.PROMPT_TOKENS),
         "completion_tokens": totals.count(catalog.COMPLETION_TOKENS),
         "cached_tokens": totals.count(catalog.CACHED_TOKENS),
-        "jobs": totals.count(catalog.JOBS, outcome="completed") + totals.count(catalog.JOBS, outcome="failed"),
+        "jobs": totals.count(catalog.JOBS, outcome=("completed", "failed")),
         "takeovers": totals.count(catalog.TAKEOVERS),
         "first_token_seconds": totals.distribution(catalog.FIRST_TOKEN),
+        "interactive_first_token_seconds": totals.distribution(catalog.FIRST_TOKEN, priority=("high", "normal")),
         "token_gap_seconds": totals.distribution(catalog.TOKEN_GAP),
         "queue_wait_seconds": totals.distribution(catalog.QUEUE_WAIT),
     }

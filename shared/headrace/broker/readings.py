@@ -15,7 +15,8 @@ class Readings:
 
     async def batches(self) -> dict[str, tuple[str, int]]:
         """The status, and the rows that are left, of each batch that has not ended."""
-        cursor, found = 0, {}
+        cursor = 0
+        found: dict[str, tuple[str, int]] = {}
         while True:
             cursor, page = await self._link.run("batches/underway", cursor)
             found |= {id.decode(): (status.decode(), rows) for id, status, rows in page}

@@ -3,11 +3,12 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 from urllib.parse import unquote
 
 from headrace.metrics.catalog import METRICS, Metric
 
+T = TypeVar("T")
 Labels = tuple[str, ...]  # the values, in the metric's order
 
 
@@ -38,23 +39,21 @@ class Totals:
             else:
                 found["counts"][bisect_left(metric.bounds, float(given["le"]))] += round(float(amount))
 
-    def count(self, metric: Metric, **wanted: str) -> int:
-        """Summed over the labels that are not named."""
-        return round(
-            sum(
-                amount
-                for labels, amount in self.counters[metric].items()
-                if wanted.items() <= dict(zip(metric.labels, labels, strict=True)).items()
-            )
-        )
+    def count(self, metric: Metric, **wanted: str | Labels) -> int:
+        """The sum of the series whose labels have the value, or one of the values, that is wanted."""
+        return round(sum(_chosen(metric, self.counters[metric], wanted)))
 
-    def distribution(self, metric: Metric) -> Distribution:
-        """Summed over all labels."""
+    def distribution(self, metric: Metric, **wanted: str | Labels) -> Distribution:
         whole = _empty(metric)
-        for part in self.histograms[metric].values():
+        for part in _chosen(metric, self.histograms[metric], wanted):
             whole["counts"] = [ours + its for ours, its in zip(whole["counts"], part["counts"], strict=True)]
             whole["sum"] += part["sum"]
         return whole
+
+
+def _chosen(metric: Metric, series: Mapping[Labels, T], wanted: Mapping[str, str | Labels]) -> list[T]:
+    allowed = {metric.labels.index(label): (it,) if isinstance(it, str) else it for label, it in wanted.items()}
+    return [value for labels, value in series.items() if all(labels[at] in values for at, values in allowed.items())]
 
 
 def _empty(metric: Metric) -> Distribution:

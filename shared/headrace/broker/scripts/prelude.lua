@@ -49,9 +49,13 @@ local function more() return cursor < #ARGV end
 
 local function whole(number) return string.format('%.0f', number) end
 
+local moment -- all that a script does happens at one time
 local function now()
-  local time = call('TIME')
-  return tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
+  if not moment then
+    local time = call('TIME')
+    moment = tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
+  end
+  return moment
 end
 
 local function age_of(entry) return math.max(0, now() - tonumber(string.match(entry, '^%d+'))) end
