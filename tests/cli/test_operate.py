@@ -60,9 +60,10 @@ def test_status_shows_the_queue_to_an_operator_alone(headrace: Callable, url: st
     [queue] = json.loads(headrace("status", "--json", *access).out)["queues"]
     shown = headrace("status", *access).out
     assert ["graph", "-", "-", "normal", "acme", str(queue["waiting"]), "0"] in [
-        line.split()[:-1] for line in shown.splitlines()
+        line.split()[:-2] for line in shown.splitlines()
     ]
-    assert "Workers: none" in shown
+    assert "Workers: none" in shown and "Batches: none" in shown
+    assert "Warning: no worker takes graph" in shown
 
     for key in (KEY, ""):
         refused = headrace("status", "--url", url, HEADRACE_API_KEY=key)

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import pytest
 
-from headrace import ApiError, AsyncClient, Client, StillRunning, Unreachable
+from headrace import ApiError, AsyncClient, Client, Event, StillRunning, Unreachable
 
 ONE, TWO = "http://127.0.0.1:1", "http://127.0.0.1:2"  # never dialled: the transport is a script
 ACCEPTED = {"id": "r", "status": "queued"}
@@ -161,6 +161,21 @@ def test_a_stream_broken_at_any_byte_gives_each_piece_once(script: Script) -> No
 def test_a_stream_that_makes_progress_outlasts_any_number_of_breaks(script: Script) -> None:
     pieces = [sse(event(position, "x"), breaks=True) for position in range(50)]
     assert len(script([*pieces, sse(b"data: [DONE]\n\n")], retry_seconds=0.2)("stream", "r")) == 50
+
+
+def test_a_timeline_batches_and_an_abort_can_name_a_tenant(script: Script) -> None:
+    event = {"time": 1.5, "kind": "a later release's", "job": 0, "worker": "mill", "more": 1}
+    call = script([{"events": [event]}, {"events": []}, {"data": [{"id": "b"}]}, ACCEPTED])
+    assert call("timeline", "r") == [Event(1.5, "a later release's", 0, "mill")]
+    assert call("timeline", "r", tenant="acme") == []
+    assert call("batches", 5, tenant="*") == [{"id": "b"}]
+    call("abort", "r", tenant="acme")
+    assert [(request.url.path, dict(request.url.params)) for request in script.sent] == [
+        ("/v1/requests/r/timeline", {}),
+        ("/v1/requests/r/timeline", {"tenant": "acme"}),
+        ("/v1/batches", {"limit": "5", "tenant": "*"}),
+        ("/v1/requests/r/abort", {"tenant": "acme"}),
+    ]
 
 
 def test_an_error_in_a_stream_is_raised(script: Script) -> None:

@@ -36,6 +36,63 @@ async def test_tenants_are_kept_apart(deployment):
     assert [generation.salt for generation in engine.generations] == ["ann", "bob"]
 
 
+async def test_an_operator_lists_traces_and_aborts_for_any_tenant_but_reads_no_answer(deployment, graph):
+    client = await deployment.gateway(**KEYS)
+    for number, key in enumerate([ANN, BOB, BOB, ROOT, ANN]):
+        await client.post("/v1/requests", json={"prompt": graph, "request_id": f"r{number}"}, headers=key)
+
+    async def listed(**query):
+        page = (await client.get("/v1/requests", params={"limit": 2} | query, headers=ROOT)).json()
+        rows = [(row.get("tenant"), row["id"]) for row in page["data"]]
+        return rows + (await listed(**query | {"after": page["next"]}) if page["has_more"] else [])
+
+    assert await listed(tenant="*") == [("ann", "r4"), ("default", "r3"), ("bob", "r2"), ("bob", "r1"), ("ann", "r0")]
+    assert await listed(tenant="bob") == [("bob", "r2"), ("bob", "r1")]
+    assert await listed() == [(None, "r3")]
+
+    async def status(method, path, key, tenant="ann"):
+        return (await client.request(method, f"/v1/{path}", params={"tenant": tenant}, headers=key)).status_code
+
+    for call in [
+        ("GET", "requests"),
+        ("GET", "batches"),
+        ("GET", "requests/r0/timeline"),
+        ("POST", "requests/r0/abort"),
+    ]:
+        assert [await status(*call, key) for key in (BOB, ROOT, ANN)] == [403, 200, 200]
+        assert await status(*call, ROOT, "ann:r0") == 400
+    assert await status("GET", "requests", BOB, "*") == 403
+    assert await status("POST", "requests/r4/abort", ROOT, "*") == 400
+    assert [await status("GET", path, ROOT) for path in ("requests/r0", "requests/r0/events")] == [404, 404]
+
+    rights = [(await client.get("/v1/caller", headers=key)).json() for key in (BOB, ROOT)]
+    assert [(it["operator"], it["tenants"]) for it in rights] == [(False, ["bob"]), (True, ["ann", "bob", "default"])]
+
+
+async def test_an_operator_sees_every_batch_but_not_its_webhook_or_files(deployment, tmp_path):
+    client = await deployment.gateway(**KEYS, data_dir=tmp_path, webhook_hosts="127.0.0.1:1")  # no aggregator sends it
+    for key in (ANN, BOB):
+        upload = await client.post("/v1/files", files={"file": b"{}"}, data={"purpose": "batch"}, headers=key)
+        hook = {"webhook_url": "http://127.0.0.1:1/token", "webhook_secret": "s" * 16}
+        order = {"input_file_id": upload.json()["id"], "endpoint": "/v1/completions"} | hook
+        assert (await client.post("/v1/batches", json=order, headers=key)).json()["webhook"]
+    batches = (await client.get("/v1/batches?tenant=*", headers=ROOT)).json()["data"]
+    assert [(it["tenant"], it["webhook"]) for it in batches] == [("bob", None), ("ann", None)]
+    for path in (f"files/{batches[0]['input_file_id']}/content", f"batches/{batches[0]['id']}"):
+        assert (await client.get(f"/v1/{path}?tenant=bob", headers=ROOT)).status_code == 404
+
+
+async def test_the_dashboards_files_are_public_and_under_a_strict_policy(deployment):
+    client = await deployment.gateway(**KEYS)
+    page = await client.get("/")
+    assert page.headers["content-type"] == "text/html; charset=utf-8"
+    policy = page.headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
+    assert (await client.get("/", headers={"If-None-Match": page.headers["etag"]})).status_code == 304
+    for name in ("nothing.js", "..%2Faccess.py", "%00"):
+        assert (await client.get(f"/dashboard/{name}")).status_code == 404
+
+
 async def test_web_pages_get_in_only_from_the_listed_origins(deployment):
     closed, opened = await deployment.gateway(), await deployment.gateway(cors_origins="https://app.example")
 

@@ -180,6 +180,24 @@ async def test_an_answer_too_large_for_a_notice_arrives(deployment):
     assert (await client.events(**body))[-1][1]["choices"][0]["finish_reason"] == "length"
 
 
+async def test_a_timeline_says_what_happened_and_nothing_that_was_written(deployment, graph):
+    client = await deployment.gateway()
+    await client.ask("/v1/requests", 202, prompt=graph, request_id="traced")
+    for path in ("traced", "traced/timeline"):
+        assert "no worker" in (await client.get(f"/v1/requests/{path}")).json()["warning"]
+
+    deployment.aggregator()
+    await deployment.worker(ScriptedEngine())
+    assert "warning" not in (await client.get("/v1/requests/traced?wait=60")).json()
+    reply = await client.get("/v1/requests/traced/timeline")
+    timeline = reply.json()
+    assert (timeline["status"], timeline["tasks"], timeline["warning"]) == ("completed", {"graph": 1}, None)
+    steps = [(it["kind"], it["job"]) for it in timeline["events"]]
+    assert steps == [("queued", None), ("started", 0), ("finished", 0), ("completed", None)]
+    assert "path" not in reply.text
+    assert (await client.get("/v1/requests/nobody/timeline")).status_code == 404
+
+
 async def test_requests_come_in_pages_and_queues_in_the_status(deployment, graph):
     client = await deployment.gateway()
     for name in "abcde":

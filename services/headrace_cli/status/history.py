@@ -30,7 +30,9 @@ class History:
 
     def add(self, snapshot: Snapshot, time: float) -> None:
         if totals := snapshot.overview.get("totals"):
-            self._add_totals(totals)
+            # A batch's rows wait on purpose, and would drown out the figure that people feel.
+            first = totals.get("interactive_first_token_seconds", totals["first_token_seconds"])
+            self._add_totals(totals | {"first_token_seconds": first})
         marks = {it["id"]: (time, rows_done(it)) for it in snapshot.batches if is_unfinished(it)}
         self._marks = {id: [*self._marks.get(id, ()), mark] for id, mark in marks.items()}
         for own in self._marks.values():

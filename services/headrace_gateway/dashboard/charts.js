@@ -7,8 +7,9 @@ import { KEPT_SECONDS } from "./history.js";
 const SHORTEST_SECONDS = 60;
 const SIZE = 1000; // of the drawing, which is stretched to its box
 
-const percentiles = (title, name) => ({
+const percentiles = (title, name, scope) => ({
   title,
+  scope,
   format: latency,
   least: 0.01,
   unit: "median",
@@ -17,9 +18,9 @@ const percentiles = (title, name) => ({
 });
 const CHARTS = [
   { title: "Throughput", format: rate, scale: count, least: 10, unit: "tokens/s", main: (it) => it.completion_tokens },
-  percentiles("Time to first token", "first_token_seconds"),
+  percentiles("Time to first token", "first_token_seconds", "without low priority"),
   percentiles("Gap between tokens", "token_gap_seconds"),
-  percentiles("Queue wait", "queue_wait_seconds"),
+  percentiles("Queue wait", "queue_wait_seconds", "all priorities"),
 ];
 
 let pointer = null; // how far across a chart it is
@@ -32,7 +33,7 @@ export function charts(points) {
   const shown = points.reduce((best, it) => (off(it) < off(best) ? it : best), points[0]) ?? {};
   const pointed = pointer !== null && points.length > 0;
 
-  return CHARTS.map(({ title, format, scale = format, least, unit, main, tail }) => {
+  return CHARTS.map(({ title, scope, format, scale = format, least, unit, main, tail }) => {
     const values = points.flatMap((it) => [main(it), tail?.(it)]).filter((it) => it != null);
     const top = ceiling(Math.max(least, ...values));
     const runs = (of) => runsOf(points, (it) => of(it) != null && [SIZE * across(it), SIZE * (1 - of(it) / top)]);
@@ -42,12 +43,12 @@ export function charts(points) {
     return h(
       "section.chart",
       { key: title, "aria-label": title },
-      h("h2", title),
+      h("div.line", h("h2", title), scope && h("span.clip.sub.grow.scope", scope)),
       h(
         "p.readout",
-        h("span.value", format(main(shown))),
-        h("span.dim", unit),
-        tail && h("span.tail", h("span.dim", "p95 "), format(tail(shown))),
+        h("span.value", { class: main(shown) == null && "unknown" }, format(main(shown))),
+        main(shown) != null && h("span.dim", unit),
+        tail?.(shown) != null && h("span.tail", h("span.dim", "p95 "), format(tail(shown))),
       ),
       h(
         "div.plot",

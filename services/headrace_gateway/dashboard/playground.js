@@ -76,7 +76,7 @@ function welcome() {
 function exchange(answer) {
   const { id, task, text, reasoning, over, error, votes, tokens, finish } = answer;
   const figures = [
-    answer.firstTokenSeconds && `first token ${latency(answer.firstTokenSeconds)}`,
+    answer.firstTokenSeconds && `${mode === CHAT ? "first token" : "answered in"} ${latency(answer.firstTokenSeconds)}`,
     answer.tokensPerSecond && `${rate(answer.tokensPerSecond)} tokens/s`,
     tokens && plural(tokens, "token"),
     votes && `votes ${Object.entries(votes).map(([label, number]) => `${label} ${number}`).join(", ")}`,

@@ -11,8 +11,13 @@ const number = (value) => h("span", { class: !value && "dim" }, count(value));
 export function queues(status, rows) {
   if (!status) return panel("Queues", null, loading());
   const severalModels = new Set([...rows, ...status.models].map((it) => it.model).filter(Boolean)).size > 1;
+  const task = (it) => [
+    clipped(it.task, "strong"),
+    severalModels && clipped(modelName(it.model), "sub", it.model),
+    clipped(`${it.tenant} · ${it.priority}`, "sub whose"), // where there is no room for their columns
+  ];
   const columns = [
-    ["Task", (it) => [clipped(it.task, "strong"), severalModels && clipped(modelName(it.model), "sub", it.model)], "main"],
+    ["Task", task, "main"],
     ["Tenant", (it) => clipped(it.tenant), "tenant"],
     ["Priority", (it) => h("span.dim", it.priority), "role"],
     ["Waiting", (it) => number(it.waiting), "number"],
@@ -20,5 +25,5 @@ export function queues(status, rows) {
     ["Oldest", (it) => (it.oldest_seconds == null ? h("span.dim", NONE) : span(it.oldest_seconds)), "number"],
     ["Workers", (it) => (isStranded(it) ? tag("none", "bad") : (it.workers ?? h("span.dim", NONE))), "number"],
   ];
-  return panel("Queues", null, rows.length ? table(columns, rows) : empty("The queue is empty", "No prompt is waiting or running."));
+  return panel("Queues", null, rows.length ? h("div.queues", table(columns, rows)) : empty("The queue is empty", "No prompt is waiting or running."));
 }

@@ -2,7 +2,7 @@
 
 import { call, session } from "./api.js";
 import { h, redraw } from "./dom.js";
-import { plural } from "./format.js";
+import { count, plural } from "./format.js";
 import { poll } from "./poll.js";
 import { href, route } from "./route.js";
 import { age, clipped, empty, loading, panel, select, state, table, timelineLink } from "./widgets.js";
@@ -53,7 +53,7 @@ export function requests() {
     select("Status", query.status, options(["", "Any status"], STATUSES), (status) => ask({ status })),
   ];
   const columns = [
-    ["Request", (it) => h("span.line", timelineLink(it.id, it.tenant), it.prompts > 1 && h("span.sub", plural(it.prompts, "prompt"))), "main"],
+    ["Request", (it) => h("span.line", timelineLink(it.id, it.tenant), it.prompts > 1 && h("span.sub", { title: plural(it.prompts, "prompt") }, `× ${count(it.prompts)}`)), "main"],
     several && ["Tenant", (it) => clipped(it.tenant), "tenant"],
     ["Status", (it) => state(it.status), "status"],
     ["Age", (it) => age(it.created), "number short"],

@@ -17,7 +17,10 @@ poll(
     const status = await call("v1/status");
     deployment.status = status;
     deployment.queues = lingering(status.queues);
-    if (status.totals) deployment.history.add(status.totals);
+    if (!status.totals) return; // from an earlier release's gateway, behind the same address
+    // A batch's rows wait on purpose, and would drown out the figure that people feel.
+    const { interactive_first_token_seconds: interactive, first_token_seconds: all } = status.totals;
+    deployment.history.add({ ...status.totals, first_token_seconds: interactive ?? all });
   },
 );
 

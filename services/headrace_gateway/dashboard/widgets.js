@@ -14,7 +14,7 @@ const TONES = {
 const ICONS = {
   close: "M4 4l8 8M12 4l-8 8",
   alert: "M8 2.2 14.3 13.3H1.7zM8 6.5v3M8 11.4v.1",
-  theme: "M8 2a6 6 0 1 0 0 12A6 6 0 0 0 8 2zv12M8 5l3.7-1.5M8 8l5.5-2.2M8 11l5.9-2.4",
+  theme: "M6.8 2.3a5.8 5.8 0 1 0 6.9 6.9A5 5 0 0 1 6.8 2.3z",
 };
 
 export const icon = (name) => h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": true }, h("path", { d: ICONS[name] }));

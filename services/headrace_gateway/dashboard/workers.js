@@ -21,7 +21,7 @@ export function workers(status) {
     .filter((it) => status[`${it}s`].length)
     .map((it) => plural(status[`${it}s`].length, it));
   const none = empty("No worker is running", "Start one with ", h("code", "headrace worker"), ". Prompts wait until then.");
-  return panel("Workers", [plural(rows.length, "worker"), ...others].join(" · "), rows.length ? table(COLUMNS, rows) : none);
+  return panel("Workers", [plural(rows.length, "worker"), ...others].join(" · "), rows.length ? h("div.cards", table(COLUMNS, rows)) : none);
 }
 
 function name(worker) {
@@ -35,10 +35,10 @@ function batch({ figures, places, sequences, model }) {
   return gauge(`${count(jobs)} of ${count(places)}`, `${count(sequences)} seq`, [jobs / places]);
 }
 
-function cache({ figures: { pages, pages_used: used, pages_cached: cached = 0 } }) {
+function cache({ figures: { pages, pages_used: used } }) {
   if (!pages) return h("span.dim", NONE);
   const tone = used / pages >= NEARLY_FULL && "warn";
-  return gauge(percent(used / pages), plural(pages, "page"), [used / pages, tone], [cached / pages, "faint"]);
+  return gauge(percent(used / pages), `of ${plural(pages, "page")}`, [used / pages, tone]);
 }
 
-const gauge = (figure, detail, ...parts) => [h("span.figures", h("span", figure), h("span.sub", detail)), meter(...parts)];
+const gauge = (figure, detail, part) => [h("span.figures", h("span", figure), h("span.sub", detail)), meter(part)];

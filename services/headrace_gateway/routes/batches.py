@@ -96,7 +96,9 @@ async def list_batches(
 async def get_batch(request: Request, id: str) -> Response:
     """A batch's status, its counts and, once it has ended, its files."""
     gateway, tenant = admit(request)
-    return json_response(batch_object(await own_batch(gateway, tenant, id) or _unknown(id)))
+    found = batch_object(await own_batch(gateway, tenant, id) or _unknown(id))
+    warning = await gateway.shortages.of(batch=id) if found.status == "in_progress" else None
+    return json_response(asdict(found) | {"warning": warning} if warning else found)
 
 
 @router.post("/v1/batches/{id}/cancel", **described(BatchObject))

@@ -70,7 +70,9 @@ async def get_request(
                     state = await _found(gateway, tenant, id)
                     status, answer = state.status, state.answer
         result = answer and msgspec.Raw(await encoded(await Form.of(state.request, gateway.models), answer))
-        await wire.reply(json_response({"id": id, "status": status, "result": result}))
+        outcome = {"id": id, "status": status, "result": result}
+        warning = None if answer else await gateway.shortages.of([state.request.uid])
+        await wire.reply(json_response(outcome | {"warning": warning} if warning else outcome))
 
     return Exchange(conduct)
 
