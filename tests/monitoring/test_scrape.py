@@ -43,7 +43,7 @@ class Scrape:
         self.samples = [sample for family in self.families for sample in family.samples]
 
     def __call__(self, name: str, **labels: str) -> float:
-        """The sum of the series that match. There has to be one."""
+        """The sum of the series that match. With none it is NaN, which passes no comparison."""
         found = [
             it.value for it in self.samples if it.name == f"headrace_{name}" and labels.items() <= it.labels.items()
         ]
@@ -128,7 +128,8 @@ def real(needs_redis: None, tmp_path_factory: pytest.TempPathFactory) -> Iterato
             for _ in range(2):
                 fleet.answer(fleet.submit(STORY, temperature=0))
             fleet.await_empty(*workers)
-            yield scrape_when(gateway, lambda it: it("wanted_workers") >= 0 and it("job_seconds_count") == 2)
+            scrape_when(gateway, lambda it: it("wanted_workers") >= 0 and it("http_replies_total") > 0)
+            yield scrape_when(gateway, lambda it: it("job_seconds_count") == 2)
 
 
 def test_the_paged_engine_is_counted_exactly_across_a_handover(real: Scrape):
