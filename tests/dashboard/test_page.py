@@ -159,9 +159,12 @@ def test_a_refresh_draws_the_charts_and_keeps_focus_selection_and_scroll(site: A
     expect(panel(page, "Time to first token").locator(".value")).to_have_text(re.compile(r"\d m?s"))
     assert page.evaluate(where) == ["selected", "selected", True]
     expect(page.get_by_role("link", name="newer")).to_have_count(0)
-    page.get_by_role("heading", name="Requests").click()
-    page.clock.run_for(2000)
-    expect(page.get_by_role("link", name="newer")).to_be_visible()
+
+    for _ in range(10):  # a page of them
+        site.submit()
+    page.clock.fast_forward(20_000)
+    expect(panel(page, "Requests").get_by_role("link").nth(10)).to_have_text("selected")
+    assert page.evaluate(where) == ["selected", "selected", True]
 
 
 def test_rates_and_percentiles_survive_a_reset(visit: Visit) -> None:

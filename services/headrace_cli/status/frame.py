@@ -15,7 +15,7 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 _LONGEST_SPARKLINE = 60
 _BAR = 8
 _LATENCIES = {
-    "first_token_seconds": "First token",
+    "interactive_first_token_seconds": "First token",
     "token_gap_seconds": "Token gap",
     "queue_wait_seconds": "Queue wait",
 }

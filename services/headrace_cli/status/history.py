@@ -8,7 +8,7 @@ from headrace_cli.status.report import Snapshot, is_unfinished, rows_done
 from headrace_cli.tables import Row
 
 COUNTERS = ("completion_tokens", "prompt_tokens", "cached_tokens", "jobs")
-HISTOGRAMS = ("first_token_seconds", "token_gap_seconds", "queue_wait_seconds")
+HISTOGRAMS = ("interactive_first_token_seconds", "token_gap_seconds", "queue_wait_seconds")
 _RATE_SECONDS = 6  # totals advance with heartbeats, so a shorter window would flicker
 _LATENCY_SECONDS = 20
 _PACE_SECONDS = 60
@@ -30,9 +30,7 @@ class History:
 
     def add(self, snapshot: Snapshot, time: float) -> None:
         if totals := snapshot.overview.get("totals"):
-            # A batch's rows wait on purpose, and would drown out the figure that people feel.
-            first = totals.get("interactive_first_token_seconds", totals["first_token_seconds"])
-            self._add_totals(totals | {"first_token_seconds": first})
+            self._add_totals(totals)
         marks = {it["id"]: (time, rows_done(it)) for it in snapshot.batches if is_unfinished(it)}
         self._marks = {id: [*self._marks.get(id, ()), mark] for id, mark in marks.items()}
         for own in self._marks.values():

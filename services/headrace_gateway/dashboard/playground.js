@@ -27,6 +27,7 @@ const CHAT = {
   ],
   answers: [],
 };
+const TOUCH = matchMedia("(hover: none)"); // where Enter has to make a new line
 const ENDINGS = { abort: "stopped", length: "cut off at max tokens" };
 
 let mode = ROUTED;
@@ -113,7 +114,7 @@ function composer() {
     change({ prompt: "" });
   };
   const onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(hover: none)").matches) return;
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || TOUCH.matches) return;
     event.preventDefault();
     event.target.form.requestSubmit();
   };
@@ -125,7 +126,7 @@ function composer() {
   return h(
     "form.composer.panel",
     { onsubmit },
-    h("textarea", { id: "prompt", rows: 3, "aria-label": "Prompt", placeholder: "Write a prompt. Shift+Enter starts a new line.", onkeydown, ...bound("prompt") }),
+    h("textarea", { id: "prompt", rows: 3, "aria-label": "Prompt", placeholder: `Write a prompt${TOUCH.matches ? "" : ". Shift+Enter starts a new line."}`, onkeydown, ...bound("prompt") }),
     h(
       "div.line.wraps",
       field("Max tokens", "maxTokens", { min: 1 }),

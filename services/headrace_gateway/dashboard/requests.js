@@ -10,10 +10,12 @@ import { age, clipped, empty, loading, panel, select, state, table, timelineLink
 const STATUSES = ["queued", "running", "completed", "failed", "aborted", "expired"];
 const PAGE = 10;
 const MOST = 1000;
+const HOLD_MS = 15_000;
 
 let query = { status: "", tenant: "*", limit: PAGE };
 let listed = null; // { query, rows, more }
 let held = false;
+let touched = 0;
 
 const refresh = poll(
   2,
@@ -22,19 +24,24 @@ const refresh = poll(
     const asked = query;
     const page = await call("v1/requests", { query: { ...asked, tenant: session.caller.operator && asked.tenant } });
     const rows = page.data.map((it) => ({ ...it, key: `${it.tenant} ${it.id}` }));
-    held = listed?.query === asked && isInUse();
-    if (held) listed.rows = listed.rows.map((old) => rows.find((it) => it.key === old.key) ?? old);
-    else listed = { query: asked, rows, more: page.has_more };
+    const newer = (old) => rows.find((it) => it.key === old.key) ?? old;
+    const chosen = listed?.query === asked ? listed.rows.filter(isChosen) : [];
+    held = listed?.query === asked && Date.now() - touched < HOLD_MS && (chosen.length > 0 || isUnderPointer());
+    if (held) listed.rows = listed.rows.map(newer);
+    else listed = { query: asked, rows: [...new Set([...rows, ...chosen.map(newer)])], more: page.has_more };
   },
 );
 
-/** On a busy gateway a row would slide away before it could be clicked or copied. */
-function isInUse() {
-  const [body, selection] = [document.querySelector("#requests tbody"), getSelection()];
-  if (!body) return false;
-  const pointed = matchMedia("(hover: hover)").matches && body.matches(":hover");
-  const selected = !selection.isCollapsed && body.contains(selection.anchorNode);
-  return pointed || selected || Boolean(route().request || body.querySelector(":focus-visible"));
+// On a busy gateway a row would slide away before it could be clicked or copied. So the list holds still while it is
+// in use. Once its user has gone quiet it moves on, and keeps only the row that has the focus or the selection.
+for (const kind of ["pointermove", "pointerdown", "keydown"]) addEventListener(kind, () => (touched = Date.now()));
+
+const isUnderPointer = () => matchMedia("(hover: hover)").matches && Boolean(document.querySelector("#requests tbody:hover"));
+
+function isChosen(row, index) {
+  const [line, selection] = [document.querySelectorAll("#requests tbody tr")[index], getSelection()];
+  const selected = !selection.isCollapsed && line?.contains(selection.anchorNode);
+  return selected || line?.querySelector(":focus-visible") || row.id === route().request;
 }
 
 function ask(change) {

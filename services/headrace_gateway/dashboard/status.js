@@ -19,8 +19,7 @@ poll(
     deployment.queues = lingering(status.queues);
     if (!status.totals) return; // from an earlier release's gateway, behind the same address
     // A batch's rows wait on purpose, and would drown out the figure that people feel.
-    const { interactive_first_token_seconds: interactive, first_token_seconds: all } = status.totals;
-    deployment.history.add({ ...status.totals, first_token_seconds: interactive ?? all });
+    deployment.history.add({ ...status.totals, first_token_seconds: status.totals.interactive_first_token_seconds });
   },
 );
 

@@ -24,6 +24,7 @@ const KINDS = new Map([
   ["failed", ["Failed", "bad"]],
   ["expired", ["Expired", "warn"]],
 ]);
+const AT_ONCE_SECONDS = 0.02;
 const MOST_TENANTS_SEARCHED = 50;
 
 const dialog = document.getElementById("drawer");
@@ -120,20 +121,32 @@ function details(timeline) {
       usage && ["Tokens", `${count(usage.prompt_tokens)} in, ${count(usage.completion_tokens)} out`],
     ]),
     events.length > 0 && waterfall(events, start, end),
-    h("ol.events", { "aria-label": "Timeline" }, events.map((it) => step(it, start, several))),
+    h("ol.events", { "aria-label": "Timeline" }, grouped(events).map((it) => step(it, start, several))),
     !events.length && empty("No events were recorded", "An earlier release accepted this request."),
     unfollowed(timeline),
   ];
 }
 
-function step({ time, kind, job, worker }, start, several) {
+/** The same thing happening to several prompts at once is one step. */
+function grouped(events) {
+  const steps = [];
+  for (const event of events) {
+    const last = steps.at(-1);
+    const same = last?.kind === event.kind && last.worker === event.worker && event.time - last.time < AT_ONCE_SECONDS;
+    if (!same) steps.push({ ...event, jobs: [] });
+    if (event.job !== null) steps.at(-1).jobs.push(event.job);
+  }
+  return steps;
+}
+
+function step({ time, kind, jobs, worker }, start, several) {
   const [name, tone, before = "on"] = KINDS.get(kind) ?? [sentence(words(kind))];
   return h(
     "li",
     { class: tone },
     h("span.when", { title: moment(time) }, `+${latency(time - start)}`),
     h("p.prose", h("span.strong", name), worker && [h("span.dim", ` ${before} `), h("bdi", worker)]),
-    several && job !== null && h("span.sub", `prompt ${job}`),
+    several && jobs.length > 0 && h("span.sub", { title: jobs.join(", ") }, jobs.length > 1 ? `${jobs.length} prompts` : `prompt ${jobs}`),
   );
 }
 
