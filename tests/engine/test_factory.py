@@ -9,14 +9,15 @@ from types import SimpleNamespace
 import huggingface_hub
 import psutil
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from safetensors.torch import load_file, save_file
 
-from headrace_worker.engine import cores, factory
+from headrace_worker.engine import cores, factory, facts, forecast, sizing
 from headrace_worker.engine.checkpoint import locate
 from headrace_worker.engine.examine import trial
+from headrace_worker.engine.examine.reading import examine
 from headrace_worker.engine.interface import EngineConfig, LoadError
-from headrace_worker.engine.memory import free_memory
+from headrace_worker.engine.memory import free_memory, total_memory
 from headrace_worker.engine.paged.model import PAGE
 from tiny import EOS, VOCAB_SIZE, tiny_decoder, tiny_model, tiny_tokenizer
 
@@ -148,6 +149,38 @@ def test_a_mistyped_model_is_refused(loaded, hub_cache, name):
     assert refusal(loaded, name).startswith(f"{name} is neither a folder nor")
 
 
+def test_the_model_that_was_meant_is_suggested(loaded, llama, copy, hub_cache):
+    (hub_cache / "models--maker--tiny-instruct").mkdir(parents=True)
+    assert refusal(loaded, "maker/tiny-instrct").endswith("did you mean maker/tiny-instruct?")
+    assert refusal(loaded, copy.with_name("cpoy")).endswith(f"did you mean {copy}?")
+    assert "did you mean" not in refusal(loaded, "other/thing")
+    assert refusal(loaded, llama, draft_model="other/thing").startswith("--draft-model: other/thing is neither")
+    assert "is a file; give the folder" in refusal(loaded, copy / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "path", "detour"),
+    [
+        ("llama", {}, "CPU kernels", ""),
+        ("llama", {"weights": "8bit"}, "CPU kernels", ""),
+        ("llama", {"engine": "windowed"}, "windowed", "--engine is windowed"),
+        ("granite", {}, "portable", "granite is not of the Llama family"),
+    ],
+)
+def test_a_forecast_is_what_the_worker_then_reports(
+    loaded, cache_dir, tmp_path, monkeypatch, architecture, settings, path, detour
+):
+    model = tiny_model(tmp_path, architecture)
+    monkeypatch.setattr(facts, "ask_child", examine)
+    config = EngineConfig(str(model), device="cpu", threads=1, kv_cache_mb=2, cache_dir=cache_dir, **settings)
+    expected = forecast.forecast(config).setup
+    with loaded(model, **settings) as engine:
+        assert engine.figures()["setup"] == asdict(expected) | {"fingerprint": engine.card.fingerprint}
+    assert expected.path.startswith(path) and expected.detour == detour
+    held = {"CPU kernels": 34 / 32 if settings else 2}.get(path, 4)
+    assert expected.weights == int(held * tiny_decoder(architecture).num_parameters())
+
+
 @pytest.mark.parametrize(
     ("removed", "words"),
     [("config.json", "no config.json"), ("*.safetensors", "only safetensors"), ("tokenizer*", "tokenizer")],
@@ -200,7 +233,7 @@ def test_the_context_is_no_longer_than_the_pool_which_a_draft_shares(loaded, tmp
 
 
 def test_the_default_pool_leaves_room_for_other_workers(loaded, llama, monkeypatch):
-    monkeypatch.setattr(factory, "usable_cores", lambda: 4)
+    monkeypatch.setattr(sizing, "usable_cores", lambda: 4)
     monkeypatch.setattr(factory, "free_memory", lambda: 16 * MB)
     with loaded(llama, kv_cache_mb=None, threads=1) as engine:
         assert engine.figures()["pages"] * engine._model.page_bytes == pytest.approx(2 * MB, rel=0.05)
@@ -235,7 +268,8 @@ def test_threads_respect_affinity_and_the_quota(tmp_path, monkeypatch, group, fi
     ],
 )
 def test_free_memory_respects_the_containers_limit(tmp_path, monkeypatch, group, files, expected):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000, total=9000))
     write(tmp_path, {"proc/self/cgroup": group})
     write(tmp_path / "sys/fs/cgroup", files)
     assert free_memory(tmp_path) == expected
+    assert total_memory(tmp_path) == (9000 if expected == 5000 else 1000)

@@ -1,4 +1,4 @@
-"""How much of the host's memory this process can still take."""
+"""How much of the host's memory this process can take."""
 
 from pathlib import Path
 
@@ -11,6 +11,11 @@ _NAMES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+
+
+def total_memory(root: Path = Path("/")) -> int:
+    limits = (read(group / limit_file) for group in groups("memory", root) for limit_file, _, _ in _NAMES)
+    return min([int(psutil.virtual_memory().total), *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def free_memory(root: Path = Path("/")) -> int:
