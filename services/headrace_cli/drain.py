@@ -59,14 +59,17 @@ def _through_redis(options: Namespace) -> Iterator[Ask]:
     from headrace.broker import Broker, Unavailable
     from headrace.settings.common import CommonSettings
     from headrace_cli.flags import load, variable
+    from headrace_cli.redis_url import check_redis_url
 
     if options.redis_url:
         os.environ[variable("redis_url")] = options.redis_url
-    broker = Broker(load(CommonSettings))
+    settings = load(CommonSettings)
+    check_redis_url(settings.redis_url)
+    broker = Broker(settings)
     with asyncio.Runner() as runner:
         try:
             yield lambda on: runner.run(broker.control.drain(options.worker, on))
         except Unavailable as error:
-            raise Failure(str(error)) from error
+            raise Failure(f"{str(error).rstrip('.')}; check --redis-url") from error
         finally:
             runner.run(broker.close())

@@ -1,6 +1,9 @@
 """How the command ends when it cannot do what was asked."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
+from typing import Self
 
 
 class Exit(IntEnum):
@@ -14,6 +17,9 @@ class Exit(IntEnum):
 # Starting a service again does not help after these.
 PERMANENT = frozenset({Exit.BAD_SETTING, Exit.MISSING_EXTRA, Exit.CANNOT_START})
 
+# A supervisor names a pipe here, on which its child gives the cause of its failure, for the supervisor to print.
+PARTING_FD = "_HEADRACE_PARTING_FD"
+
 
 class Failure(Exception):
     """Printed as one line, with no traceback."""
@@ -21,3 +27,19 @@ class Failure(Exception):
     def __init__(self, message: str, code: Exit = Exit.FAILED) -> None:
         super().__init__(message)
         self.code = code
+
+    @classmethod
+    def missing(cls, package: str, extra: str) -> Self:
+        remedy = f"""install Headrace with its "{extra}" extra: pip install '.[{extra}]'"""
+        return cls(f"{package} is not installed; {remedy}", Exit.MISSING_EXTRA)
+
+
+@contextmanager
+def needing(extra: str | None) -> Iterator[None]:
+    """A library that is missing within this is one of that extra's."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if extra is None or not error.name or error.name.startswith("headrace"):
+            raise
+        raise Failure.missing(error.name, extra) from error

@@ -12,9 +12,11 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsError
 
 from headrace_cli.failure import Exit, Failure
+from headrace_cli.spelling import refuse_misspelt
 
 Settings = TypeVar("Settings", bound=BaseSettings)
 
+_FORMS = {"device": "auto, cpu, mps, cuda or cuda:N", "namespace": "up to 64 letters, digits and _.-"}
 _PLACEHOLDERS: dict[object, str] = {int: "N", float: "NUMBER", Path: "PATH"}
 
 
@@ -47,6 +49,7 @@ def export_flags(
             else:
                 group.add_argument(flag(name), metavar=_placeholder(field), help=_help(field))
     given = vars(parser.parse_args(arguments))
+    refuse_misspelt(given.keys())
     os.environ.update({variable(name): str(value) for name, value in given.items() if value is not None})
 
 
@@ -78,4 +81,6 @@ def _complaint(kind: type[BaseSettings], error: ErrorDetails) -> str:
         return reason
     name = str(error["loc"][0]).removeprefix("headrace_")  # a setting with several variables goes by its first
     value = repr(error["input"]) if kind.model_fields[name].repr else "not valid"  # a secret is never echoed
+    if name in _FORMS:  # in place of a regular expression
+        reason = f"it must be {_FORMS[name]}"
     return f"{flag(name)} ({variable(name)}) is {value}: {reason[0].lower()}{reason[1:]}"

@@ -4,11 +4,13 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from headrace_cli.failure import Exit, Failure
+from headrace_cli.failure import PARTING_FD, Exit, Failure, needing
+from headrace_cli.spelling import CLIENT_SETTINGS, nearest, refuse_misspelt
 
 Arguments = Sequence[str]
 
@@ -34,6 +36,7 @@ COMMANDS = {
     "drain": Command("drain:drain", "Move a worker's jobs to others, and give it no more.", "service"),
     "plan": Command("plan.command:plan", "Simulate a trace, and say how many workers meet latency goals.", "plan"),
     "measure": Command("plan.measure:measure", "Time a model's steps here, and print them for `plan`.", "worker"),
+    "doctor": Command("doctor.command:doctor", "Check a deployment or this machine, and say what to do.", "service"),
     "status": Command("operate:status", "Show the queues, the workers and the dead letters."),
     "requests": Command("operate:requests", "List requests, newest first."),
     "abort": Command("operate:abort", "Abort a request, or cancel a batch."),
@@ -41,41 +44,70 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    _unknown: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        known, self._unknown = super().parse_known_args(args, namespace)
+        if "--url" in self._option_string_actions:
+            refuse_misspelt(CLIENT_SETTINGS)
+        return known, self._unknown
+
     def error(self, message: str) -> NoReturn:
-        raise Failure(f"{message}; see `{self.prog} --help`", Exit.BAD_SETTING)
+        # Only the flag is named, since what follows it may be a secret.
+        flag = next((word.partition("=")[0] for word in self._unknown if word.startswith("-")), None)
+        if flag and message.startswith(listing := f"unrecognized arguments: {' '.join(self._unknown)}"):
+            near = nearest(flag.lstrip("-"), (name[2:] for name in self._option_string_actions if name[1] == "-"))
+            message = f"there is no flag {flag}{message.removeprefix(listing)}" + f"; did you mean --{near}?" * bool(
+                near
+            )
+        raise Failure(f"{message}{' See' if message.endswith('?') else '; see'} `{self.prog} --help`", Exit.BAD_SETTING)
 
 
 def main(arguments: Arguments | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    speaker = "headrace"
+    speaker, parting = "headrace", os.environ.pop(PARTING_FD, None)
     try:
-        name = _overview().parse_args(arguments[:1] or ["--help"]).command
-        speaker = f"headrace {name}"
-        _run(COMMANDS[name], speaker, arguments[1:])
+        if name := _choose(arguments[0] if arguments else "--help"):
+            speaker = f"headrace {name}"
+            _run(COMMANDS[name], speaker, arguments[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # as in `headrace requests | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
     except Failure as failure:
-        print(f"{speaker}: {' '.join(str(failure).split())}", file=sys.stderr)
+        _say(speaker, " ".join(str(failure).split()), parting)
         sys.exit(failure.code)
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
 
 
-def _overview() -> argparse.ArgumentParser:
+def _choose(word: str) -> str | None:
+    """The command of this name. None once a flag such as --version has been answered."""
     parser = _Parser(prog="headrace", description="Serve language models from a durable queue.")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(metavar="COMMAND")
     for name, command in COMMANDS.items():
         commands.add_parser(name, help=command.summary)
-    return parser
+    if word in COMMANDS:
+        return word
+    if not word.startswith("-") or word in ("-", "--"):
+        near = nearest(word, [*COMMANDS, "--help", "--version"])
+        parser.error(f"there is no command {word!r}" + f"; did you mean {near}?" * bool(near))
+    parser.parse_args([word])  # of which only --version comes back
+    from importlib.metadata import version
+
+    print(f"headrace {version('headrace')}")
+    return None
 
 
 def _run(command: Command, prog: str, arguments: Arguments) -> None:
-    try:
+    with needing(command.extra):
         run: Callable[[argparse.ArgumentParser, Arguments], None] = resolve_name(f"headrace_cli.{command.target}")
         run(_Parser(prog=prog, description=command.summary, allow_abbrev=False), arguments)
-    except ModuleNotFoundError as error:
-        if command.extra is None or not error.name or error.name.startswith("headrace"):
-            raise
-        remedy = f"""install Headrace with its "{command.extra}" extra: pip install '.[{command.extra}]'"""
-        raise Failure(f"{error.name} is not installed; {remedy}", Exit.MISSING_EXTRA) from error
+
+
+def _say(speaker: str, cause: str, parting: str | None) -> None:
+    if parting:
+        with suppress(OSError, ValueError):  # the supervisor has stopped listening
+            os.write(int(parting), cause.encode(errors="replace")[:4096])
+            return
+    print(f"{speaker}: {cause}", file=sys.stderr)

@@ -3,9 +3,6 @@
 import fcntl
 import importlib.util
 import logging
-import re
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,10 +13,12 @@ from typing import IO
 from urllib.parse import quote
 
 from headrace.service import CannotStart
+from headrace_cli.host import redis_programs
 from headrace_cli.supervisor import Child
 
 log = logging.getLogger(__name__)
 
+SOCKET = "redis.sock"
 _LONGEST_SOCKET_PATH = 100  # the limit is 104 bytes on macOS and 108 on Linux
 _CONFIG = {
     "port": "0",
@@ -52,11 +51,17 @@ def private_redis(data_dir: Path) -> Iterator[tuple[Child, str]]:
 
 
 def find_server() -> str | None:
-    for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
-        banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
-        if (version := re.search(r"v=(\d+)\.", banner)) and int(version[1]) >= 7:
-            return str(Path(program).absolute())
-    return None
+    return next((program.path for program in redis_programs() if program.serves), None)
+
+
+def is_locked(data_dir: Path) -> bool:
+    """Whether a `headrace serve` is using it."""
+    try:
+        with (data_dir / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextmanager
@@ -65,7 +70,7 @@ def _locked(data_dir: Path) -> Iterator[IO[str]]:
         data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (data_dir / "lock").open("a")
     except OSError as error:
-        raise CannotStart(f"cannot write to --data-dir {data_dir}: {error.strerror}") from error
+        raise CannotStart(f"cannot write to --data-dir {data_dir}: {error.strerror}; give another") from error
     with lock:
         for _ in range(40):  # the Redis of a serve that was just killed needs a moment to go
             try:
@@ -80,8 +85,8 @@ def _locked(data_dir: Path) -> Iterator[IO[str]]:
 
 @contextmanager
 def _socket_path(data_dir: Path) -> Iterator[Path]:
-    if len(bytes(path := data_dir / "redis.sock")) <= _LONGEST_SOCKET_PATH:
+    if len(bytes(path := data_dir / SOCKET)) <= _LONGEST_SOCKET_PATH:
         yield path
     else:
         with tempfile.TemporaryDirectory(prefix="headrace-", dir="/tmp") as folder:  # TMPDIR may be long as well
-            yield Path(folder) / "redis.sock"
+            yield Path(folder) / SOCKET

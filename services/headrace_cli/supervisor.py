@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from headrace.service import together
-from headrace_cli.failure import PERMANENT, Exit, Failure
+from headrace_cli.failure import PARTING_FD, PERMANENT, Exit, Failure
 from headrace_cli.tether import Tethered
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ _GRACE_SECONDS = 8.0  # from SIGTERM to SIGKILL
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _STEADY_SECONDS = 10.0  # a child that lived this long is not in a crash loop
 _TRIES_TO_COME_UP = 3
+_CAUSE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,22 @@ class Child:
     pass_fds: Sequence[int] = ()
     log_file: Path | None = None  # for its output, which otherwise joins this process's
 
-    def spawn(self) -> Tethered:
-        options = {"env": {**os.environ, **self.env}, "cwd": self.cwd, "pass_fds": self.pass_fds}
+    def spawn(self, parting: int) -> Tethered:
+        env = {**os.environ, **self.env, PARTING_FD: str(parting)}
+        options = {"env": env, "cwd": self.cwd, "pass_fds": [*self.pass_fds, parting]}
         if self.log_file is None:
             return Tethered(self.command, **options)
         with self.log_file.open("ab") as output:
             return Tethered(self.command, stdout=output, stderr=output, **options)
+
+    def last_words(self) -> str:
+        """For a child that gave no cause."""
+        if self.log_file is None:
+            return "its log is above"
+        with self.log_file.open("rb") as output:
+            output.seek(max(0, self.log_file.stat().st_size - _CAUSE_BYTES))
+            lines = output.read().decode(errors="replace").strip().splitlines()
+        return f"{self.log_file} ends: {lines[-1]}" if lines else f"{self.log_file} is empty"
 
 
 class Supervisor:
@@ -88,22 +99,29 @@ class Supervisor:
         deaths, pause = 0, _FIRST_PAUSE
         while True:
             born = time.monotonic()
-            running = self._running[child.name] = child.spawn()
-            while not running.ended():
-                await asyncio.sleep(_POLL_SECONDS)
-            status, deaths = running.close(), deaths + 1
-            news = f"{child.name} {_describe(status)}"
-            where = f"see {child.log_file}" if child.log_file else "its own message is above"
+            (status, cause), deaths = await self._live(child), deaths + 1
+            news = f"{child.name} {_describe(status)}" + f" ({cause})" * bool(cause)
             if status in PERMANENT:
-                raise Failure(f"{child.name} cannot start; {where}", Exit(status))
+                raise Failure(f"{child.name} cannot start: {cause or child.last_words()}", Exit(status))
             if deaths >= _TRIES_TO_COME_UP and not self.has_been_ready:
-                hint = "it may be out of memory" if status == -signal.SIGKILL else where
+                hint = "it may be out of memory" if status == -signal.SIGKILL else child.last_words()
                 raise Failure(f"{news}, {deaths} times while starting; {hint}", Exit.CANNOT_START)
             if time.monotonic() - born > _STEADY_SECONDS:
                 pause = _FIRST_PAUSE
             log.warning("%s; starting it again in %.1f s", news, pause)
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def _live(self, child: Child) -> tuple[int, str]:
+        """Runs it once. Returns its status, and the cause that it gave."""
+        ours, theirs = os.pipe()
+        with open(ours, "rb", buffering=0) as parting:
+            with open(theirs, "wb"):
+                running = self._running[child.name] = child.spawn(theirs)
+            while not running.ended():
+                await asyncio.sleep(_POLL_SECONDS)
+            os.set_blocking(ours, False)
+            return running.close(), (parting.read(_CAUSE_BYTES) or b"").decode(errors="replace")
 
 
 def _describe(status: int) -> str:

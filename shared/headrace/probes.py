@@ -1,6 +1,7 @@
 """/health and /ready for the services that have no HTTP server of their own."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -23,8 +24,13 @@ async def answer_probes(settings: BackgroundSettings, healthy: Callable[[], bool
 
     try:
         server = await asyncio.start_server(answer, settings.health_host, settings.health_port)
-    except OSError as error:
-        raise CannotStart(f"cannot listen on --health-port {settings.health_port}: {error.strerror}") from error
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else "this machine has no such address"
+        place = f"{settings.health_host} port {settings.health_port}"
+        raise CannotStart(
+            f"cannot listen on {place}: {reason}; choose another with --health-host or --health-port"
+        ) from error
     try:
         await asyncio.Future()
     finally:

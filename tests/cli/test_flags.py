@@ -1,6 +1,9 @@
 """Flags, variables, and what the command says of bad ones."""
 
+import subprocess
+import sys
 from collections.abc import Callable
+from importlib.metadata import version
 
 import pytest
 
@@ -26,6 +29,42 @@ def test_help(headrace: Callable, command: str) -> None:
     assert {"plan": "--first-token", "measure": "--threads"}.get(command, usual) in outcome.out
 
 
+def test_version(headrace: Callable) -> None:
+    assert headrace("--version").out == f"headrace {version('headrace')}\n"
+
+
+_HELP = """
+import contextlib, sys
+from headrace_cli.main import main
+for command in sys.argv[1:]:
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+print(*sys.modules, file=sys.stderr)
+"""
+_SLOW = {"fastapi", "huggingface_hub", "llvmlite", "matplotlib", "networkx", "redis", "tokenizers", "torch", "uvicorn"}
+
+
+@pytest.mark.parametrize(
+    ("commands", "spared"),
+    [
+        (["", "doctor"], {"asyncio", "httpx", "msgspec", "numpy", "pydantic"}),
+        (["serve", "gateway", "worker", "aggregator", "controller", "measure"], {"httpx", "numpy"}),
+        (["run", "drain", "status", "requests", "abort"], {"numpy", "pydantic"}),
+        (["plan"], {"httpx", "pydantic"}),
+    ],
+)
+def test_help_imports_nothing_slow(commands: list[str], spared: set[str]) -> None:
+    ran = subprocess.run([sys.executable, "-c", _HELP, *commands], capture_output=True, text=True, check=True)
+    assert ran.stdout.count("usage: headrace") == len(commands)
+    assert set(ran.stderr.split()) & (_SLOW | spared) == set()
+
+
+def test_variables_of_other_services_and_programs_are_left_alone(headrace: Callable, started: list) -> None:
+    others = ("API_KEY", "WORKERS", "THREAD", "SERVICE_HOST", "PORT_8000_TCP", "REDIS_PORT", "VERSION")
+    assert headrace("gateway", HEADRACE_PROT="", **{f"HEADRACE_{name}": "1" for name in others}).err == ""
+    assert len(started) == 1
+
+
 def test_a_flag_beats_its_variable_which_beats_the_chat_name(headrace: Callable, started: list) -> None:
     headrace("worker", CHAT_BATCH_MAX_SIZE="3")
     headrace("worker", CHAT_BATCH_MAX_SIZE="3", HEADRACE_BATCH_MAX_SIZE="2")
@@ -41,13 +80,23 @@ def test_a_flag_beats_its_variable_which_beats_the_chat_name(headrace: Callable,
         (["worker", "--threads", "0"], {}, ["--threads", "HEADRACE_THREADS", "'0'"]),
         (["worker"], {"CHAT_BATCH_MAX_SIZE": "many"}, ["--batch-max-size", "'many'"]),
         (["worker", "--tasks", "graf"], {}, ["'graf'", "graph"]),
-        (["worker", "--thread", "2"], {}, ["--thread", "--help"]),
+        (["worker", "--thread", "2"], {}, ["--thread;", "did you mean --threads?", "--help"]),
+        (["gateway", "--api-key=s3cret"], {}, ["did you mean --api-keys?"]),
+        (["status", "--ulr", "x"], {}, ["did you mean --url?"]),
+        (["worker"], {"HEADRACE_MODLE": "s3cret"}, ["HEADRACE_MODLE", "did you mean HEADRACE_MODEL?"]),
+        (["serve"], {"HEADRACE_REDIS_URI": "s3cret"}, ["did you mean HEADRACE_REDIS_URL?"]),
+        (["requests"], {"HEADRACE_APIKEY": "s3cret"}, ["did you mean HEADRACE_API_KEY?"]),
+        (["worker", "--device", "gpu"], {}, ["'gpu'", "cuda:N"]),
+        (["gateway", "--host", "a..b"], {}, ["--host", "'a..b'"]),
+        (["aggregator", "--data-dir", "~no-such-user/x"], {}, ["--data-dir", "~no-such-user"]),
+        (["doctor", "--port", "http"], {}, ["--port", "'http'"]),
+        (["doctor", "--url", "ftp://me:s3cret@host"], {}, ["http://", "ftp://host"]),
         (["gateway", "--api-keys", "acme:s3cret"], {}, ["--api-keys", "16 characters"]),
         (["aggregator", "--redis-url", "http://:s3cret@127.0.0.1"], {}, ["--redis-url", "redis://"]),
         (["aggregator", "--redis-url", "redis://:s3cret@127.0.0.1:port"], {}, ["--redis-url"]),
         (["serve", "--port", "0"], {}, ["--port"]),
         (["status", "--url", "no scheme"], {}, ["http://"]),
-        (["sreve"], {}, ["'sreve'", "serve"]),
+        (["sreve"], {}, ["'sreve'", "did you mean serve?"]),
     ],
 )
 def test_a_mistake_is_one_line_that_names_it_and_no_secret(

@@ -10,7 +10,7 @@ import pytest
 from headrace import Client
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.failure import Exit
-from headrace_cli.serve import plan_workers
+from headrace_cli.launch import plan_workers
 from stack import PATIENCE, Process, Stack, wait_for
 
 GRAPH = "Edges: A -> B: 1, B -> C: 2, A -> C: 9. What is the shortest path from A to C?"
@@ -90,7 +90,8 @@ def test_a_model_that_cannot_load_ends_it_with_the_cause(stack: Stack, tmp_path:
     family = descendants(serve) if serve.alive else []
 
     assert serve.wait() == Exit.CANNOT_START
-    assert any(line.startswith("headrace worker:") and "no-weights" in line for line in serve.output.splitlines())
+    [line] = [line for line in serve.output.splitlines() if line.startswith("headrace")]
+    assert line.startswith("headrace serve: worker") and f"{folder} has no config.json" in line
     assert "Traceback" not in serve.output
     await_end(family)
 

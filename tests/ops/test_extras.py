@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from headrace_cli.failure import Exit
-from stack import clean_environment
+from stack import Stack, clean_environment
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 
@@ -54,6 +54,31 @@ def run_with(extra: str, owners: dict[str, set[str]], code: str) -> subprocess.C
 def test_an_extra_without_torch_is_enough(extra: str, modules: str, owners: dict[str, set[str]]) -> None:
     ran = run_with(extra, owners, f"import {modules}")
     assert ran.returncode == 0, ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("extra", "arguments", "wanted"),
+    [
+        ("service", ["worker", "--tasks", "graph"], "graph"),
+        ("service", ["worker", "--engine", "remote", "--upstream-url", "http://127.0.0.1:1/v1"], "remote"),
+        ("", ["doctor"], "service"),
+    ],
+)
+def test_a_command_names_the_least_extra_that_it_lacks(
+    extra: str, arguments: list[str], wanted: str, owners: dict[str, set[str]]
+) -> None:
+    arguments = [*arguments, "--redis-url", "unix:///absent.sock"]
+    ran = run_with(extra, owners, f"import headrace_cli.main as cli; cli.main({arguments})")
+    [line] = ran.stderr.splitlines()
+    assert ran.returncode == Exit.MISSING_EXTRA and f"pip install '.[{wanted}]'" in line
+
+
+def test_a_plain_install_asks_a_gateway_for_a_diagnosis(owners: dict[str, set[str]], stack: Stack) -> None:
+    stack.fake_redis()
+    arguments = ["doctor", "--url", stack.gateway().ready().url]
+    ran = run_with("", owners, f"import headrace_cli.main as cli; cli.main({arguments})")
+    assert (ran.returncode, ran.stderr) == (Exit.FAILED, "")
+    assert "fakeredis holds the queue" in ran.stdout and "start one: headrace aggregator" in ran.stdout
 
 
 def test_a_plain_install_names_the_extra_that_a_command_needs(owners: dict[str, set[str]]) -> None:

@@ -10,10 +10,6 @@ import msgspec
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.flags import export_flags, load, variable
-from headrace_planner import measure as timing
-from headrace_planner.device import Device
-from headrace_planner.trace import Unplannable
-from headrace_worker.engine.interface import EngineConfig, LoadError
 
 _FLAGS = (
     *("model", "revision", "device", "weights", "threads", "kv_cache_mb", "step_tokens", "batch_max_size"),
@@ -29,7 +25,11 @@ def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     for name in others:
         os.environ.pop(variable(name), None)
     settings = load(WorkerSettings).model_copy(update={"engine": "paged"})
+    from headrace_planner import measure as timing
+    from headrace_planner.device import Device
+    from headrace_planner.trace import Unplannable
     from headrace_worker.engine.factory import load_engine
+    from headrace_worker.engine.interface import EngineConfig, LoadError
     from headrace_worker.engine.paged.engine import PagedEngine
 
     try:

@@ -5,10 +5,12 @@ from fastapi import APIRouter, Request, Response
 from headrace.edge.errors import ApiError, shown
 from headrace_gateway.answer.formats import Json
 from headrace_gateway.openapi import described
+from headrace_gateway.routes import doctor
 from headrace_gateway.routes.context import gateway_of
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["operations"])
+router.include_router(doctor.router)
 _PATH = "/v1/workers/{name:path}/drain"
 
 

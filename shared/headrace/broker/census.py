@@ -1,5 +1,8 @@
 """Who is running, for one who looks on and sends no heartbeat."""
 
+from operator import methodcaller
+from typing import Any
+
 from redis.asyncio import Redis
 
 from headrace.broker import replies
@@ -12,13 +15,13 @@ _SCANS, _KEYS_A_SCAN = 20, 5000  # a hint is not worth a walk through a large Re
 async def living(link: Link) -> list[Member]:
     """Only a heartbeat removes the dead, so the last services to die stay listed. This leaves them out."""
 
-    async def ask(redis: Redis) -> list[object]:
+    def ask(redis: Redis) -> Any:
         pipeline = redis.pipeline(transaction=False)
         pipeline.hvals(link.prefix + "about")
         pipeline.zrange(link.prefix + "members", 0, -1, withscores=True)
         pipeline.hmget(link.prefix + "clock", ["time", "wall"])
         pipeline.time()
-        return await pipeline.execute()
+        return pipeline.execute()
 
     payloads, leases, (clock, wall), (seconds, micros) = await link.command(ask)
     silence = seconds * 1000 + micros // 1000 - int(wall) if wall else 0
@@ -28,14 +31,10 @@ async def living(link: Link) -> list[Member]:
 
 async def namespaces(link: Link) -> set[str]:
     """Those that list a service."""
-
-    async def ask(redis: Redis) -> set[str]:
-        cursor, found = 0, set()
-        for _ in range(_SCANS):
-            cursor, keys = await redis.scan(cursor, "headrace:{*}:about", _KEYS_A_SCAN)
-            found |= {key.decode(errors="replace").partition("{")[2].partition("}")[0] for key in keys}
-            if not cursor:
-                break
-        return found
-
-    return set(await link.command(ask))
+    cursor, found = 0, set()
+    for _ in range(_SCANS):
+        cursor, keys = await link.command(methodcaller("scan", cursor, "headrace:{*}:about", _KEYS_A_SCAN))
+        found |= {key.decode(errors="replace").partition("{")[2].partition("}")[0] for key in keys}
+        if not cursor:
+            break
+    return found

@@ -1,36 +1,102 @@
-"""Checks the Redis settings on which "nothing acknowledged is lost" rests."""
+"""The Redis settings on which "nothing acknowledged is lost" rests."""
 
-from redis.exceptions import ResponseError
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from redis.asyncio import Redis
+from redis.exceptions import NoPermissionError, ResponseError
 
 from headrace.broker.link import Link, Refused
 
-_NEEDED = {
-    "appendonly": ("yes", "a restart of Redis loses the queue"),
-    "appendfsync": ("always", "a power cut can lose the last seconds of accepted work"),
-    "no-appendfsync-on-rewrite": ("no", "a power cut during a rewrite can lose accepted work"),
-    "maxmemory-policy": ("noeviction", "a full Redis deletes accepted work"),
+
+class Need(NamedTuple):
+    value: str
+    harm: str  # without it
+    topic: str
+    grave: bool  # the harm needs no power cut
+
+
+NEEDED = {
+    "appendonly": Need("yes", "a restart of Redis loses the queue", "persistence", True),
+    "appendfsync": Need("always", "a power cut can lose the last seconds of accepted work", "persistence", False),
+    "no-appendfsync-on-rewrite": Need(
+        "no", "a power cut during a rewrite can lose accepted work", "persistence", False
+    ),
+    "maxmemory-policy": Need("noeviction", "a full Redis deletes accepted work", "eviction", True),
 }
+_ASKED = (*NEEDED, "save", "stop-writes-on-bgsave-error")
+_LEAST_VERSION = 7
+
+
+@dataclass(frozen=True)
+class RedisFacts:
+    """`info` and `config` are empty where Redis withholds them, as hosted ones often do."""
+
+    real: bool = True  # not fakeredis
+    info: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, str] = field(default_factory=dict)
+    replicas: int = 0  # that a write waits for
+
+    def setting(self, name: str) -> str | None:
+        """INFO gives two of them away."""
+        told = {
+            "appendonly": {0: "no", 1: "yes"}.get(self.info.get("aof_enabled", -1)),
+            "maxmemory-policy": self.info.get("maxmemory_policy"),
+        }
+        return self.config.get(name) or told.get(name)
+
+
+class Weakness(NamedTuple):
+    topic: str
+    harm: str
+    remedy: str
+    grave: bool = False
+
+
+async def inspect(link: Link) -> RedisFacts:
+    async def shown(send: Callable[[Redis], Awaitable[Any]]) -> Any:
+        try:
+            return await link.command(send)
+        except ResponseError:
+            return {}
+        except Refused as error:
+            if isinstance(error.__cause__, NoPermissionError):
+                return {}
+            raise
+
+    if not await link.is_real():
+        return RedisFacts(real=False)
+    info = await shown(lambda redis: redis.info())
+    config = await shown(lambda redis: redis.config_get(*_ASKED))  # type: ignore[arg-type]
+    return RedisFacts(True, info, config, link.replicas)
+
+
+def too_old(redis: RedisFacts) -> str | None:
+    version = str(redis.info.get("redis_version", _LEAST_VERSION))
+    if int(version.partition(".")[0]) < _LEAST_VERSION:
+        return f"Redis is version {version}; Headrace needs {_LEAST_VERSION}.0 or later, or Valkey"
+    return None
+
+
+def weak_points(redis: RedisFacts) -> Iterator[Weakness]:
+    """Each way in which a real Redis can lose work."""
+    if hidden := [f"{name} {need.value}" for name, need in NEEDED.items() if redis.setting(name) is None]:
+        yield Weakness("persistence", "Redis does not show its settings", f"make sure that it has {', '.join(hidden)}")
+    for name, need in NEEDED.items():
+        if (value := redis.setting(name)) not in (None, need.value):
+            harm = f"Redis has {name} {value}, so {need.harm}"
+            yield Weakness(need.topic, harm, f"set {name} {need.value}", need.grave)
+    if redis.info.get("connected_slaves") and not redis.replicas:
+        harm = "Redis has replicas but --redis-replicas is 0, so a failover can lose accepted work"
+        yield Weakness("replicas", harm, "set it to 1")
 
 
 async def weaknesses(link: Link) -> list[str]:
-    """One sentence for each way in which this Redis can lose work. Raises Refused for a version that cannot serve."""
-    if not await link.is_real():
+    """One sentence for each weak point. Raises Refused for a version that cannot serve."""
+    redis = await inspect(link)
+    if not redis.real:
         return []  # whoever started fakeredis has said what it means
-    try:
-        info = await link.command(lambda redis: redis.info())
-        if int(str(info["redis_version"]).partition(".")[0]) < 7:
-            raise Refused(f"Redis is version {info['redis_version']}; Headrace needs 7.0 or later, or Valkey")
-        config = await link.command(lambda redis: redis.config_get(*_NEEDED))  # type: ignore[arg-type]
-    except (ResponseError, Refused) as error:
-        if isinstance(error, Refused) and error.__cause__ is None:
-            raise
-        wanted = ", ".join(f"{name} {value}" for name, (value, _) in _NEEDED.items())
-        return [f"Redis does not show its settings; make sure that it has {wanted}"]
-    found = [
-        f"Redis has {name} {config[name]}, so {harm}; set {name} {value}"
-        for name, (value, harm) in _NEEDED.items()
-        if config.get(name, value) != value
-    ]
-    if info.get("connected_slaves") and not link.replicas:
-        found.append("Redis has replicas but --redis-replicas is 0, so a failover can lose accepted work; set it to 1")
-    return found
+    if old := too_old(redis):
+        raise Refused(old)
+    return [f"{it.harm}; {it.remedy}" for it in weak_points(redis)]

@@ -3,6 +3,7 @@ from pathlib import Path
 from pydantic import Field, field_validator
 
 from headrace.settings.common import CommonSettings, data_home, listed
+from headrace.settings.places import folder_path
 from headrace.webhooks import check_host
 
 
@@ -13,6 +14,8 @@ class StoreSettings(CommonSettings):
     files_url: str = Field(
         "", repr=False, description="The file store: a folder, or an fsspec URL. Default: files/ in --data-dir."
     )
+
+    _well_formed_data_dir = field_validator("data_dir")(folder_path)
 
 
 class FileSettings(StoreSettings):

@@ -7,6 +7,7 @@ from headrace.catalog import TASKS
 from headrace.settings.common import also_chat
 from headrace.settings.common import listed as listed
 from headrace.settings.files import FileSettings
+from headrace.settings.places import host_name
 from headrace.webhooks import check_host
 
 _KEY_ENTRY = re.compile(r"(?:([A-Za-z0-9_.-]{1,64}):)?([!-9;-~]{16,})")
@@ -91,6 +92,8 @@ class GatewaySettings(FileSettings):
     infobench_refine: bool = Field(True, description="Refine the draft of an open answer in a second pass.")
     infobench_temperature: float = Field(0.7, ge=0, le=2, description="The temperature of both passes.")
     infobench_max_tokens: int = Field(1024, ge=1, description="The length of each pass.")
+
+    _well_formed_host = field_validator("host")(host_name)
 
     @field_validator("api_keys", "operator_keys")
     @classmethod

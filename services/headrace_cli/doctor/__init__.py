@@ -1,0 +1,1 @@
+"""`headrace doctor` gathers facts here. `headrace.diagnosis` judges them."""

@@ -1,0 +1,111 @@
+"""Decides what to examine, and prints the findings."""
+
+import io
+import json
+import os
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from headrace.diagnosis.findings import Finding, counted
+from headrace_cli.failure import Exit
+
+# Each sets its variable, as for `headrace serve`. They are spelt out since the plain install has no settings.
+_REDIS_FLAGS = {
+    "redis_url": ("URL", "Ask Redis itself. Default: HEADRACE_REDIS_URL, if no gateway is named."),
+    "namespace": ("NAME", "The deployment's, in that Redis."),
+    "redis_replicas": ("N", "As the gateways have it."),
+}
+_SERVE_FLAGS = {
+    "model": ("NAME", "Check this machine, and how it would run this model. No weights are downloaded."),
+    "revision": ("NAME", None),
+    "draft_model": ("NAME", None),
+    "weights": ("16bit|8bit", None),
+    "engine": ("auto|paged|windowed", None),
+    "device": ("DEVICE", None),
+    "kv_cache_mb": ("N", None),
+    "workers": ("N", None),
+    "data_dir": ("PATH", None),
+    "cache_dir": ("PATH", None),
+    "port": ("N", None),
+}
+_COLOURS = {"ok": 32, "warning": 33, "problem": 31}
+
+
+def doctor(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    options = _parse(parser, arguments)
+    subjects, findings = _examine(options)
+    if options.json:
+        print(json.dumps({"checked": subjects, "findings": [asdict(finding) for finding in findings]}))
+    else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        print(_report(subjects, findings, sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+    if any(finding.level == "problem" for finding in findings):
+        sys.stdout.flush()
+        sys.exit(Exit.FAILED)
+
+
+def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
+    parser.usage = "%(prog)s [flags]"
+    parser.epilog = (
+        "With no flags it checks the `headrace serve` that is running here or, if there is none, this machine. "
+        "It exits with 1 if it finds a problem, and otherwise with 0."
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    running = parser.add_argument_group("a running deployment")
+    running.add_argument("--url", help="Its gateway. Default: HEADRACE_URL, or else --port on this machine.")
+    running.add_argument("--api-key", metavar="KEY", help="An operator's. Default: HEADRACE_API_KEY.")
+    machine = parser.add_argument_group("this machine, with the flags and variables of `headrace serve`")
+    machine.add_argument("--machine", action="store_true", help="Check it, whatever is running.")
+    for group, flags in ((running, _REDIS_FLAGS), (machine, _SERVE_FLAGS)):
+        for name, (metavar, text) in flags.items():
+            group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+    machine.add_argument("--trust-remote-code", action=BooleanOptionalAction)
+    options = parser.parse_args(arguments)
+    if options.url and options.redis_url:
+        parser.error("--url and --redis-url are two ways to one deployment; give one")
+    for name in (*_REDIS_FLAGS, *_SERVE_FLAGS, "trust_remote_code"):
+        if (value := getattr(options, name)) is not None:
+            os.environ[f"HEADRACE_{name.upper()}"] = str(value)
+    return options
+
+
+def _examine(options: Namespace) -> tuple[list[str], list[Finding]]:
+    """What was looked at, and what was found."""
+    from headrace_cli.doctor import deployment, machine
+
+    here = options.machine or options.model
+    url = options.url or (not here and not options.redis_url and os.environ.get("HEADRACE_URL"))
+    found: deployment.Found | None
+    if url:
+        found = deployment.through_gateway(url, options.api_key)
+    elif options.redis_url or (not here and os.environ.get("HEADRACE_REDIS_URL")):
+        found = deployment.through_redis()
+    else:
+        found = None if here else deployment.local(options.api_key)
+    if found and not here:
+        return [found.subject], found.findings
+    own = machine.examine(alone=not found)
+    if found:
+        return [found.subject, "this machine"], found.findings + own
+    return ["this machine" if here else "this machine, since no `headrace serve` was found running"], own
+
+
+def _report(subjects: Sequence[str], findings: Sequence[Finding], coloured: bool) -> str:
+    lines, width = [f"Checked {' and '.join(subjects)}.", ""], max(len(finding.topic) for finding in findings)
+    for it in findings:
+        level = f"\x1b[{_COLOURS.get(it.level, 0)}m{it.level:7}\x1b[0m" if coloured else f"{it.level:7}"
+        lines.append(f"{level}  {_printable(it.topic):{width}}  {_printable(it.text)}")
+        if it.remedy:
+            lines.append(f"{'':{width + 11}}-> {_printable(it.remedy)}")
+    levels = Counter(finding.level for finding in findings)
+    total = ", ".join(counted(levels[level], level) for level in ("problem", "warning") if levels[level])
+    return "\n".join([*lines, "", f"{total or 'All is well'}."])
+
+
+def _printable(text: str) -> str:
+    """Names of workers, models and requests must not steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

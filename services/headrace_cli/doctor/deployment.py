@@ -1,0 +1,108 @@
+"""Reaches a running deployment: through a gateway, which needs only the client, or straight through Redis."""
+
+import os
+import socket
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import quote
+
+import httpx
+
+from headrace import ApiError, Client, HeadraceError, Unreachable
+from headrace.client.calls import Call
+from headrace.diagnosis.findings import Finding
+from headrace_cli.failure import Exit, Failure
+
+_TIMEOUT = httpx.Timeout(30, connect=3)  # a gateway gives a silent Redis several seconds
+_KEY_CODES = ("invalid_api_key", "operator_key_needed")
+
+
+class Found(NamedTuple):
+    subject: str
+    findings: list[Finding]
+
+
+class _Doctor(Client):
+    def findings(self) -> list[Finding]:
+        reply = self._send(Call("GET", "/v1/doctor"))
+        try:
+            return [Finding(it["level"], it["topic"], it["text"], it["remedy"]) for it in reply["findings"]]
+        except (LookupError, TypeError) as error:
+            raise ApiError("it does not answer as a Headrace gateway does") from error
+
+
+def through_gateway(url: str, api_key: str | None) -> Found:
+    try:
+        return _ask(url, api_key)
+    except Unreachable as error:
+        problem = str(error), "start it, or correct --url; --redis-url checks the rest without a gateway"
+    except HeadraceError as error:
+        problem = f"it gives no diagnosis: {error}", "check --url; for an earlier release, give --redis-url instead"
+    return Found(_subject(url), [Finding("problem", "gateway", *problem)])
+
+
+def through_redis(url: str | None = None) -> Found:
+    import asyncio
+
+    from headrace.broker import Broker
+    from headrace.diagnosis.gathering import diagnose
+    from headrace.settings.common import CommonSettings
+    from headrace_cli.flags import load
+    from headrace_cli.redis_url import check_redis_url
+
+    async def ask() -> list[Finding]:
+        broker = Broker(settings)
+        try:
+            return await diagnose(broker, settings)
+        finally:
+            await broker.close()
+
+    settings = load(CommonSettings)
+    if url:
+        settings = settings.model_copy(update={"redis_url": url})
+    check_redis_url(settings.redis_url)
+    return Found(f"the namespace {settings.namespace} at {_public(settings.redis_url)}", asyncio.run(ask()))
+
+
+def local(api_key: str | None) -> Found | None:
+    """The `headrace serve` of this machine: at its port or, if it has another, by its private Redis."""
+    host, port = os.environ.get("HEADRACE_HOST") or "127.0.0.1", os.environ.get("HEADRACE_PORT") or "8000"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        raise Failure(f"--port (HEADRACE_PORT) is {port!r}: it must be from 1 to 65535", Exit.BAD_SETTING)
+    with suppress(HeadraceError):
+        return _ask(f"http://{f'[{host}]' if ':' in host else host}:{port}", api_key)
+    with suppress(ModuleNotFoundError, OSError), socket.socket(socket.AF_UNIX) as probe:
+        from headrace.settings.serve import ServeSettings
+        from headrace_cli.flags import load
+        from headrace_cli.private_redis import SOCKET
+
+        probe.settimeout(1)
+        probe.connect(path := os.path.abspath(os.path.expanduser(load(ServeSettings).data_dir / SOCKET)))
+        return through_redis(f"unix://{quote(path)}")
+    return None
+
+
+def _ask(url: str, api_key: str | None) -> Found:
+    try:
+        with httpx.Client(timeout=_TIMEOUT) as http:
+            findings = _Doctor(url, api_key=api_key, retry_seconds=0, http=http).findings()
+    except ValueError as error:
+        raise Failure(str(error).replace(repr(url), repr(_public(url))), Exit.BAD_SETTING) from error
+    except ApiError as error:
+        if error.code not in _KEY_CODES:
+            raise
+        text = "the gateway takes no such key" if error.status == 401 else "that key is not an operator's"
+        text = text if api_key or os.environ.get("HEADRACE_API_KEY") else "the gateway needs a key"
+        findings = [Finding("problem", "gateway", text, "put one of its --operator-keys in HEADRACE_API_KEY")]
+    return Found(_subject(url), findings)
+
+
+def _subject(urls: str) -> str:
+    return f"the deployment at {', '.join(_public(url.strip()) for url in urls.split(','))}"
+
+
+def _public(url: str) -> str:
+    """Without the login and the query, either of which may hold a password."""
+    scheme, mark, rest = url.partition("://") if "://" in url else ("", "", url)
+    return scheme + mark + rest.partition("?")[0].rpartition("@")[2]

@@ -1,0 +1,102 @@
+"""Gathers the facts about this machine. It goes as far as the installed extras allow."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from importlib.util import find_spec
+
+from headrace.diagnosis import machine as checks
+from headrace.diagnosis.findings import Finding, counted, size
+from headrace_cli import extras, host
+from headrace_cli.failure import Failure
+from headrace_cli.spelling import strays
+
+
+def examine(alone: bool) -> list[Finding]:
+    """`alone`: `headrace serve` is to run here, and not only a worker for a deployment that was named."""
+    lacking, model = extras.lacking(), os.environ.get("HEADRACE_MODEL")
+    if model and lacking["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
+        raise Failure.missing(lacking["worker"][0], "worker")
+    findings = [checks.check_extras(lacking)]
+    if alone and not os.environ.get("HEADRACE_REDIS_URL"):
+        findings.append(checks.check_programs(host.redis_programs(), bool(find_spec("fakeredis"))))
+    if not lacking["service"]:
+        findings += checks.check_variables(strays())
+        findings += _room_to_serve() if alone else ()
+    if not lacking["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
+        _quieten()
+        findings += _model() if model else _processor()
+    return findings
+
+
+def _room_to_serve() -> Iterator[Finding]:
+    from headrace.settings.gateway import GatewaySettings
+    from headrace_cli.flags import load
+    from headrace_cli.private_redis import is_locked
+
+    settings = load(GatewaySettings)
+    folder = host.try_folder(settings.data_dir)
+    yield checks.check_data(replace(folder, locked=is_locked(folder.path)))
+    yield checks.check_port(settings.host, settings.port, host.port_refusal(settings.host, settings.port))
+
+
+def _processor() -> Iterator[Finding]:
+    from headrace.settings.worker import WorkerSettings
+    from headrace_cli.flags import load
+    from headrace_worker.engine.cores import usable_cores
+    from headrace_worker.engine.devices import detect_device
+    from headrace_worker.engine.interface import LoadError
+    from headrace_worker.engine.memory import free_memory, total_memory
+    from headrace_worker.engine.selection import kernels_name
+
+    settings = load(WorkerSettings)
+    if (device := detect_device() if settings.device == "auto" else settings.device) != "cpu":
+        yield Finding("ok", "path", f"models would run on {device}")
+    else:
+        try:
+            kernels = kernels_name(settings.weights == "8bit")
+            yield Finding("ok", "path", f"{kernels}, on {counted(usable_cores(), 'core')}, for the Llama family")
+        except LoadError as lack:
+            yield Finding("warning", "path", f"portable, which is slower, since {lack}", "use a newer processor")
+    yield Finding(
+        "ok", "memory", f"{size(free_memory())} free of {size(total_memory())}; --model weighs one against it"
+    )
+
+
+def _model() -> Iterator[Finding]:
+    from headrace.diagnosis.workers import check_cache, check_host, check_path
+    from headrace.settings.serve import ServeSettings
+    from headrace.settings.worker import WorkerSettings
+    from headrace_cli.flags import load
+    from headrace_worker.engine.cores import usable_cores
+    from headrace_worker.engine.forecast import forecast
+    from headrace_worker.engine.interface import EngineConfig, LoadError
+
+    settings, workers = load(WorkerSettings), max(load(ServeSettings).worker_range[1], 1)
+    config = EngineConfig(**{it.name: getattr(settings, it.name) for it in fields(EngineConfig)})
+    try:
+        seen = forecast(replace(config, threads=config.threads or max(usable_cores() // workers, 1)), workers)
+    except LoadError as error:
+        text, _, remedy = str(error).partition("; ")
+        yield Finding("problem", "model", text, remedy or "choose another model")
+        return
+    if seen.download:
+        yield checks.check_download(config.model, seen.download, host.try_folder(seen.folder))
+    else:
+        yield Finding("ok", "model", f"{config.model} is on this machine")
+    yield check_path(seen.setup)
+    if (fit := check_host([seen.setup] * workers, seen.free)).level != "problem":
+        yield check_cache(seen.setup)
+    yield fit
+
+
+def _quieten() -> None:
+    """The findings say what a worker would log. Only the one slow step is worth a word, to someone who waits."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read as its library is imported
+    logging.getLogger("headrace_worker").addHandler(logging.NullHandler())
+    if sys.stderr.isatty():
+        slow = logging.getLogger("headrace_worker.engine.facts")
+        slow.setLevel(logging.INFO)
+        slow.addHandler(logging.StreamHandler())

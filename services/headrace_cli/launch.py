@@ -1,0 +1,100 @@
+"""Runs the processes of `headrace serve`, and says when they are ready."""
+
+import asyncio
+import sys
+import time
+from contextlib import ExitStack
+
+from headrace.broker import Broker, persist
+from headrace.catalog import ALL_TASKS, TASKS
+from headrace.logs import configure_logs
+from headrace.otlp import check_traces
+from headrace.service import CannotStart, check_redis, default_name, run_until_signal, together
+from headrace.settings.gateway import GatewaySettings
+from headrace.settings.serve import ServeSettings
+from headrace.settings.worker import WorkerSettings
+from headrace_cli.flags import variable
+from headrace_cli.host import port_refusal
+from headrace_cli.private_redis import private_redis
+from headrace_cli.scaler import Scaler
+from headrace_cli.supervisor import Child, Supervisor
+from headrace_worker.engine.cores import usable_cores
+
+
+def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> dict[str, dict[str, str]]:
+    """Each worker's name, and the settings in which it differs from the others."""
+    prefix = settings.name or default_name()
+    light = [task for task in settings.task_names if not ALL_TASKS[task].needs_model]
+    heavy = [task for task in settings.task_names if task in TASKS and TASKS[task].needs_model]
+    plan = {f"{prefix}-graph": {"tasks": ",".join(light)}} if light else {}
+    plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.audio_models}
+    for number in range(model_workers if heavy else 0):
+        share = cores // model_workers + (number < cores % model_workers)
+        plan[f"{prefix}-{number + 1}"] = {"tasks": ",".join(heavy), "threads": str(settings.threads or max(share, 1))}
+    return plan
+
+
+def launch(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings) -> None:
+    configure_logs("serve", settings)
+    check_traces(settings)  # or each child would say so
+    with ExitStack() as resources:
+        redis = []
+        if not settings.redis_url:
+            child, url = resources.enter_context(private_redis(settings.data_dir))
+            redis, settings = [child], settings.model_copy(update={"redis_url": url})
+        _await_port(gateway)
+        supervisor = resources.enter_context(Supervisor())
+        always, workers = (plan_workers(worker, count, usable_cores()) for count in settings.worker_range)
+        spares = {name: workers.pop(name) for name in list(workers) if name not in always}
+        services = _run_services(supervisor, settings, gateway, workers, spares, own_redis=bool(redis))
+        run_until_signal(together(supervisor.keep(redis), services))
+
+
+def _await_port(gateway: GatewaySettings) -> None:
+    """The gateway would find out too, but only after the others had started."""
+    for _ in range(20):  # that of a serve that was just killed needs a moment to go
+        if not (refusal := port_refusal(gateway.host, gateway.port)):
+            return
+        time.sleep(0.05)
+    place = f"{gateway.host} port {gateway.port}"
+    raise CannotStart(f"cannot listen on {place}: {refusal}; choose another with --host or --port")
+
+
+async def _run_services(
+    supervisor: Supervisor,
+    settings: ServeSettings,
+    gateway: GatewaySettings,
+    workers: dict[str, dict[str, str]],
+    spares: dict[str, dict[str, str]],
+    own_redis: bool,
+) -> None:
+    def service(title: str, command: str, **own: str) -> Child:
+        values = {"redis_url": settings.redis_url, "model": settings.model, **own}
+        env = {variable(name): value for name, value in values.items()}  # not flags, which any user can read
+        return Child(title, [sys.executable, "-m", "headrace_cli", command], env)
+
+    def as_children(planned: dict[str, dict[str, str]]) -> dict[str, Child]:
+        return {name: service(f"worker {name}", "worker", name=name, **own) for name, own in planned.items()}
+
+    async def announce_and_scale() -> None:
+        wanted = {"gateway", "aggregator", *workers}
+        while wanted - await ready_members():
+            await asyncio.sleep(0.2)
+        supervisor.has_been_ready = True
+        host = f"[{gateway.host}]" if ":" in gateway.host else gateway.host
+        print(f"Headrace is ready at http://{host}:{gateway.port}", flush=True)
+        if spares:
+            await Scaler(supervisor, broker.control, settings.model, least, as_children(spares)).run()
+        await broker.close()
+
+    async def ready_members() -> set[str]:
+        fresh = [member for member in await persist(broker.members) if member.ready and member.id not in earlier]
+        return {member.name if member.service == "worker" else member.service for member in fresh}
+
+    broker, (least, most) = Broker(settings), settings.worker_range
+    if not own_redis:  # our own is set up right, and is expected to take a moment to start
+        await check_redis(broker)
+    earlier = {member.id for member in await persist(broker.members)}  # those of a killed run linger for a lease
+    children = [*as_children(workers).values(), service("gateway", "gateway"), service("aggregator", "aggregator")]
+    children += [service("controller", "controller")] if most > 1 else []
+    await together(supervisor.keep(children), announce_and_scale())

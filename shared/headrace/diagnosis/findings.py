@@ -1,0 +1,31 @@
+"""One line of a diagnosis. The plain install reads these, so they need no library."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Level = Literal["ok", "warning", "problem"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level  # a problem loses work or leaves it unanswered; a warning costs speed, or may become one
+    topic: str
+    text: str
+    remedy: str = ""  # empty only where all is well
+
+
+def size(count: float) -> str:
+    """Of so many bytes, in the units of --kv-cache-mb."""
+    megabytes = count / (1 << 20)
+    return f"{megabytes / 1024:.1f} GB" if megabytes >= 1024 else f"{megabytes:.{0 if megabytes >= 10 else 1}f} MB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Iterable[str], most: int = 4) -> str:
+    """A list that fits a line, however large the fleet."""
+    unique = sorted(set(names))
+    return ", ".join(unique[:most]) + f" and {len(unique) - most} more" * (len(unique) > most)

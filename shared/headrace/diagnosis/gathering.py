@@ -1,0 +1,45 @@
+"""Asks Redis for the facts about a deployment, and has them judged. It writes nothing."""
+
+import time
+from contextlib import suppress
+
+from redis.exceptions import RedisError
+
+from headrace.broker import Broker, Refused, Unavailable
+from headrace.broker.census import living, namespaces
+from headrace.broker.durability import inspect
+from headrace.diagnosis.findings import Finding, some
+from headrace.diagnosis.redis import check_redis
+from headrace.diagnosis.services import check_dead_letters, check_lanes, check_services
+from headrace.diagnosis.workers import check_workers
+from headrace.settings.common import CommonSettings
+
+
+async def diagnose(broker: Broker, settings: CommonSettings) -> list[Finding]:
+    """What could be learned before Redis failed still counts."""
+    findings: list[Finding] = []
+    try:
+        findings += check_redis(await inspect(broker.link))
+        members, cards = await living(broker.link), await broker.cards()
+        if not members and not cards:
+            findings += await _wrong_namespace(broker, settings.namespace)
+        findings += check_services(members)
+        survey = await broker.survey()
+        if members or cards or survey.queues:
+            findings += check_lanes(members, cards.values(), survey)
+        findings += check_workers(members, cards)
+        findings += check_dead_letters(survey, time.time())
+    except Refused as error:
+        findings.append(Finding("problem", "redis", str(error), "correct the user and password in --redis-url"))
+    except (Unavailable, RedisError) as error:
+        if not any(it.level == "problem" and it.topic in ("redis", "persistence") for it in findings):
+            findings.append(Finding("problem", "redis", str(error), "start Redis, or correct --redis-url"))
+    return findings
+
+
+async def _wrong_namespace(broker: Broker, namespace: str) -> list[Finding]:
+    with suppress(Refused):  # a Redis user may be held to its own keys
+        if others := await namespaces(broker.link) - {namespace}:
+            text = f"the namespace {namespace} is empty, while this Redis has services in {some(others)}"
+            return [Finding("warning", "services", text, "check --namespace")]
+    return []
