@@ -36,11 +36,12 @@ async def run_job(
 ) -> None:
     """Ends the journal with the job's result, or with why it failed."""
     lease = journal.lease
-    waited = lease.age if lease.fresh else None
+    entries = len(lease.journal) - lease.job.journalled
+    waited = None if entries > 0 else lease.age
     with about(lease.job.request_id, lease.ref), job_span(lease.job, lease.ref, lease.lane, waited) as span:
-        if entries := len(lease.journal) - lease.job.journalled:
+        if entries > 0:
             log.info("continuing job %s from %d journal entries", lease.ref, entries)
-        elif lease.fresh:
+        elif lease.fresh or engine is None:  # those with no model are many, and nothing of theirs is lost
             log.debug("starting job %s (%s) after %.3f s in the queue", lease.ref, lease.lane.task, lease.age)
         else:
             log.info("starting job %s again", lease.ref)

@@ -14,7 +14,7 @@ def operation_of(task: str) -> str:
 
 
 def job_span(job: Job, ref: str, lane: Lane, waited: float | None) -> Span:
-    """For one run on one worker. Only the first comes after a wait of which the length is known."""
+    """For one run on one worker. One that continues a journal has no `waited`: that time was another's run."""
     if job.trace is None:
         return Span()
     attributes: Attributes = {

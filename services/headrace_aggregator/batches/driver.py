@@ -4,12 +4,14 @@ import logging
 import time
 from functools import lru_cache, partial
 
-from headrace.batches import Problem
+from headrace import tracing
+from headrace.batches import Batch, Problem
 from headrace.broker import Broker, Full
 from headrace.broker.ledger import Look, Standing
 from headrace.broker.records import Bounds
 from headrace.edge.models import Models
 from headrace.files import FileStore, Missing, StoreError
+from headrace.logs import about
 from headrace.media.store import MediaStore
 from headrace_aggregator.batches.input import Unusable, cut, rows_of
 from headrace_aggregator.batches.output import join_parts, parts_of, store_part
@@ -32,6 +34,10 @@ class Driver:
         self._models = lru_cache(maxsize=4)(partial(Models, broker))  # by default model
 
     async def advance(self, id: str) -> Again | None:
+        with about(id):
+            return await self._advance(id)
+
+    async def _advance(self, id: str) -> Again | None:
         turn_ends = time.monotonic() + _TURN_SECONDS
         while (look := await self._ledger.look(id, _REST_SECONDS)) and not look.standing.progress.ended:
             try:
@@ -46,8 +52,9 @@ class Driver:
                 return Again(0)
         await self._store.remove(parts_of(id))
         if look:
-            progress = look.standing.progress
-            log.info("%s is %s: %d rows completed, %d failed", id, progress.status, progress.completed, progress.failed)
+            end = look.standing.progress
+            with tracing.Span(look.standing.batch.trace):
+                log.info("%s is %s: %d rows completed, %d failed", id, end.status, end.completed, end.failed)
         return None
 
     async def forget(self, id: str) -> None:
@@ -61,15 +68,17 @@ class Driver:
         if look.aborting:
             return True
         if progress.total is None:
-            await self._validate(look.standing)
+            with _span("validate batch", batch):
+                await self._validate(look.standing)
             return True
 
         feeding = progress.fed < progress.total and not progress.stop
         drained, crowded = not feeding and progress.open == 0, progress.unstored > _MOST_UNSTORED
         if look.fullest is not None and (look.whole or drained or crowded):
-            await store_part(self._ledger, self._store, models, look.standing, look.fullest)
+            await self._store_part(models, look.standing, look.fullest)
         elif drained:
-            await join_parts(self._ledger, self._store, batch.id)
+            with _span("join parts", batch):
+                await join_parts(self._ledger, self._store, batch.id)
         elif feeding and progress.open < progress.window:
             assert look.next
             rows = await rows_of(self._store, batch, look.next, progress.fed)
@@ -81,13 +90,17 @@ class Driver:
                 if look.fullest is None:
                     raise
                 # The finished rows that wait for the rest of their slice may be what fills Redis.
-                await store_part(self._ledger, self._store, models, look.standing, look.fullest)
+                await self._store_part(models, look.standing, look.fullest)
                 return True
             if not taken:
                 raise Full("the queue has no room for more work of low priority")
         else:
             return False
         return True
+
+    async def _store_part(self, models: Models, standing: Standing, slice: int) -> None:
+        with _span("store part", standing.batch):
+            await store_part(self._ledger, self._store, models, standing, slice)
 
     async def _validate(self, standing: Standing) -> None:
         try:
@@ -108,3 +121,9 @@ class Driver:
             log.warning("%s is waiting: %s", batch.id, problem.message)
             await self._ledger.note_problem(batch.id, problem)
         return Again(_WAIT_SECONDS)
+
+
+def _span(name: str, batch: Batch) -> tracing.Span:
+    span = tracing.span(name, batch.trace)
+    span.note({tracing.REQUEST_ID: batch.id})
+    return span

@@ -18,6 +18,7 @@ from headrace.edge.models import Models
 from headrace.edge.offload import SMALL, computed
 from headrace.media.store import MediaStore
 from headrace.settings.gateway import GatewaySettings
+from headrace.tracing import Span
 from headrace_aggregator.batches.input import Row
 from headrace_aggregator.batches.lines import contained, refused, row_uid
 
@@ -31,6 +32,7 @@ _KINDS: dict[str, type[AnyBody]] = {
 _MOST_JOBS = 256  # in one script, like the next
 _MOST_TOKENS = 1 << 19
 _MOST_SECONDS = 2  # rows that fetch or decode media are slow, and workers must not wait for a whole window of them
+_TRACED_FIRST, _TRACED_EVERY = 16, 1000  # lines; no viewer opens a trace of 100,000 rows
 
 
 class NotYet(Exception):
@@ -46,8 +48,9 @@ async def requests_of(
     jobs, tokens = min(jobs, _MOST_JOBS), _MOST_TOKENS
     ends = time.monotonic() + _MOST_SECONDS
     for row in rows:
+        traced = row.line <= _TRACED_FIRST or row.line % _TRACED_EVERY == 0
         try:
-            with contained(batch, row.line):
+            with contained(batch, row.line), Span(batch.trace if traced else None):
                 submission = await _request(batch, row, settings, models, store)
         except ApiError as error:
             if error.code == "model_loading":

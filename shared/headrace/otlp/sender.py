@@ -31,17 +31,21 @@ _QUIET_SECONDS = 300  # between two warnings
 
 class Sender:
     def __init__(self, endpoint: str, service: str, name: str) -> None:
+        complaints, sdk = _Complaints(), logging.getLogger("opentelemetry")
+        sdk.propagate, sdk.handlers = False, [complaints]
         own = {"service.name": f"headrace-{service}", "service.version": version("headrace")}
         resource = Resource.create(own | {"service.instance.id": name}).merge(OTELResourceDetector().detect())
         # Not the global provider, or FastAPI would add spans of its own, with exceptions' text in them.
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._tracer = self._provider.get_tracer("headrace")
         processor = BatchSpanProcessor(
-            _Exporter(endpoint),
+            _Exporter(endpoint, complaints),
             max_queue_size=None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _MOST_SPANS,
             schedule_delay_millis=None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _DELAY_MS,
         )
         self._provider.add_span_processor(processor)
+        if complaints.source:
+            log.warning("%s has ignored a value that it cannot read; check the OTEL_ variables", complaints.source)
 
     def span(self, name: str, parent: Trace | None, kind: Kind, start: float | None) -> Span:
         headers = {"traceparent": parent.parent, "tracestate": parent.state} if parent else {}
@@ -84,16 +88,14 @@ class _Recorded(Span):
 
 
 class _Exporter(SpanExporter):
-    """Says once that spans are being lost. The SDK would at each try, and for each bad header that a client sends."""
+    """Says once that spans are being lost. The SDK would at each try."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, complaints: "_Complaints") -> None:
         self._exporter = OTLPSpanExporter(endpoint)
         self._place = urlsplit(endpoint).netloc.rpartition("@")[2]  # the rest may hold a secret
-        self._complaints = _Complaints()
+        self._complaints = complaints
         self._warned_at = -float("inf")
         self._warned = False
-        sdk = logging.getLogger("opentelemetry")
-        sdk.propagate, sdk.handlers = False, [self._complaints]
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         self._complaints.status = None
@@ -114,10 +116,12 @@ class _Exporter(SpanExporter):
 
 
 class _Complaints(logging.Handler):
-    """Takes the SDK's log, which alone has the HTTP status of a refusal, and may quote a header with a key in it."""
+    """Takes the SDK's log, which repeats itself, and quotes keys and clients' headers."""
 
-    status: int | None = None
+    source = ""  # the module that last complained
+    status: int | None = None  # of the collector's refusal, which nothing else tells
 
     def emit(self, record: logging.LogRecord) -> None:
+        self.source = record.name
         if record.name.startswith("opentelemetry.exporter") and isinstance(record.args, tuple):
             self.status = next((it for it in record.args if type(it) is int and 400 <= it < 600), self.status)
