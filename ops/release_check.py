@@ -151,7 +151,7 @@ def main() -> None:
             without_torch(programs, stack, source, plain)
     with installed("the wheel with [serve] runs the main job", f"{wheel}[serve]", source) as (programs, stack):
         main_job(programs, stack, source)
-    url = f"headrace[serve] @ git+{source.as_uri()}"
+    url = f"headrace[serve] @ git+file://localhost{source}"  # older pips refuse it without a host
     with installed("a git URL with [serve] runs it, without redis-server", url, source) as (programs, stack):
         main_job(programs, stack, source, PATH=str(programs))
     shutil.rmtree(scratch)
