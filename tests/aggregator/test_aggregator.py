@@ -113,7 +113,7 @@ async def test_a_damaged_request_fails_and_expires(broker, damage):
     for lease in await take(broker, "w", 2):
         await finish(broker, "w", lease)
     await settle(broker)
-    assert [it.id for it in await broker.requests("acme", "failed", 10)] == ["a"]
+    assert [it.id for it in await broker.requests(["acme"], "failed", 10)] == ["a"]
     with pytest.raises(Damaged) as caught:
         await broker.find("acme", "a")
     assert as_api_error(caught.value).status == 500  # a 503 would have clients try for ever

@@ -240,10 +240,10 @@ async def test_requests_are_listed_newest_first_in_pages(broker):
     for id in "abcde":
         await submit(broker, id)
     await take(broker, "w", 2)
-    page = await broker.requests("acme", None, 3)
-    assert [row.id for row in page + await broker.requests("acme", None, 3, page[-1].cursor)] == list("edcba")
-    assert [row.id for row in await broker.requests("acme", "running", 9)] == ["b", "a"]
-    assert await broker.requests("other", None, 9) == []
+    page = await broker.requests(["acme"], None, 3)
+    assert [row.id for row in page + await broker.requests(["acme"], None, 3, page[-1].cursor)] == list("edcba")
+    assert [row.id for row in await broker.requests(["acme"], "running", 9)] == ["b", "a"]
+    assert await broker.requests(["other"], None, 9) == []
 
 
 async def test_a_card_outlives_its_worker(broker):

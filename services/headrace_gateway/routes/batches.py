@@ -15,7 +15,6 @@ from msgspec.structs import asdict
 from headrace import tracing
 from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, ordered_id
 from headrace.broker.ledger import Standing
-from headrace.broker.tenants import batches_of
 from headrace.edge.accept.bodies import REQUEST_ID
 from headrace.edge.errors import NO_RETRY, ApiError, invalid, shown
 from headrace.settings.common import listed
@@ -80,7 +79,7 @@ async def list_batches(
 ) -> Response:
     """The tenant's batches, newest first. With `tenant`, each also names its own, and has no `webhook`."""
     gateway, tenants = oversee(request, tenant)
-    found = await batches_of(gateway.broker.link, tenants, limit + 1, after)
+    found = await gateway.broker.ledger.batches(tenants, after, limit + 1)
     page = listing([batch_object(standing) for standing in found], limit)
     if tenant is None:
         return json_response(page)

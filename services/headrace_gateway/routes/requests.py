@@ -7,7 +7,6 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 
 from headrace.broker.records import State
-from headrace.broker.tenants import requests_of
 from headrace.edge.accept.bodies import AbortBody
 from headrace.edge.accept.parsing import is_request_id
 from headrace.edge.answer.choices import Form
@@ -38,13 +37,13 @@ async def list_requests(
 ) -> Response:
     """The tenant's requests, newest first. With `tenant`, each also names its own."""
     gateway, tenants = oversee(request, tenant)
-    rows = await requests_of(gateway.broker.link, tenants, status, limit + 1, after)
+    rows = await gateway.broker.requests(tenants, status, limit + 1, after)
     data = [
         {"id": it.id, "status": it.status, "created": it.created, "prompts": it.prompts}
-        | ({"tenant": owner} if tenant else {})
-        for owner, it in rows[:limit]
+        | ({"tenant": it.tenant} if tenant else {})
+        for it in rows[:limit]
     ]
-    cursor = rows[limit - 1][1].cursor if len(rows) > limit else None
+    cursor = rows[limit - 1].cursor if len(rows) > limit else None
     return json_response({"object": "list", "data": data, "has_more": cursor is not None, "next": cursor})
 
 

@@ -106,12 +106,12 @@ class Broker:
         """False if there was nothing left to abort."""
         return bool(await self.link.run("abort", uid, confirm=True))
 
-    async def requests(self, tenant: str, status: Status | None, limit: int, after: str = "") -> list[Listed]:
-        rows = await self.link.run("list", tenant, after, limit, *([status] if status else get_args(Status)))
-        return [
-            Listed(place.decode(), id.decode(), found.decode(), int(place.partition(b":")[0]) / 1e6, int(prompts))
-            for place, id, found, prompts in rows
-        ]
+    async def requests(
+        self, tenants: Iterable[str], status: Status | None, limit: int, after: str = ""
+    ) -> list[Listed]:
+        """Newest first, in one round trip however many tenants there are."""
+        lists = (f"list:{tenant}:{each}" for tenant in tenants for each in ([status] if status else get_args(Status)))
+        return [replies.listed(row) for row in await self.link.run("newest", "request", after, limit, *lists)]
 
     async def timeline(self, uid: str) -> list[Event]:
         """Oldest first. Empty for a request that is gone, and for a batch's row."""

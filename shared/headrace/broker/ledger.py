@@ -102,8 +102,9 @@ class Ledger:
         flat = await self._run("get", f"batch:{id}", confirm=True)
         return _standing(pairs(flat)) if flat else None
 
-    async def batches(self, tenant: str, after: str, limit: int) -> list[Standing]:
-        page = await self._run("page", f"batches:{tenant}", "batch", after, 1, limit)
+    async def batches(self, tenants: Iterable[str], after: str, limit: int) -> list[Standing]:
+        """Newest first."""
+        page = await self._link.run("newest", "batch", after, limit, *(f"batches:{tenant}" for tenant in tenants))
         return [_standing(fields) for fields in _ours(page)]
 
     async def cancel(self, id: str) -> Standing | None:

@@ -50,6 +50,7 @@ class State:
 @dataclass(frozen=True)
 class Listed:
     cursor: str
+    tenant: str
     id: str
     status: Status
     created: float

@@ -5,7 +5,19 @@ from contextlib import suppress
 from typing import Any, cast
 from urllib.parse import unquote
 
-from headrace.broker.records import CardChanged, Event, Notice, Queue, Queued, Revoked, Settled, State, Survey, Wrote
+from headrace.broker.records import (
+    CardChanged,
+    Event,
+    Listed,
+    Notice,
+    Queue,
+    Queued,
+    Revoked,
+    Settled,
+    State,
+    Survey,
+    Wrote,
+)
 from headrace.lanes import Lane, Waiting, lane_named
 from headrace.messages import Damaged, Entry, Outline, Record, Request, Result, Status, UnknownFormat, decode
 
@@ -101,3 +113,8 @@ def notices(message: bytes) -> Iterator[Notice]:
                 yield CardChanged()
         except UnknownFormat:
             continue
+
+
+def listed(row: list[Any]) -> Listed:
+    place, tenant, id, status, prompts = (field.decode() for field in row)
+    return Listed(place, tenant, id, status, int(place.partition(":")[0]) / 1e6, int(prompts))
