@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from headrace.edge.errors import ApiError, shown
-from headrace.settings.gateway import DEFAULT_TENANT, GatewaySettings, listed, tenants_by_key
+from headrace.settings.common import listed
+from headrace.settings.gateway import DEFAULT_TENANT, GatewaySettings, tenants_by_key
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.edge.errors import EXPECTED, RETRY_SOON, ApiError, as_api_error, invalid, shown
 from headrace.files import StoreError
-from headrace.settings.gateway import listed
+from headrace.settings.common import listed
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.observed import observed
 from headrace_gateway.openapi import document

@@ -16,7 +16,8 @@ from headrace.broker import Broker
 from headrace.logs import configure_logs
 from headrace.otlp import sending_traces
 from headrace.service import CannotStart, run_until_signal, together
-from headrace.settings.gateway import GatewaySettings, listed
+from headrace.settings.common import listed
+from headrace.settings.gateway import GatewaySettings
 from headrace_gateway.app import create_app
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.metrics.replies import counting_replies

@@ -1,33 +1,9 @@
-"""Where a webhook may go, and its signature, which follows Standard Webhooks as OpenAI's do."""
+"""A webhook's signature, which follows Standard Webhooks as OpenAI's do."""
 
 import base64
 import hmac
-import re
-from collections.abc import Iterable
 
-# Narrower than a URL can be, so that no client's parser could find another host in it.
-_HOST = r"(?P<host>[a-z0-9][a-z0-9._-]*|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?"
-_URL = re.compile(rf"(?P<scheme>https?)://{_HOST}(?:[/?][!-~]*)?", re.IGNORECASE | re.ASCII)
 _ENCODED = "whsec_"
-
-
-def check_host(entry: str) -> None:
-    match = re.fullmatch(_HOST, entry, re.IGNORECASE | re.ASCII)
-    if not match or int(match["port"] or 0) > 65535:
-        raise ValueError(f"{entry!r} must be HOST or HOST:PORT, with no scheme, path or wildcard")
-
-
-def objection(url: str, hosts: Iterable[str], flag: str = "--webhook-hosts") -> str | None:
-    """Why nothing may be sent to this URL. A host that is allowed with no port has only its scheme's own."""
-    match = _URL.fullmatch(url)
-    if match is None:
-        return "it must be an http or https URL in ASCII, with no user name or password"
-    host, usual = match["host"].lower(), 443 if match["scheme"].lower() == "https" else 80
-    port = int(match["port"] or usual)
-    names = [f"{host}:{port}", *([host] if port == usual else [])]
-    if {entry.lower() for entry in hosts}.isdisjoint(names):
-        return f"the operator has not allowed {names[-1]} ({flag})"
-    return None
 
 
 def key_of(secret: str) -> bytes:

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from batching import graph_row
-from headrace.webhooks import check_host, objection
+from headrace.hosts import check_host, objection
 
 SECRET = "whsec_" + base64.b64encode(b"twenty-four random bytes").decode()
 

@@ -6,8 +6,9 @@ import time
 
 from headrace.batches import BATCH_ID, Webhook
 from headrace.broker.ledger import Ledger, Standing
+from headrace.hosts import objection
 from headrace.messages import encode
-from headrace.webhooks import objection, signed
+from headrace.webhooks import signed
 from headrace_aggregator.chores import Again
 
 log = logging.getLogger(__name__)

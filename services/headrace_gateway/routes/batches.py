@@ -17,9 +17,10 @@ from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, ordered
 from headrace.broker.ledger import Standing
 from headrace.edge.accept.bodies import REQUEST_ID
 from headrace.edge.errors import NO_RETRY, ApiError, invalid, shown
+from headrace.hosts import objection
 from headrace.settings.common import listed
 from headrace.settings.gateway import FOR_ROWS
-from headrace.webhooks import key_of, objection
+from headrace.webhooks import key_of
 from headrace_gateway.answer.objects import BatchObject, Listing, batch_object, listing
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described

@@ -5,14 +5,14 @@ from typing import Annotated
 from fastapi import Query, Request
 
 from headrace.edge.errors import ApiError
+from headrace.settings.common import NAME
 from headrace_gateway.gateway import Gateway
 
-_NAME = r"[A-Za-z0-9_.-]{1,64}"
 Tenant = Annotated[
-    str | None, Query(pattern=f"^{_NAME}$", description="Whose it is. Another's needs an operator's key.")
+    str | None, Query(pattern=f"^{NAME}$", description="Whose it is. Another's needs an operator's key.")
 ]
 Tenants = Annotated[
-    str | None, Query(pattern=rf"^({_NAME}|\*)$", description="Whose to list, or `*` for all. For operators.")
+    str | None, Query(pattern=rf"^({NAME}|\*)$", description="Whose to list, or `*` for all. For operators.")
 ]
 
 

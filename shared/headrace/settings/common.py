@@ -10,6 +10,7 @@ from pydantic import AliasChoices, Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NAME = r"[A-Za-z0-9_.-]{1,64}"  # of a tenant or a namespace
 
 _LOGIN, _HOST = r"([^/?#]*@)?", r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:\d{1,5})?"
 _REDIS_URL = re.compile(
@@ -53,10 +54,10 @@ class CommonSettings(BaseSettings):
     redis_replicas: int = Field(
         0, ge=0, description="Replicas that must hold a write before a client hears of it. Set it with Sentinel."
     )
-    namespace: str = Field(
-        "default", pattern=r"^[A-Za-z0-9_.-]{1,64}$", description="Keeps deployments on one Redis apart."
+    namespace: str = Field("default", pattern=f"^{NAME}$", description="Keeps deployments on one Redis apart.")
+    lease_seconds: float = Field(
+        8, ge=0.5, allow_inf_nan=False, description="How long a silent service keeps its work."
     )
-    lease_seconds: float = Field(8, ge=0.5, description="How long a silent service keeps its work.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level logged.")
     log_format: Literal["auto", "text", "json"] = Field("auto", description="auto is text on a terminal, else JSON.")
     otlp_endpoint: str | None = Field(

@@ -2,9 +2,8 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
-from headrace.settings.common import CommonSettings, data_home, listed
-from headrace.settings.places import folder_path
-from headrace.webhooks import check_host
+from headrace.settings.common import CommonSettings, data_home
+from headrace.settings.places import folder_path, host_list
 
 
 class StoreSettings(CommonSettings):
@@ -25,9 +24,4 @@ class FileSettings(StoreSettings):
         "", description="HOST or HOST:PORT entries that webhooks may go to, separated by commas."
     )
 
-    @field_validator("webhook_hosts")
-    @classmethod
-    def _well_formed_hosts(cls, value: str) -> str:
-        for entry in listed(value):
-            check_host(entry)
-        return value
+    _well_formed_webhook_hosts = field_validator("webhook_hosts")(host_list)

@@ -4,13 +4,12 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from headrace.catalog import TASKS
-from headrace.settings.common import also_chat
+from headrace.settings.common import NAME, also_chat
 from headrace.settings.common import listed as listed
 from headrace.settings.files import FileSettings
-from headrace.settings.places import host_name
-from headrace.webhooks import check_host
+from headrace.settings.places import host_list, host_name
 
-_KEY_ENTRY = re.compile(r"(?:([A-Za-z0-9_.-]{1,64}):)?([!-9;-~]{16,})")
+_KEY_ENTRY = re.compile(rf"(?:({NAME}):)?([!-9;-~]{{16,}})")
 DEFAULT_TENANT = "default"
 # The settings that decide what becomes of a body. A batch keeps them, so its rows fare alike on any aggregator.
 FOR_ROWS = (
@@ -101,12 +100,7 @@ class GatewaySettings(FileSettings):
         tenants_by_key(value)
         return value
 
-    @field_validator("media_hosts")
-    @classmethod
-    def _well_formed_media_hosts(cls, value: str) -> str:
-        for entry in listed(value):
-            check_host(entry)
-        return value
+    _well_formed_media_hosts = field_validator("media_hosts")(host_list)
 
     @field_validator("speculate_tasks")
     @classmethod

@@ -3,12 +3,21 @@
 import os
 from pathlib import Path
 
+from headrace.hosts import check_host
+from headrace.settings.common import listed
+
 
 def host_name(value: str) -> str:
     try:
         value.encode("idna")
     except UnicodeError:
         raise ValueError("it must be a host name or an address, such as 127.0.0.1") from None
+    return value
+
+
+def host_list(value: str) -> str:
+    for entry in listed(value):
+        check_host(entry)
     return value
 
 

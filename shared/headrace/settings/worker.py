@@ -6,11 +6,11 @@ from pydantic import Field, field_validator, model_validator
 
 from headrace.catalog import ALL_TASKS, TASKS, EngineName
 from headrace.messages import Role
-from headrace.settings.common import DEFAULT_MODEL, BackgroundSettings, also_chat
+from headrace.settings.common import DEFAULT_MODEL, NAME, BackgroundSettings, also_chat
 from headrace.settings.files import StoreSettings
 from headrace.settings.places import folder_path, host_name
 
-_TENANT_ENTRY = re.compile(r"([A-Za-z0-9_.-]{1,64}|\*):(\d{1,12}(?:\.\d{1,3})?)", re.ASCII)
+_TENANT_ENTRY = re.compile(rf"({NAME}|\*):(\d{{1,12}}(?:\.\d{{1,3}})?)", re.ASCII)
 _UPSTREAM_URL = re.compile(r"https?://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~%-]*)?", re.ASCII)
 
 

@@ -20,7 +20,8 @@ from headrace.edge.errors import ApiError, invalid, unsupported
 from headrace.edge.models import Model
 from headrace.lanes import Lane
 from headrace.messages import Job, Media, Outline, Sampling
-from headrace.settings.gateway import GatewaySettings, listed
+from headrace.settings.common import listed
+from headrace.settings.gateway import GatewaySettings
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _GROWTH = 8  # n and a shared grammar repeat parts of a body; its jobs may be so many times the largest one

@@ -18,7 +18,8 @@ from headrace.edge.errors import ApiError, invalid
 from headrace.media import BadMedia
 from headrace.media.sources import from_base64, receive
 from headrace.messages import Card, Media, MediaKind, Sight
-from headrace.settings.gateway import GatewaySettings, listed
+from headrace.settings.common import listed
+from headrace.settings.gateway import GatewaySettings
 
 T = TypeVar("T")
 
