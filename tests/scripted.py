@@ -14,7 +14,7 @@ from headrace.lanes import Lane
 from headrace.messages import Card, Entry, Job, Logprob, Sampling, Vocabulary, decode, encode
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.interface import Delta, EngineError, Generation
-from headrace_worker.engine.runs import Receiver
+from headrace_worker.engine.runs import Inbox
 from headrace_worker.jobs import run_job, writer_of
 from headrace_worker.journal import Journal
 
@@ -93,24 +93,24 @@ class ScriptedEngine:
         self.generations: list[Generation] = []  # all that were asked for
         self.generated: list[tuple[int, int, int]] = []  # each token's call, choice and position
         self.batches: list[int] = []  # the generations in each step
-        self.runs: dict[Receiver, _Run] = {}
+        self.runs: dict[Inbox, _Run] = {}
         self.is_crowded = False
         self._script, self._manual, self._pause = script, manual, pause
         self._noise = None if shuffle is None else random.Random(shuffle)
         self._stepping: asyncio.Task[None] | None = None
 
-    def generate(self, generation: Generation) -> Receiver:
+    def generate(self, generation: Generation) -> Inbox:
         so_far = dict.fromkeys(range(generation.sampling.n), ()) if generation.so_far is None else generation.so_far
-        receiver = Receiver(self.runs.pop)
+        inbox = Inbox(self.runs.pop)
         self.generations.append(generation)
-        self.runs[receiver] = _Run(generation, {choice: len(tokens) for choice, tokens in so_far.items()})
+        self.runs[inbox] = _Run(generation, {choice: len(tokens) for choice, tokens in so_far.items()})
         if not self._manual and (self._stepping is None or self._stepping.done()):
             self._stepping = asyncio.create_task(self._keep_stepping())
-        return receiver
+        return inbox
 
     def step(self) -> None:
         self.batches.append(len(self.runs))
-        for receiver, run in list(self.runs.items()):
+        for inbox, run in list(self.runs.items()):
             choices = list(run.positions)
             if self._noise:
                 choices = self._noise.sample(choices, self._noise.randint(1, len(choices)))
@@ -118,9 +118,9 @@ class ScriptedEngine:
                 deltas, end = [self._advance(run, c) for c in choices], None if run.positions else StopAsyncIteration()
             except EngineError as error:
                 deltas, end = [], error
-            receiver.deliver(deltas, end)
+            inbox.deliver(deltas, end)
             if end:
-                del self.runs[receiver]
+                del self.runs[inbox]
 
     def crowded(self, priority: int) -> bool:
         return self.is_crowded

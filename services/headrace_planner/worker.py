@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from headrace.lanes import Lane, Waiting
-from headrace.messages import PRIORITIES, Load, Move, Role
+from headrace.messages import Load, Move, Role
 from headrace_planner.clock import Clock
 from headrace_planner.device import Device
 from headrace_planner.engine import Engine, Job
@@ -20,7 +20,7 @@ from headrace_worker.policy import plan
 from headrace_worker.terms import Terms
 
 _LANE, _TERMS = Lane("completion", 1, "model", "revision", "normal", "tenant"), Terms()
-RANK = PRIORITIES.index(_LANE.priority)
+RANK = _LANE.rank
 _WINDOW_SECONDS = 0.01  # the default of --batch-window-ms
 _PAUSE_SECONDS = 0.005  # for a moving job's last page, and its lease
 

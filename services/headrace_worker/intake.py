@@ -19,10 +19,11 @@ from headrace.staffing import serves
 from headrace_worker.backlog import Backlog
 from headrace_worker.engine.interface import Engine
 from headrace_worker.jobs import run_job, writer_of
-from headrace_worker.journal import Journal, Scribe
+from headrace_worker.journal import Journal
 from headrace_worker.meters import Meters
 from headrace_worker.moves.mover import Mover
 from headrace_worker.policy import plan
+from headrace_worker.scribe import Scribe
 from headrace_worker.terms import Terms
 from headrace_worker.turnstile import Turnstile
 
@@ -154,7 +155,7 @@ class Intake:
     async def _run(self, journal: Journal, window: asyncio.Event) -> None:
         await window.wait()
         if self._engine is None:
-            await self._turnstile.enter(PRIORITIES.index(journal.lease.lane.priority))
+            await self._turnstile.enter(journal.lease.lane.rank)
         await run_job(journal, self._engine, self._settings.speculation, self._settings)
 
     def _drop(self, lease: Lease) -> None:

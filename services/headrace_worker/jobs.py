@@ -6,7 +6,7 @@ from importlib import import_module
 
 from headrace.catalog import ALL_TASKS
 from headrace.logs import about
-from headrace.messages import PRIORITIES, Result
+from headrace.messages import Result
 from headrace.settings.files import StoreSettings
 from headrace_worker.attachments import attachments_of
 from headrace_worker.engine.interface import Engine, EngineError
@@ -75,7 +75,7 @@ async def _result(journal: Journal, engine: Engine | None, speculation: str, sto
     model = Model(
         engine,
         journal,
-        priority=PRIORITIES.index(lane.priority),
+        priority=lane.rank,
         salt=lane.tenant,
         speculate=speculation == "on" or (speculation == "auto" and job.speculate),
         attachments=await attachments_of(job.media, store or StoreSettings.model_validate({})) if job.media else [],

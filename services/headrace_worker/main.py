@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields
 from functools import partial
 from pkgutil import resolve_name
 from typing import TypeVar
@@ -113,9 +112,7 @@ class Worker:
             async for _ in heartbeat.pulses():
                 pass
 
-        values = {field.name: getattr(self._settings, field.name) for field in fields(EngineConfig)}
-        values["model"] = loading.model
-        config = EngineConfig(**values)
+        config = EngineConfig.of(self._settings, model=loading.model)
         log.info("loading %s", config.model)
         start, beating = time.monotonic(), asyncio.create_task(keep_beating())
         try:

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import cast
 from urllib.parse import quote, unquote
 
-from headrace.messages import FORMAT, Priority
+from headrace.messages import FORMAT, PRIORITIES, Priority
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,11 @@ class Lane:
     revision: str
     priority: Priority
     tenant: str
+
+    @property
+    def rank(self) -> int:
+        """Its priority as engines take it: lower goes first."""
+        return PRIORITIES.index(self.priority)
 
     @cached_property
     def name(self) -> str:

@@ -9,7 +9,8 @@ from headrace.broker import Unavailable
 from headrace.messages import Entry, Result
 from headrace_worker.engine.interface import Delta
 from headrace_worker.jobs import run_job
-from headrace_worker.journal import Journal, Scribe
+from headrace_worker.journal import Journal
+from headrace_worker.scribe import Scribe
 from scripted import ScriptedEngine, answered, babble, job, journal_of, saying
 
 QUESTION = "Which is a fruit?\nA. stone\nB. apple\nC. chair\nD. cloud\nAnswer:"

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from importlib.util import find_spec
 
 from headrace.diagnosis import machine as checks
@@ -75,7 +75,7 @@ def _model() -> Iterator[Finding]:
     from headrace_worker.engine.interface import EngineConfig, LoadError
 
     settings, workers = load(WorkerSettings), max(load(ServeSettings).worker_range[1], 1)
-    config = EngineConfig(**{it.name: getattr(settings, it.name) for it in fields(EngineConfig)})
+    config = EngineConfig.of(settings)
     try:
         seen = forecast(replace(config, threads=config.threads or max(usable_cores() // workers, 1)), workers)
     except LoadError as error:

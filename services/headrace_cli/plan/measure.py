@@ -3,7 +3,6 @@
 import os
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from dataclasses import fields
 
 import msgspec
 
@@ -33,7 +32,7 @@ def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     from headrace_worker.engine.paged.engine import PagedEngine
 
     try:
-        engine = load_engine(EngineConfig(**{it.name: getattr(settings, it.name) for it in fields(EngineConfig)}))
+        engine = load_engine(EngineConfig.of(settings))
         assert isinstance(engine, PagedEngine)
         model = engine.port.model
         step_tokens = settings.step_tokens or model.step_tokens

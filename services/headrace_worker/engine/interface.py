@@ -1,9 +1,9 @@
 """What every engine offers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 from headrace.messages import Card, Finish, Logprob, Media, Sampling, Usage
 
@@ -55,6 +55,11 @@ class EngineConfig:
     upstream_context: int | None = None
     upstream_concurrency: int = 32
     upstream_timeout_seconds: float = 300
+
+    @classmethod
+    def of(cls, settings: object, **changes: Any) -> Self:
+        """From a worker's settings, which have the same names."""
+        return cls(**{it.name: getattr(settings, it.name) for it in fields(cls)} | changes)
 
 
 @dataclass(frozen=True)

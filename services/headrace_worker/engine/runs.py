@@ -13,10 +13,10 @@ from headrace_worker.engine.noise import Floats
 from headrace_worker.engine.sampler import Sampler, logprob_of
 
 
-class Receiver:
+class Inbox:
     """The event loop's end of a run."""
 
-    def __init__(self, abort: Callable[["Receiver"], None]) -> None:
+    def __init__(self, abort: Callable[["Inbox"], None]) -> None:
         self._abort = abort
         self._deltas: deque[Delta] = deque()
         self._end: Exception | None = None
@@ -33,7 +33,7 @@ class Receiver:
             self._abort(self)
             self.deliver([], StopAsyncIteration())
 
-    def __aiter__(self) -> "Receiver":
+    def __aiter__(self) -> "Inbox":
         return self
 
     async def __anext__(self) -> Delta:

@@ -16,13 +16,13 @@ from headrace.messages import Card
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.grammar import Grammars
 from headrace_worker.engine.interface import Delta, EngineError, Generation
-from headrace_worker.engine.runs import Receiver, Run
+from headrace_worker.engine.runs import Inbox, Run
 
 log = logging.getLogger(__name__)
 
-_Order = tuple[Receiver, Generation | None]  # None aborts
+_Order = tuple[Inbox, Generation | None]  # None aborts
 _Orders = list[_Order] | Callable[[], None] | None  # a function is an errand, and None closes the engine
-_Parcel = tuple[Receiver, list[Delta], Exception | None]
+_Parcel = tuple[Inbox, list[Delta], Exception | None]
 _FAILURES_BEFORE_ALONE = 2
 _REST_SECONDS = 0.02
 
@@ -41,7 +41,7 @@ class ThreadedEngine(ABC):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._unsent: list[_Order] = []
         self._orders: queue.SimpleQueue[_Orders] = queue.SimpleQueue()
-        self._runs: dict[Receiver, Run] = {}
+        self._runs: dict[Inbox, Run] = {}
         self._admitted: set[Run] = set()
         self.hold_seconds = 0.0
         self._exchanged_at = self._released_at = 0.0
@@ -68,11 +68,11 @@ class ThreadedEngine(ABC):
     def reset(self) -> None:
         """After a step raised: forget every run, and free caches."""
 
-    def generate(self, generation: Generation) -> Receiver:
+    def generate(self, generation: Generation) -> Inbox:
         self._loop = asyncio.get_running_loop()
-        receiver = Receiver(lambda receiver: self._order(receiver, None))
-        self._order(receiver, generation)
-        return receiver
+        inbox = Inbox(lambda inbox: self._order(inbox, None))
+        self._order(inbox, generation)
+        return inbox
 
     def errand(self, work: Callable[[], None]) -> None:
         """From any thread: have the engine thread run this between two steps."""
@@ -117,24 +117,24 @@ class ThreadedEngine(ABC):
         self._exchanged_at = now
         if release:
             self._released_at = now
-        for receiver, run in list(self._runs.items()):
+        for inbox, run in list(self._runs.items()):
             end = None if run.live else run.error or StopAsyncIteration()
             if end or run.urgent or (release and run.outbox):
                 self.counts["tokens"] += len(run.outbox)
-                parcels.append((receiver, run.outbox, end))
+                parcels.append((inbox, run.outbox, end))
                 run.outbox, run.urgent = [], False
             if end:
-                del self._runs[receiver]
+                del self._runs[inbox]
                 if run in self._admitted:
                     self._admitted.remove(run)
                     self.drop(run)
         self._send(parcels)
 
-    def _order(self, receiver: Receiver, generation: Generation | None) -> None:
+    def _order(self, inbox: Inbox, generation: Generation | None) -> None:
         assert self._loop
         if not self._unsent:
             self._loop.call_soon(self._send_orders)
-        self._unsent.append((receiver, generation))
+        self._unsent.append((inbox, generation))
 
     def _send_orders(self) -> None:
         self._orders.put(self._unsent)
@@ -152,15 +152,15 @@ class ThreadedEngine(ABC):
             self._closing = True
             for run in self._runs.values():
                 run.error = EngineError("the engine was closed")
-        for receiver, generation in orders or ():
+        for inbox, generation in orders or ():
             if generation is None:
-                if receiver in self._runs:
-                    self._runs[receiver].aborted = True
+                if inbox in self._runs:
+                    self._runs[inbox].aborted = True
                 continue
             try:
-                self._runs[receiver] = Run(generation, self.card, self.tokenizer, self._grammars)
+                self._runs[inbox] = Run(generation, self.card, self.tokenizer, self._grammars)
             except Exception as error:
-                self._send([(receiver, [], _for_client(error))])
+                self._send([(inbox, [], _for_client(error))])
 
     def _work(self) -> None:
         while not self._closing:
@@ -206,8 +206,8 @@ class ThreadedEngine(ABC):
 
 
 def _deliver(parcels: list[_Parcel]) -> None:
-    for receiver, deltas, end in parcels:
-        receiver.deliver(deltas, end)
+    for inbox, deltas, end in parcels:
+        inbox.deliver(deltas, end)
 
 
 def _out_of_memory(error: Exception) -> bool:

@@ -13,7 +13,7 @@ from headrace.broker import Broker
 from headrace.broker.records import Lease, Pulse
 from headrace.lanes import Lane, Waiting, lane_named
 from headrace.logs import about
-from headrace.messages import PRIORITIES, Load, Member, Move, Role
+from headrace.messages import Load, Member, Move, Role
 from headrace.settings.worker import WorkerSettings
 from headrace.staffing import serves
 from headrace_worker.engine.interface import Engine
@@ -128,7 +128,7 @@ class Mover:
         if ordered:
             self._obeyed = ordered.migration
             candidates = [
-                Candidate(ref, PRIORITIES.index(it.lease.lane.priority), it.tokens, self._arrived.get(ref))
+                Candidate(ref, it.lease.lane.rank, it.tokens, self._arrived.get(ref))
                 for ref, it in self._journals.items()
                 if ordered.target in self._peers.loads(it.lease.lane)
             ]

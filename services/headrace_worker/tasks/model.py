@@ -15,8 +15,8 @@ class TaskError(Exception):
     """The job cannot be answered. The message is for the client."""
 
 
-class Record(Protocol):
-    """Where a job's tokens are kept: its journal."""
+class Journal(Protocol):
+    """Where a job's tokens are kept, without the Redis behind it."""
 
     def replay(self, call: int) -> Iterator[Delta]: ...
 
@@ -49,7 +49,7 @@ class Model:
     def __init__(
         self,
         engine: Engine,
-        record: Record,
+        journal: Journal,
         *,
         priority: int,
         salt: str,
@@ -63,7 +63,7 @@ class Model:
         self.card = engine.card
         self.tokenizer = engine.tokenizer
         self._engine = engine
-        self._record = record
+        self._journal = journal
         self._priority, self._salt, self._speculate = priority, salt, speculate
         self._job = job
         self._operation = operation_of(task)
@@ -78,11 +78,11 @@ class Model:
         attachments: Sequence[Attachment] | None = None,
     ) -> "Call":
         """Use in a `with`, whose end aborts what is left. `visible` text is the job's answer, and is streamed."""
-        self._record.seal()
+        self._journal.seal()
         generation = Generation(prompt, sampling, self._calls, None, self._priority, self._salt, self._speculate)
         self._calls += 1
         generation = replace(generation, attachments=attachments or self.attachments, job=self._job)
-        return Call(self._engine, self._record, generation, visible, self._operation)
+        return Call(self._engine, self._journal, generation, visible, self._operation)
 
     async def complete(
         self,
@@ -100,7 +100,7 @@ class Model:
     async def speak(self, text: str, voice: str) -> tuple[bytes, int]:
         if not isinstance(self._engine, Speaker):
             raise TaskError(f"the model {self.card.model} does not speak")
-        self._record.charge(len(text) // 4)  # about its tokens
+        self._journal.charge(len(text) // 4)  # about its tokens
         with model_span("speech", self.card.model):
             return await self._engine.speak(text, voice)
 
@@ -108,12 +108,12 @@ class Model:
 class Call:
     """Yields a sample each time it grows by a token: by position, then by choice. So the shortest finishes first."""
 
-    def __init__(self, engine: Engine, record: Record, generation: Generation, visible: bool, operation: str) -> None:
+    def __init__(self, engine: Engine, journal: Journal, generation: Generation, visible: bool, operation: str) -> None:
         choices = range(generation.sampling.n)
         read = engine.card.count(generation.prompt)
         self.samples = [Sample(prompt_tokens=read) for _ in choices]
         self._engine = engine
-        self._record = record
+        self._journal = journal
         self._generation = generation
         self._visible = visible
         self._turns = deque(choices)
@@ -121,10 +121,10 @@ class Call:
         self._deltas: Deltas | None = None
         self._operation = operation
         self._span: CallSpan | None = None
-        for delta in record.replay(generation.call):
+        for delta in journal.replay(generation.call):
             self._unread[delta.choice].append(delta)
         if not any(self._unread):
-            record.charge(read)
+            journal.charge(read)
 
     def __enter__(self) -> "Call":
         return self
@@ -153,7 +153,7 @@ class Call:
                 raise EngineError("the engine ended a generation that had not finished")
             if first and self._span:
                 self._span.first_token()
-            self._record.add(self._generation.call, arrived, self._visible)
+            self._journal.add(self._generation.call, arrived, self._visible)
             self._unread[arrived.choice].append(arrived)
 
         delta, sample = self._unread[choice].popleft(), self.samples[choice]

@@ -46,7 +46,7 @@ class Speculator:
 
     def forget(self, sequence: Sequence) -> None:
         if follower := self._followers.pop(sequence, None):
-            self._review(sequence, follower)
+            self._review(follower)
 
     def reset(self) -> None:
         self._followers.clear()
@@ -74,7 +74,7 @@ class Speculator:
         lookahead, gain = self._lookahead(len(streams), worth)
         spare, wanted = plan.spare, {}
         for sequence, follower in streams:
-            self._review(sequence, follower)
+            self._review(follower)
             most = min(_MOST, spare, follower.branch.limit - len(follower.branch.tokens) - 1)
             guesses, expected = follower.lookup.guesses(self.cost.per_token / worth, most)
             follower.start = len(sequence.tokens)
@@ -139,7 +139,7 @@ class Speculator:
                 if len(follower.guesses) < wanted[sequence]:
                     spans[sequence] = Span([token], follower.drafted, sequence.pages, 1)
 
-    def _review(self, sequence: Sequence, follower: _Follower) -> None:
+    def _review(self, follower: _Follower) -> None:
         """Count how the last guesses fared."""
         guesses, follower.guesses = follower.guesses, None
         if not guesses:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from headrace.audio import SpeechFormat
 from headrace.catalog import ALL_TASKS
-from headrace.edge.accept.bodies import ChatBody, Json, Part, Routing, SpeechBody, TranscriptionBody, VoiceId
+from headrace.edge.accept.bodies import BaseBody, ChatBody, Json, Part, SpeechBody, TranscriptionBody, VoiceId
 from headrace.edge.accept.media import Recordings, decoded, media_of, refusing
 from headrace.edge.answer.shape import Shape
 from headrace.edge.errors import invalid, shown, unsupported
@@ -113,7 +113,7 @@ class Audio:
         sampling = Sampling(max_tokens=0, temperature=0.0)
         return Job(first_choice=0, tokenizer=card.tokenizer, sampling=sampling, media=self._recordings)
 
-    def _lane(self, card: Card, body: Routing) -> Lane:
+    def _lane(self, card: Card, body: BaseBody) -> Lane:
         version = ALL_TASKS[card.kind].version
         return Lane(card.kind, version, card.model, card.revision, body.priority or "normal", self.tenant)
 

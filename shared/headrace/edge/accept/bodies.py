@@ -45,7 +45,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     choice: Choices | None = None
 
 
-class Routing(Struct, kw_only=True):
+class BaseBody(Struct, kw_only=True):
     """What every request takes."""
 
     model: str | None = None
@@ -55,7 +55,7 @@ class Routing(Struct, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
 
-class Body(Routing, kw_only=True):
+class Body(BaseBody, kw_only=True):
     """What both kinds of completion take."""
 
     max_tokens: Length | None = None
@@ -191,7 +191,7 @@ class ChatBody(Body, kw_only=True):
     audio: Spoken | None = None
 
 
-class TranscriptionBody(Routing, kw_only=True):
+class TranscriptionBody(BaseBody, kw_only=True):
     file: str  # base64 or a URL, where the body is JSON
     language: str | None = None
     prompt: Annotated[str, Meta(max_length=16_384)] | None = None
@@ -200,7 +200,7 @@ class TranscriptionBody(Routing, kw_only=True):
     timestamp_granularities: list[Literal["word", "segment"]] | None = None
 
 
-class SpeechBody(Routing, kw_only=True):
+class SpeechBody(BaseBody, kw_only=True):
     input: Annotated[str, Meta(max_length=4096)]
     voice: str | VoiceId | None = None
     response_format: SpeechFormat | None = None

@@ -35,7 +35,7 @@ async def prepare(
     files = audio.files
     if isinstance(body, ChatBody | CompletionBody):
         try:
-            made = await _text_jobs(body, parsed.size > SMALL, audio)
+            made = await _text_jobs(body, tenant, settings, models, audio, long=parsed.size > SMALL)
         except TemplateError as error:
             raise invalid("prompt", str(error)) from None
         jobs, outlines, shape = made.jobs, made.outlines, made.shape
@@ -67,9 +67,10 @@ def _labelled(job: Job, request: Request) -> Job:
     return replace(job, request_id=request.id, trace=request.trace, then=then)
 
 
-async def _text_jobs(body: ChatBody | CompletionBody, long: bool, audio: Audio) -> Jobs:
+async def _text_jobs(
+    body: ChatBody | CompletionBody, tenant: str, settings: GatewaySettings, models: Models, audio: Audio, long: bool
+) -> Jobs:
     """The files that they refer to join `audio.files`."""
-    tenant, settings, models = audio.tenant, audio.settings, audio.models
     if isinstance(body, ChatBody):
         model = await models.model(body.model)
         chat = body if model.card.hearing else await audio.with_gaps(body)
