@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Self
 
+from headrace.extras import install
+
 
 class Exit(IntEnum):
     FAILED = 1
@@ -30,8 +32,7 @@ class Failure(Exception):
 
     @classmethod
     def missing(cls, package: str, extra: str) -> Self:
-        remedy = f"""install Headrace with its "{extra}" extra: pip install '.[{extra}]'"""
-        return cls(f"{package} is not installed; {remedy}", Exit.MISSING_EXTRA)
+        return cls(f"{package} is not installed; {install(extra)}", Exit.MISSING_EXTRA)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import httpx
 
 from headrace import ApiError, Client, HeadraceError, Status, Unreachable
 from headrace.client.gateways import DEFAULT_URL, TIMEOUT
+from headrace_cli.arguments import positive
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.status.report import age, look, report
 from headrace_cli.status.watch import watch
@@ -40,7 +41,7 @@ def status(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 
 def requests(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("--status", choices=get_args(Status), help="Only the requests in this state.")
-    parser.add_argument("--limit", type=_positive, default=50, metavar="N", help="The most to list. Default: 50.")
+    parser.add_argument("--limit", type=positive, default=50, metavar="N", help="The most to list. Default: 50.")
     options = parse(parser, arguments)
     with connected(options) as client:
         found = list(islice(client.requests(options.status), options.limit + 1))
@@ -76,12 +77,6 @@ def parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
     parser.add_argument("--api-key", metavar="KEY", help="Default: HEADRACE_API_KEY, which other users cannot see.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     return parser.parse_args(arguments)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _interval(text: str) -> float:

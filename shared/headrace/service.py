@@ -69,7 +69,7 @@ async def check_redis(broker: Broker) -> None:
             raise CannotStart(str(error)) from error
         except Unavailable as error:
             if tries == 5:
-                log.warning("waiting for Redis: %s", error)
+                log.warning("waiting for Redis: %s; start it, or correct --redis-url", str(error).rstrip("."))
             await asyncio.sleep(pause)
 
 

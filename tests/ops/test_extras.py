@@ -70,7 +70,7 @@ def test_a_command_names_the_least_extra_that_it_lacks(
     arguments = [*arguments, "--redis-url", "unix:///absent.sock"]
     ran = run_with(extra, owners, f"import headrace_cli.main as cli; cli.main({arguments})")
     [line] = ran.stderr.splitlines()
-    assert ran.returncode == Exit.MISSING_EXTRA and f"pip install '.[{wanted}]'" in line
+    assert ran.returncode == Exit.MISSING_EXTRA and f"pip install 'headrace[{wanted}]'" in line
 
 
 def test_a_plain_install_asks_a_gateway_for_a_diagnosis(owners: dict[str, set[str]], stack: Stack) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from headrace.catalog import TASKS
 from headrace.client.parts import Detail
+from headrace_cli.arguments import positive
 from headrace_cli.run.refusal import Refusal, needs_extra
 from headrace_cli.run.table import PROMPT_COLUMNS
 from headrace_cli.run.template import Template
@@ -46,12 +47,6 @@ class Options:
         if self.template is None:
             return [*PROMPT_COLUMNS, *files] if files else None
         return [*Template(self.template, may_be_fixed=bool(files)).names, *files]
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _number(text: str) -> float:
@@ -100,7 +95,7 @@ def _encoding(name: str) -> str:
 
 
 SAMPLING: dict[str, Callable[[str], object]] = {
-    "max_tokens": _positive,
+    "max_tokens": positive,
     "temperature": _number,
     "top_p": _number,
     "top_k": int,
@@ -149,7 +144,7 @@ def _describe(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="CSV, TSV, xlsx, Parquet, JSONL, a JSON array, or a prompt to a line.")
     add("-o", "--output", type=Path, metavar="OUT", required=True, help=".csv, .tsv, .xlsx, .parquet, .jsonl or .json.")
-    add("--limit", type=_positive, metavar="N", help="Preview the first N rows. The full run reuses their answers.")
+    add("--limit", type=positive, metavar="N", help="Preview the first N rows. The full run reuses their answers.")
     add("--retry-failed", action="store_true", help="Run the rows that failed again, and only those.")
     add("--overwrite", action="store_true", help="Replace OUT, and discard answers that other settings gave.")
     add("--excel", action="store_true", help="Write a CSV as Excel needs it: with a BOM, and the input's semicolons.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from headrace.extras import install
 from headrace_cli.failure import Exit, Failure
 
 
@@ -17,5 +18,4 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        remedy = f"""install Headrace with its "{extra}" extra: pip install '.[{extra}]'"""
-        raise Failure(f"{purpose} needs {error.name}; {remedy}", Exit.MISSING_EXTRA) from error
+        raise Failure(f"{purpose} needs {error.name}; {install(extra)}", Exit.MISSING_EXTRA) from error

@@ -93,7 +93,9 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise CannotStart(f"cannot listen on --transfer-host {host} --transfer-port {port}: {error}") from error
+        raise CannotStart(
+            f"cannot listen on --transfer-host {host} --transfer-port {port}: {error}; choose another"
+        ) from error
 
 
 def _own_address() -> str:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -117,4 +118,5 @@ def _checked(url: str) -> str:
         parts = httpx.URL(url.strip())
         if parts.scheme in ("http", "https") and parts.host and (parts.port or 0) < 65536:
             return url.strip().rstrip("/").removesuffix("/v1")  # as OpenAI's clients are given it
-    raise ValueError(f"the gateway's URL must look like {DEFAULT_URL}, not {url!r}")
+    shown = re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL)  # without any password
+    raise ValueError(f"the gateway's URL must look like {DEFAULT_URL}, not {shown!r}")

@@ -38,8 +38,10 @@ def check_extras(lacking: Mapping[str, Sequence[str]]) -> Finding:
         return Finding("ok", "install", f"extras: {installed}" + f"; not {absent}" * bool(absent))
     text = f"extras: {installed}; `headrace serve` lacks {some(lacking['serve'])}"
     if lacking["service"]:
-        return Finding("problem", "install", text, "pip install '.[serve]', or give --url to check a gateway")
-    return Finding("warning", "install", text, "pip install '.[serve]', unless this machine runs single services")
+        return Finding("problem", "install", text, "pip install 'headrace[serve]', or give --url to check a gateway")
+    return Finding(
+        "warning", "install", text, "pip install 'headrace[serve]', unless this machine runs single services"
+    )
 
 
 def check_programs(programs: Sequence[Program], has_fake: bool) -> Finding:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from headrace import tracing
+from headrace.extras import install
 from headrace.service import CannotStart, default_name
 from headrace.settings.common import CommonSettings, is_http_url
 
@@ -78,7 +79,7 @@ def _lack() -> str | None:
     try:
         import headrace.otlp.sender  # noqa: F401
     except ImportError:
-        return """OpenTelemetry is not installed; install Headrace with its "traces" extra: pip install '.[traces]'"""
+        return f"OpenTelemetry is not installed; {install('traces')}"
     return None
 
 
