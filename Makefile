@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py --model $(MODEL)
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
