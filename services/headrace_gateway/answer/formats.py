@@ -61,6 +61,7 @@ class Transcript(TypedDict):
 class Receipt(TypedDict):
     id: str
     status: Status
+    warning: NotRequired[str]  # where no worker would take it
 
 
 class Outcome(Receipt):

@@ -126,4 +126,7 @@ def _file(name: str, suffix: str) -> Path:
         raise LoadError("--voice-model takes an .onnx file, or a name such as en_US-ljspeech-medium")
     path = f"{match[2]}/{match[1]}/{match[3]}/{match[4]}/{name}.onnx{suffix}"
     cached = huggingface_hub.try_to_load_from_cache(_REPOSITORY, path)
-    return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(_REPOSITORY, path))
+    try:
+        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(_REPOSITORY, path))
+    except huggingface_hub.errors.EntryNotFoundError as error:
+        raise LoadError(f"Hugging Face did not supply it from {_REPOSITORY}; check the name and the network") from error
