@@ -27,8 +27,8 @@ class Site(Deployment):
 
     mill: Worker
 
-    def batch(self, rows: int, **fields: Any) -> str:
-        body = {"model": MODEL, "prompt": "row", "max_tokens": 5}
+    def batch(self, rows: int, body: Any = None, **fields: Any) -> str:
+        body = body or {"model": MODEL, "prompt": "row", "max_tokens": 5}
         lines = "".join(json.dumps({"custom_id": str(row), "body": body}) + "\n" for row in range(rows))
         with httpx.Client(base_url=self.gateway.url, headers={"Authorization": f"Bearer {self.ACME}"}) as http:
             file = http.post("/v1/files", files={"file": lines.encode()}, data={"purpose": "batch"}).json()["id"]

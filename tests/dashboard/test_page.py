@@ -82,6 +82,16 @@ def test_an_operator_watches_and_cancels_a_batch_and_aborts_a_request_that_has_n
     expect(page.get_by_text("No worker takes graph.")).to_have_count(0)
 
 
+def test_a_batch_that_has_no_worker_says_so(site: Any) -> None:
+    batch = site.batch(1, {"prompt": GRAPH})
+    with httpx.Client(headers={"Authorization": f"Bearer {site.ACME}"}, trust_env=False) as http:
+        warning = wait_for(
+            lambda: http.get(f"{site.gateway.url}/v1/batches/{batch}").json().get("warning"), "a warning"
+        )
+    site.client.abort(batch)
+    assert "no worker is running for the graph task" in warning
+
+
 def test_a_dead_letter_leads_to_a_timeline_that_shows_a_retry(site: Any, visit: Visit) -> None:
     site.mill.gate.hold(10)
     request = site.submit()
