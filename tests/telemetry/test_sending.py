@@ -122,7 +122,7 @@ def test_the_setting_without_the_extra_is_one_line(command: str, tmp_path) -> No
     ran = run(f"{WITHOUT_THE_EXTRA}; import headrace_cli.main as cli; cli.main(['{command}'])", **variables)
     [line] = ran.stderr.splitlines()
     assert ran.returncode == Exit.CANNOT_START
-    assert line.startswith(f"headrace {command}: --otlp-endpoint") and "'.[traces]'" in line
+    assert line.startswith(f"headrace {command}: --otlp-endpoint") and "'headrace[traces]'" in line
 
 
 def test_nothing_is_imported_while_traces_are_off_and_a_platforms_variable_needs_no_extra() -> None:
@@ -136,4 +136,4 @@ with worker.sending_traces("worker", worker.WorkerSettings()):
     pass
 """
     ran = run(code)
-    assert (ran.returncode, len(ran.stderr.splitlines()), "'.[traces]'" in ran.stderr) == (0, 1, True), ran.stderr
+    assert (ran.returncode, len(ran.stderr.splitlines()), "'headrace[traces]'" in ran.stderr) == (0, 1, True), ran.stderr
