@@ -1,12 +1,13 @@
 """Brings what happens to requests to the clients that wait for them, over one subscription."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import CardChanged, Missed, Settled, State, Watch, Wrote
 from headrace.edge.errors import RETRY_SOON, ApiError
+from headrace.messages import Outline
 
 News = State | Wrote | Settled
 
@@ -48,9 +49,9 @@ class Relay:
         self._resync_all()
 
     @contextmanager
-    def follow(self, uid: str, watch: Watch, patient: bool = True) -> Iterator["Follower"]:
+    def follow(self, uid: str, watch: Watch, outlines: Sequence[Outline] = ()) -> Iterator["Follower"]:
         """Enter before the call that makes Redis tell this gateway, since a notice can overtake that call's reply."""
-        follower = Follower(self, uid, watch, patient)
+        follower = Follower(self, uid, watch, outlines)
         self.followers.setdefault(uid, set()).add(follower)
         try:
             yield follower
@@ -84,10 +85,11 @@ class Relay:
 class Follower:
     """One client's view of one request. Notices are only a short cut: the state in Redis has all that they have."""
 
-    def __init__(self, relay: Relay, uid: str, watch: Watch, patient: bool) -> None:
+    def __init__(self, relay: Relay, uid: str, watch: Watch, outlines: Sequence[Outline]) -> None:
         self.over = False  # Redis has said that the request settled
         self.warning: str | None = None  # why it is not moving
-        self._patient = patient
+        self.outlines = outlines  # the request's; none where the client asked for nothing but to wait
+        self._owed = False  # its stream has begun
         self._dismissal: ApiError | None = None
         self._relay = relay
         self._uid = uid
@@ -116,10 +118,9 @@ class Follower:
         self._wake()
 
     def dismiss(self, error: ApiError) -> None:
-        """End the wait, unless the client asked for nothing but to wait."""
-        if not self._patient:
-            self._dismissal = error
-            self._wake()
+        """End the wait, unless the client has had a part of its answer, and so is owed the rest."""
+        self._dismissal = error
+        self._wake()
 
     def close(self) -> None:
         self._timer.cancel()
@@ -127,14 +128,16 @@ class Follower:
     async def news(self) -> list[News]:
         """What has happened since the last call. It may repeat what an earlier state already had."""
         while not (self._news or self._stale):
-            if self._dismissal:
+            if self._dismissal and not self._owed:
                 raise self._dismissal
             self._waiter = self._loop.create_future()
             await self._waiter
         if self._stale:
             self._stale = False
-            return [await self._relay.state(self._uid, self._watch)]
-        news, self._news = self._news, []
+            news: list[News] = [await self._relay.state(self._uid, self._watch)]
+        else:
+            news, self._news = self._news, []
+        self._owed = self._owed or (self._watch == "reading" and any(map(_shows, news)))
         return news
 
     async def settled(self) -> Settled:
@@ -156,3 +159,9 @@ class Follower:
             self.resync()
         self._heard = False
         self._timer = self._loop.call_later(self._relay.quiet_seconds, self._check)
+
+
+def _shows(news: News) -> bool:
+    if not isinstance(news, State):
+        return True
+    return bool(news.results) or any(entry.visible for journal in news.journals.values() for entry in journal)

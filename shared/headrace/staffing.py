@@ -27,6 +27,13 @@ def workers_for(lane: Lane, members: Iterable[Member]) -> list[Member]:
     return [it for it in members if it.ready and serves(it, lane) and not (it.load and it.load.draining)]
 
 
+def heirs_to(lane: Lane, members: Collection[Member]) -> list[Member]:
+    """Those that adopt the lane, or already have, since no worker of its own kind is left."""
+    if any(serves(it, lane) for it in members):
+        return []
+    return [it for it in members if it.ready and could_adopt(it, lane) and not (it.load and it.load.draining)]
+
+
 class Shortage(NamedTuple):
     message: str
     passing: bool  # it ends with nothing done about it
@@ -39,7 +46,7 @@ def shortage(lane: Lane, members: Collection[Member]) -> Shortage | None:
     what = f"the {lane.task} task" + f" of the model {lane.model}" * bool(lane.model)
     if any(not it.ready and it.model == lane.model and lane.task in it.tasks for it in members):
         return Shortage(f"the worker for {what} is still loading", True)
-    if any(could_adopt(it, lane) and not (it.load and it.load.draining) for it in members) and orphaned(lane, members):
+    if heirs_to(lane, members):
         return Shortage(f"no worker is running for this version of {what}; another will take it on", True)
     if any(serves(it, lane) for it in members):
         return Shortage(f"every worker for {what} is draining; start another", False)

@@ -6,9 +6,14 @@ from contextlib import suppress
 
 import pytest
 
+from headrace.broker.records import Bounds, Queue, Survey, Write
+from headrace.broker.waits import waiting_lanes
 from headrace.lanes import Lane
 from headrace.messages import Load, Member
+from headrace.metrics.catalog import UNSERVED
 from headrace.staffing import shortage
+from headrace_gateway.metrics.gauges import Gauges
+from headrace_worker.jobs import task_named
 from scripted import ScriptedEngine
 from stack import until
 
@@ -18,6 +23,9 @@ LANE = Lane("chat", 2, "m", "r", "high", "default")
 
 def worker(**fields):
     return Member(**{"id": "1", "service": "worker", "name": "w", "model": "m", "revision": "r"} | fields)
+
+
+NEWER = worker(tasks={"chat": 2}, revision="newer")
 
 
 @pytest.mark.parametrize(
@@ -30,7 +38,9 @@ def worker(**fields):
         ([worker(tasks={"mmlu": 2}, ready=False, revision="")], "no worker is running", False),
         ([worker(tasks={"chat": 2}, load=Load(draining=True))], "is draining", False),
         ([worker(tasks={"chat": 2}, ready=False, revision="")], "still loading", True),
-        ([worker(tasks={"chat": 2}, revision="newer")], "another will take it on", True),
+        ([NEWER], "another will take it on", True),
+        ([NEWER, worker(tasks={"mmlu": 2}, ready=False, revision="")], "another will take it on", True),
+        ([NEWER, worker(tasks={"chat": 2}, load=Load(draining=True))], "is draining", False),
     ],
 )
 def test_why_a_lane_has_no_worker(members, words, passing):
@@ -38,6 +48,15 @@ def test_why_a_lane_has_no_worker(members, words, passing):
     assert words in found.message
     assert found.passing is passing
     assert shortage(LANE, [*members, worker(tasks={"chat": 2})]) is None
+
+
+def test_jobs_that_are_adopted_raise_no_alarm():
+    def unserved(*members):
+        gauges = Gauges()
+        gauges.add_queues(Survey([Queue(LANE, 7, 1, 600.0)], {}, 0, []), members, Bounds())
+        return sum(gauges.values[UNSERVED].values())
+
+    assert (unserved(), unserved(NEWER), unserved(worker(tasks={"chat": 2}, ready=False, revision=""))) == (7, 0, 7)
 
 
 async def stopped(task):
@@ -92,6 +111,44 @@ async def test_a_client_whose_answer_was_begun_waits_for_the_next_worker(deploym
         rest = [line async for line in lines if line.startswith("data:")]
     assert rest[-1] == "data: [DONE]"
     assert not any("error" in line for line in rest)
+
+
+@pytest.mark.parametrize("prompts", ["of one task", "of two tasks"])
+async def test_a_list_that_is_part_done_is_not_thrown_away(deployment, graph, prompts):
+    """Whole, for the work that the missing worker had done on it; streamed, for the text that its client has."""
+    deployment.aggregator()
+    broker, first = deployment.broker, await deployment.worker(ScriptedEngine())
+    idlers = [it for it in await broker.members() if it.service == "worker"]
+    await stopped(first)
+    for it in idlers:  # they take nothing but what the test takes for them
+        await broker.beat(it)
+    client = await deployment.gateway(**QUICK)
+    streamed = prompts == "of two tasks"
+    body = {"prompt": [graph, "Why?"], "stream": True} if streamed else {"prompt": [graph, graph]}
+    asking = asyncio.create_task(client.post("/v1/completions", json=body))
+
+    async def graph_lane():
+        return next((it for it in await waiting_lanes(broker.link) if it.task == "graph"), None)
+
+    (lease,), _ = await broker.take(idlers[0].id, [(await until(graph_lane, "the request"), 1)])
+    await broker.write(idlers[0].id, [Write(lease, 0, [], await task_named("graph")(lease.job))])
+    for it in idlers:
+        await broker.leave(it.id)
+    for _ in range(2):
+        assert (await client.ask(expect=503, prompt=body["prompt"][1:]))["error"]["code"] == "no_worker"
+    await deployment.worker(ScriptedEngine())
+    reply = await asking
+    assert reply.status_code == 200 and "error" not in reply.text
+
+
+async def test_a_whole_list_is_told_of_a_task_that_nobody_has_begun(deployment, graph):
+    deployment.aggregator()
+    await stopped(await deployment.worker(ScriptedEngine()))
+    deployment.loading_worker(None, tasks="graph")
+    client = await deployment.gateway(**QUICK)
+    await client.ask("/v1/requests", 202, prompt=graph, request_id="a")
+    await client.get("/v1/requests/a?wait=60")
+    assert "the infobench task" in (await client.ask(expect=503, prompt=[graph, "Why?"]))["error"]["message"]
 
 
 async def test_a_worker_that_is_loading_is_waited_for(deployment):

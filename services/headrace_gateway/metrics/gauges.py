@@ -9,7 +9,7 @@ from headrace.messages import Load, Member
 from headrace.metrics import catalog
 from headrace.metrics.catalog import Metric
 from headrace.metrics.totals import Labels
-from headrace.staffing import workers_for
+from headrace.staffing import heirs_to, workers_for
 
 _FIGURES = {
     "sequences": catalog.SEQUENCES,
@@ -45,7 +45,8 @@ class Gauges:
             labels = queue.lane.task, queue.lane.model, queue.lane.priority
             self.values[catalog.WAITING][labels] += queue.waiting
             self.values[catalog.RUNNING][labels] += queue.running
-            self.values[catalog.UNSERVED][labels] += 0 if workers_for(queue.lane, members) else queue.waiting
+            served = workers_for(queue.lane, members) or heirs_to(queue.lane, members)
+            self.values[catalog.UNSERVED][labels] += 0 if served else queue.waiting
             self.values[catalog.OLDEST][labels] = max(self.values[catalog.OLDEST][labels], queue.oldest_seconds)
         for kind in catalog.VALUES["class"]:
             jobs, size = (survey.load.get(f"{kind}:{unit}", 0) for unit in ("jobs", "bytes"))

@@ -92,7 +92,7 @@ async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str
         submission = await prepare(parsed, tenant, gateway.settings, gateway.models, gateway.media)
         submission = replace(submission, gateway=gateway.id, watch=watch, tethered=not named)
         uid, form = submission.request.uid, await Form.of(submission.request, gateway.models)
-        with gateway.relay.follow(uid, watch, patient=False) as follower:
+        with gateway.relay.follow(uid, watch, submission.request.outlines) as follower:
             if await gateway.submit(submission, named) == uid:
                 try:
                     return await deliver(follower, form)
@@ -102,7 +102,7 @@ async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str
         known = await _known(gateway, tenant, parsed)  # the same request came twice at once, and the other was first
         if known is None:
             raise Unavailable("a request was lost as it was stored")
-    with gateway.relay.follow(known.request.uid, watch, patient=False) as follower:
+    with gateway.relay.follow(known.request.uid, watch, known.request.outlines) as follower:
         follower.resync()
         await deliver(follower, await Form.of(known.request, gateway.models), last_event)
 

@@ -10,7 +10,8 @@ from headrace.lanes import Lane, lane_named
 class Wait(NamedTuple):
     uid: str
     lane: Lane
-    fresh: bool  # no worker has ever taken the request's first job there
+    job: int  # the first of the request's that wait there
+    fresh: bool  # no worker has ever taken that job
 
 
 async def waiting_lanes(link: Link) -> list[Lane]:
@@ -20,4 +21,8 @@ async def waiting_lanes(link: Link) -> list[Lane]:
 
 async def waits_of(link: Link, uids: Iterable[str] = (), batch: str = "") -> list[Wait]:
     rows = await link.run("awaited", batch, *uids)
-    return [Wait(uid.decode(), lane, bool(fresh)) for uid, name, fresh in rows if (lane := lane_named(name.decode()))]
+    return [
+        Wait(uid.decode(), lane, job, bool(fresh))
+        for uid, name, job, fresh in rows
+        if (lane := lane_named(name.decode()))
+    ]
