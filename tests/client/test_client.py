@@ -112,6 +112,18 @@ def test_messages_are_a_chat_and_the_environment_gives_the_defaults(script: Scri
     assert json.loads(script.sent[0].content).keys() == {"messages", "request_id"}
 
 
+def test_why_a_request_waits_is_logged_once_until_it_has_long_passed(script: Script, caplog: Any) -> None:
+    absent, loading = "no worker is running", "the worker is still loading"
+    comments = f": keep-alive\n\n: {loading}\n\n: {loading}\n\n".encode()
+    stuck = ACCEPTED | {"warning": absent}
+    call = script([stuck, stuck, stuck, DONE, sse(comments + event(1, "Hi") + b"data: [DONE]\n\n"), stuck])
+    call("submit", "one")
+    assert call("ask", "two").text == call("stream", "r")[0].text == "Hi"
+    script.now += 3600
+    call("get", "r")
+    assert caplog.messages == [f"Headrace is waiting: {it}" for it in (absent, loading, absent)]
+
+
 def test_it_waits_as_long_as_a_full_queue_asks(script: Script) -> None:
     script([refusal(429, retry_after="7"), ACCEPTED])("submit", "hello")
     assert 7 <= script.now < 8

@@ -194,9 +194,21 @@ def test_a_plain_install_is_enough_with_a_url_and_names_any_extra_it_needs(run, 
     plain = [sys.executable, "-c", script, "run", *LABEL]
     for extra, flags in {"serve": [], "xlsx": ["--url", server.url, "-o", "out.xlsx"]}.items():
         process = stack.run(extra, [*plain, *flags])
-        assert (process.wait(), f"'.[{extra}]'" in process.output) == (Exit.MISSING_EXTRA, True)
+        assert (process.wait(), f"'headrace[{extra}]'" in process.output) == (Exit.MISSING_EXTRA, True)
     assert stack.run("plain", [*plain, "--url", server.url]).wait() == 0
     assert column("answer") == labels(TEXTS)
+
+
+def test_rows_that_have_no_worker_are_said_to_wait_once(run, server: Server, stack: Stack) -> None:
+    with Client(server.url) as client:
+        client.drain(server.worker.name)
+        try:
+            wait_for(lambda: client.drain(server.worker.name, None)["drained"], "the drain")
+            process = stack.run("run", [*HEADRACE, "run", *LABEL, "--url", server.url])
+            wait_for(lambda: "is draining" in process.output, "the warning")
+        finally:
+            client.drain(server.worker.name, False)
+    assert (process.wait(), process.output.count("is draining"), column("answer")) == (0, 1, labels(TEXTS))
 
 
 class Crash(BaseException):

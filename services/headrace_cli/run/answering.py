@@ -87,7 +87,7 @@ class Answering:
                 raise
             self._give_up(part)
             return None
-        for cause in set(_causes(batch)) - self._reported:
+        for cause in set(filter(None, [*_causes(batch), batch.get("warning")])) - self._reported:
             self._reported.add(cause)
             self._progress.say(f"The server is waiting: {cause}")
         if self._cancelled and batch["status"] != "cancelling":

@@ -25,6 +25,7 @@ from headrace.client.replies import (
     read_transcript,
 )
 from headrace.client.sound import Sound
+from headrace.client.warnings import Warnings
 
 
 class AsyncClient:
@@ -41,6 +42,7 @@ class AsyncClient:
         self._gateways = Gateways(url, api_key, retry_seconds)
         self._http = http or httpx.AsyncClient(timeout=TIMEOUT, limits=LIMITS)
         self._owns_http = http is None
+        self._warnings = Warnings()
 
     async def __aenter__(self) -> Self:
         return self
@@ -84,7 +86,7 @@ class AsyncClient:
 
     async def stream(self, request_id: str) -> AsyncGenerator[Chunk, None]:
         """The request's text from its start, each piece once. To stop reading does not abort it."""
-        events, attempts = Events(request_id), Attempts(self._gateways)
+        events, attempts = Events(request_id, self._warnings.hear), Attempts(self._gateways)
         while True:
             try:
                 async with self._http.stream(
@@ -144,6 +146,6 @@ class AsyncClient:
                 pause = attempts.broke(error)
             else:
                 if response.is_success:
-                    return attempts.read(response)
+                    return self._warnings.read(attempts.read(response))
                 pause = attempts.refused(response)
             await asyncio.sleep(pause)

@@ -1,7 +1,7 @@
 """Reads a request's server-sent events, over as many connections as it takes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from headrace.client.errors import ApiError
 from headrace.client.replies import Chunk, read_chunks
@@ -10,8 +10,9 @@ from headrace.client.replies import Chunk, read_chunks
 class Events:
     """An event counts only once it is whole, so one that a broken connection cut short is simply sent again."""
 
-    def __init__(self, request_id: str) -> None:
+    def __init__(self, request_id: str, warn: Callable[[str], None]) -> None:
         self.done = False
+        self._warn = warn
         self._request_id = request_id
         self._last_id = b""
         self._line = bytearray()
@@ -36,6 +37,8 @@ class Events:
                 self._data.append(value.removeprefix(b" "))
             elif name == b"id":
                 self._id = value.removeprefix(b" ")
+            elif not name and b" " in value.strip():  # a sentence, unlike a keep-alive of ours or a proxy's
+                self._warn(value.strip().decode(errors="replace"))
 
     def _dispatch(self) -> list[Chunk]:
         data, self._data, self._last_id = b"\n".join(self._data), [], self._id

@@ -25,6 +25,7 @@ from headrace.client.replies import (
     read_transcript,
 )
 from headrace.client.sound import Sound
+from headrace.client.warnings import Warnings
 
 
 class Client:
@@ -45,6 +46,7 @@ class Client:
         self._gateways = Gateways(url, api_key, retry_seconds)
         self._http = http or httpx.Client(timeout=TIMEOUT, limits=LIMITS)
         self._owns_http = http is None
+        self._warnings = Warnings()
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +90,7 @@ class Client:
 
     def stream(self, request_id: str) -> Generator[Chunk, None, None]:
         """The request's text from its start, each piece once. To stop reading does not abort it."""
-        events, attempts = Events(request_id), Attempts(self._gateways)
+        events, attempts = Events(request_id, self._warnings.hear), Attempts(self._gateways)
         while True:
             try:
                 with self._http.stream(**attempts.request(calls.events(request_id), events.connect())) as response:
@@ -145,6 +147,6 @@ class Client:
                 pause = attempts.broke(error)
             else:
                 if response.is_success:
-                    return attempts.read(response)
+                    return self._warnings.read(attempts.read(response))
                 pause = attempts.refused(response)
             time.sleep(pause)
