@@ -57,14 +57,17 @@ groups:
             Add workers, or send bulk work at low priority.
 
       - alert: HeadraceStuck
+        # A long prompt, scoring and speech make no tokens, and only some engines have steps.
         expr: >-
-          max by (job, model) (headrace_running_jobs{model!="", task!="speech"}) > 0
-          and max by (job, model) (increase(headrace_completion_tokens_total[5m])) == 0
+          max by (job, model) (headrace_running_jobs{model!=""}) > 0
+          unless max by (job, model) (increase(headrace_completion_tokens_total[5m])) > 0
+          unless max by (job, model) (increase(headrace_busy_seconds_total[5m])) > 0
+          unless max by (job, model) (increase(headrace_jobs_total{outcome=~"completed|onward"}[5m])) > 0
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: >-
-            The workers of {{ $labels.model }} hold jobs and make no tokens. Read their logs, and check the server
+            The workers of {{ $labels.model }} hold jobs and make no progress. Read their logs, and check the server
             behind a remote engine.
 
       - alert: HeadraceJobsFailing

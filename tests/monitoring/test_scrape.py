@@ -73,11 +73,11 @@ def test_a_toy_deployment_is_counted_exactly_through_a_crash_and_an_outage(deplo
     assert [queue["workers"] for queue in deployment.client.status()["queues"]] == [0]
 
     with Api(gateway.url) as api:
-        api.start([toy_row(number) for number in range(3)])
+        api.start([*(toy_row(number) for number in range(3)), toy_row(3, max_tokens=-1)])
     assert scrape_when(gateway, lambda it: it("batch_rows_left") == 3)("batches", phase="in_progress") == 1
     heir = deployment.worker(lease_seconds=ENDLESS_LEASE)
     assert deployment.wait(request).text == TEXT
-    scrape_when(gateway, lambda it: it("requests_total") == 4 and it("batches") == 0)
+    scrape_when(gateway, lambda it: it("requests_total") == 5 and it("batches") == 0)
     assert [worker["places"] for worker in deployment.client.status()["workers"]] == [before("places")]
     heir.terminate()  # its last counts go with its farewell
 
@@ -97,7 +97,8 @@ def test_a_toy_deployment_is_counted_exactly_through_a_crash_and_an_outage(deplo
         "token_gap_seconds_count": 38,  # neither worker saw the gap between them
     }
     assert {name: found(name, task="completion", model="scripted", priority="normal") for name in expected} == expected
-    assert (found("requests_total", origin="batch"), found("completion_tokens_total", priority="low")) == (3, 120)
+    assert [found("requests_total", origin="batch", status=it) for it in ("completed", "failed")] == [3, 1]
+    assert found("completion_tokens_total", priority="low") == 120
     totals = deployment.client.status()["totals"]
     assert (totals["jobs"], totals["takeovers"], totals["completion_tokens"]) == (4, 1, 160)
     assert [sum(totals[f"{kind}first_token_seconds"]["counts"]) for kind in ("", "interactive_")] == [4, 1]

@@ -29,6 +29,7 @@ call('HSETNX', P .. 'unfinished:' .. id, slice, slice_rows)
 
 for _, row in ipairs(rows) do
   if row.jobs == 0 then
+    tally('requests origin=batch status=failed')
     finish_row(id, slice, 'refused', row.record)
   else
     call('HSET', P .. 'request:' .. row.uid, 'format', FORMAT, 'record', row.record, 'tenant', batch[4], 'id', row.id,
