@@ -136,4 +136,6 @@ with worker.sending_traces("worker", worker.WorkerSettings()):
     pass
 """
     ran = run(code)
-    assert (ran.returncode, len(ran.stderr.splitlines()), "'headrace[traces]'" in ran.stderr) == (0, 1, True), ran.stderr
+    assert (ran.returncode, len(ran.stderr.splitlines()), "'headrace[traces]'" in ran.stderr) == (0, 1, True), (
+        ran.stderr
+    )
