@@ -10,7 +10,7 @@ from headrace import Client
 from headrace_worker.engine.devices import detect_device
 from rig.deployment import LEASE, Deployment
 from rig.toy import MODEL
-from stack import PATIENCE, Process, RedisServer, Served, Stack, redis_program
+from stack import PATIENCE, Process, RedisServer, Served, Stack, needed
 
 if detect_device() != "cuda":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and any test's transformers may import Triton
@@ -18,10 +18,7 @@ if detect_device() != "cuda":
 
 @pytest.fixture(scope="session")
 def needs_redis() -> None:
-    if not redis_program():
-        if os.environ.get("CI") == "true":
-            pytest.fail("redis-server is not on PATH, and CI must not skip the tests that need it")
-        pytest.skip("needs redis-server or valkey-server on PATH")
+    needed("redis-server", "valkey-server")
 
 
 @pytest.fixture

@@ -252,3 +252,12 @@ class Stack:
 def redis_program() -> str:
     """Empty where there is none."""
     return shutil.which("redis-server") or shutil.which("valkey-server") or ""
+
+
+def needed(*names: str) -> str:
+    """The first of these programs on PATH. Without one the test is skipped, or in CI fails."""
+    import pytest  # the benchmarks do without it
+
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {' or '.join(names)} on PATH")

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import select
 import sys
 import threading
 import warnings
 from contextvars import ContextVar
 from types import TracebackType
+from typing import TextIO
 
 from headrace import tracing
 from headrace.log_formats import Json, Text
@@ -43,7 +45,7 @@ def configure_logs(service: str, settings: CommonSettings, name: str | None = No
     as_text = settings.log_format == "text" or (settings.log_format == "auto" and terminal)
     coloured = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     common = service, name or "", _tags, level == logging.DEBUG
-    handler = logging.StreamHandler()
+    handler = _Stderr()
     handler.setFormatter(Text(*common, dated=not terminal, coloured=coloured) if as_text else Json(*common))
     handler.setLevel(level)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
@@ -57,6 +59,28 @@ def configure_logs(service: str, settings: CommonSettings, name: str | None = No
     if not (as_text and terminal):
         for variable in ("HF_HUB_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"):
             os.environ.setdefault(variable, "1")
+
+
+class _Stderr(logging.StreamHandler[TextIO]):
+    """Drops lines while nobody reads them. To wait would stop the event loop, and with it the heartbeat."""
+
+    _dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._is_full():
+            self._dropped += 1
+            return
+        if self._dropped:
+            news = "%d lines were dropped, since nothing was reading the log", (self._dropped,)
+            self._dropped = 0
+            super().emit(log.makeRecord(log.name, logging.WARNING, "", 0, *news, None))
+        super().emit(record)
+
+    def _is_full(self) -> bool:
+        try:
+            return not select.select([], [self.stream], [], 0)[1]
+        except (OSError, ValueError):  # it is no file
+            return False
 
 
 def _tags() -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Redis dies, fills up, fails over, or asks for credentials."""
 
-import shutil
 import subprocess
 from collections.abc import Callable
 
@@ -12,7 +11,7 @@ from headrace_cli.failure import Exit
 from rig.aof import times_answered
 from rig.deployment import LEASE, Deployment, read
 from rig.toy import PROMPT, TEXT, TOY
-from stack import PATIENCE, RedisServer, Stack, flags, free_port, http_status, redis_program, wait_for
+from stack import PATIENCE, RedisServer, Stack, flags, free_port, http_status, needed, redis_program, wait_for
 
 Deploy = Callable[..., Deployment]
 
@@ -122,8 +121,7 @@ def test_a_sentinel_failover_loses_nothing(deploy: Deploy, stack: Stack) -> None
 
 
 def test_tls_and_a_password(deploy: Deploy, stack: Stack) -> None:
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
+    needed("openssl")
     key, certificate, port, password = stack.directory / "key", stack.directory / "cert", free_port(), "p@ss/w0rd"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=redis".split()  # noqa: SIM905
     names = ["-addext", "subjectAltName=IP:127.0.0.1"]

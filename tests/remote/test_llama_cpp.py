@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shutil
 
 import pytest
 
@@ -13,16 +12,14 @@ from headrace_worker.engine.interface import EngineConfig, Generation
 from headrace_worker.engine.remote.discovery import discover
 from headrace_worker.engine.remote.engine import RemoteEngine
 from rig.gguf import write_gguf
-from stack import MODEL, Gateway, Stack, flags, free_port, until
+from stack import MODEL, Gateway, Stack, flags, free_port, needed, until
 
 KEY = "sk-very-secret"
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    program = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
-    if not program:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs llama.cpp's llama-server")
+    program = os.environ.get("LLAMA_SERVER") or needed("llama-server")
     folder, port = tmp_path_factory.mktemp("llama"), free_port()
     write_gguf(locate(MODEL, None, folder).folder, gguf := folder / "model.gguf")
     settings = {"model": gguf, "alias": MODEL, "host": "127.0.0.1", "port": port, "api_key": KEY}

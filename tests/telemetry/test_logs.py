@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import select
 import subprocess
 import sys
 from contextlib import suppress
@@ -97,3 +98,20 @@ def test_uncaught_exceptions_are_fields_and_have_their_text_only_at_debug(level:
     assert all("in fail" in line["exception"] and "ValueError" in line["exception"] for line in lines[:3])
     assert "KeyError" in lines[3]["exception"] and "No such file" in lines[3]["exception"]
     assert {"my prompt" in json.dumps(line) for line in lines} == {level == "debug"}
+
+
+def test_a_log_that_nobody_reads_holds_nothing_up_and_counts_what_it_dropped():
+    code = "for n in range(20_000): log.info('line %d', n)\nprint('done', flush=True); input(); log.info('last')"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", PRELUDE + code], env=clean_environment(), **pipes) as service:
+        try:
+            assert select.select([service.stdout], [], [], PATIENCE)[0]
+            kept = os.read(service.stderr.fileno(), 1 << 24).splitlines()
+            later = service.communicate(b"\n", PATIENCE)[1].splitlines()
+        finally:
+            service.kill()
+    assert [json.loads(line)["message"] for line in [kept[-1], *later]] == [
+        f"line {len(kept) - 1}",
+        f"{20_000 - len(kept)} lines were dropped, since nothing was reading the log",
+        "last",
+    ]
