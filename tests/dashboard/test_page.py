@@ -82,14 +82,28 @@ def test_an_operator_watches_and_cancels_a_batch_and_aborts_a_request_that_has_n
     expect(page.get_by_text("No worker takes graph.")).to_have_count(0)
 
 
-def test_a_batch_that_has_no_worker_says_so(site: Any) -> None:
-    batch = site.batch(1, {"prompt": GRAPH})
-    with httpx.Client(headers={"Authorization": f"Bearer {site.ACME}"}, trust_env=False) as http:
-        warning = wait_for(
-            lambda: http.get(f"{site.gateway.url}/v1/batches/{batch}").json().get("warning"), "a warning"
-        )
+def test_a_tenant_hears_that_there_is_no_worker_and_leaves_nothing_running(site: Any, visit: Visit) -> None:
+    batch, warning = site.batch(1, {"prompt": GRAPH}), "No worker is running for the graph task"
+    page = visit(site.ACME)
+    expect(panel(page, "Batches").get_by_role("listitem").filter(has_text=batch)).to_contain_text(warning)
     site.client.abort(batch)
-    assert "no worker is running for the graph task" in warning
+
+    page.get_by_role("link", name="Playground", exact=True).click()
+    with page.expect_response("**/v1/requests") as receipt:
+        page.get_by_role("button", name="A shortest path").click()
+    expect(page.locator(".answer")).to_contain_text(warning)
+    request = receipt.value.json()["id"]
+    button(page, "Sign out").click()
+    assert site.wait(request).status == "aborted"
+
+
+def test_of_a_thousand_lanes_the_most_pressing_are_drawn(site: Any, visit: Visit) -> None:
+    lane = {"task": "chat", "model": MODEL, "priority": "normal", "waiting": 1, "running": 0}
+    lanes = [lane | {"tenant": f"t{n:03}", "oldest_seconds": n, "workers": min(n, 1)} for n in range(1000)]
+    page = visit()
+    page.route("**/v1/status", lambda route: route.fulfill(json=route.fetch().json() | {"queues": lanes}))
+    expect(panel(page, "Queues").locator("td.tenant")).to_have_text([f"t{n:03}" for n in (0, *range(901, 1000))])
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_dead_letter_leads_to_a_timeline_that_shows_a_retry(site: Any, visit: Visit) -> None:
@@ -130,7 +144,10 @@ def test_the_playground_routes_streams_and_stops(site: Any, visit: Visit) -> Non
     expect(page.locator(".asked")).to_have_text(site.MARKUP)
     text = toy_text(f"[user]{site.MARKUP}[assistant]", 30)
     expect(page.locator(".answer")).to_have_text(text[:12])
+    site.gateway.kill()
+    expect(page.locator(".answer")).to_contain_text("will go on when the gateway is back")
     site.mill.gate.hold(20)
+    site.gateway.start()
     expect(page.locator(".answer")).to_have_text(text[:20])
     button(page, "Stop").click()
     expect(page.locator(".about")).to_contain_text(re.compile(r"chat.*first token \d.*tokens/s.*20 tokens.*stopped"))
@@ -140,15 +157,16 @@ def test_the_playground_routes_streams_and_stops(site: Any, visit: Visit) -> Non
 
     page.get_by_label("Max tokens").fill("999999")
     page.get_by_label("Prompt").fill("more")
-    with page.expect_request("**/chat/completions") as sent:
+    with page.expect_request("**/v1/requests") as sent:
         button(page, "Send").click()
     assert [turn["content"] for turn in sent.value.post_data_json["messages"]] == [site.MARKUP, text[:20], "more"]
-    expect(page.locator(".answer").last).to_contain_text(re.compile("No answer.*999,?999"))
+    expect(page.locator(".answer").last).to_contain_text(re.compile("No answer. max_tokens .*999,?999"))
+    expect(page.get_by_label("Prompt")).to_have_value("more")
 
     # The toy engine writes only letters.
     events = httpx.Response(200, json={"choices": [{"delta": {"content": site.MARKUP}, "finish_reason": "stop"}]}).text
-    page.route("**/chat/completions", lambda route: route.fulfill(body=f"data: {events}\n\ndata: [DONE]\n\n"))
-    page.get_by_label("Prompt").fill("more")
+    page.route("**/v1/requests", lambda route: route.fulfill(json={"id": "marked-up"}))
+    page.route("**/marked-up/events", lambda route: route.fulfill(body=f"data: {events}\n\ndata: [DONE]\n\n"))
     button(page, "Send").click()
     expect(page.locator(".answer").last).to_have_text(site.MARKUP)
 

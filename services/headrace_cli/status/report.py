@@ -99,8 +99,10 @@ def progress(batch: Row) -> float | None:
 
 
 def percent(share: float | None) -> str:
-    """Rounded down, so that 100% means all."""
-    return "" if share is None else f"{int(100 * share + 1e-9)}%"
+    """Rounded down, so that 100% means all. 0% means none."""
+    if share is None:
+        return ""
+    return "<1%" if 0 < share < 0.01 else f"{int(100 * share + 1e-9)}%"
 
 
 def age(moment: float) -> str:

@@ -1,7 +1,11 @@
 // One answer in the playground: it is asked for, streamed, timed and perhaps stopped.
 
-import { abort, send, session } from "./api.js";
+import { abort, call, requestPath, send, session } from "./api.js";
 import { redraw } from "./dom.js";
+
+const BROKEN = "The connection broke before the answer ended.";
+const RESUMING = "The connection broke. The answer will go on when the gateway is back";
+const RETRY_MS = 1000;
 
 const clock = () => performance.now() / 1000;
 
@@ -19,6 +23,8 @@ export class Answer {
   #sent = clock();
   #first = null;
   #last = null;
+  #queued = false;
+  #position = ""; // in the stream
   #stopping = false;
   #connection = new AbortController();
 
@@ -38,44 +44,88 @@ export class Answer {
   }
 
   async ask(path, body) {
-    const stream = session.caller.streaming;
+    const { streaming, abort: abortable } = session.caller;
+    this.#queued = streaming && abortable; // or else only to hang up can stop it
+    if (streaming) body = { ...body, stream: true, stream_options: { include_usage: true } };
     try {
-      if (stream) body = { ...body, stream, stream_options: { include_usage: true } };
-      const response = await send(path, { body, signal: this.#connection.signal });
-      this.id = response.headers.get("X-Request-Id") ?? "";
-      redraw();
-      if (stream) await this.#read(response);
-      else this.#take(await response.json());
-      if (!this.finish) this.error ||= "The connection broke before the answer ended.";
+      await (this.#queued ? this.#follow(body) : this.#await(path, body));
+      if (!this.finish) this.error ||= BROKEN;
     } catch (error) {
       if (this.#stopping) this.finish = "abort";
-      else this.error = error.status === undefined ? "The connection broke before the answer ended." : error.message;
+      else this.error = error.status === undefined ? BROKEN : error.message;
     }
     this.over = true;
     redraw();
   }
 
-  /** An abort lets the stream end with its usage. To hang up aborts too, since the request has no name. */
+  /** An abort lets the stream end with its usage. A second press waits for nothing. */
   stop() {
-    const hangUp = () => this.#connection.abort();
-    const polite = this.id && session.caller.abort && !this.#stopping;
+    const polite = this.#queued && !this.#stopping;
     this.#stopping = true;
-    if (polite) abort(this.id).catch(hangUp);
-    else hangUp();
+    if (!polite) this.#connection.abort();
+    else if (this.id) this.#abort();
+  }
+
+  #abort = () => abort(this.id).catch(() => this.#connection.abort());
+
+  async #await(path, body) {
+    const response = await send(path, { body, signal: this.#connection.signal });
+    this.id = response.headers.get("X-Request-Id") ?? "";
+    redraw();
+    if (body.stream) await this.#read(response);
+    else this.#take(await response.json());
+  }
+
+  /** The request outlives its connection, so the stream goes on from where it broke, at any gateway. */
+  async #follow(body) {
+    const { signal } = this.#connection;
+    ({ id: this.id, warning: this.remark = "" } = await call("v1/requests", { body, signal }));
+    if (this.#stopping) this.#abort();
+    addEventListener("pagehide", this.#abort);
+    try {
+      while (!(await this.#resume(signal))) {
+        this.remark = RESUMING;
+        redraw();
+        await new Promise((wake) => setTimeout(wake, RETRY_MS));
+      }
+    } finally {
+      removeEventListener("pagehide", this.#abort);
+    }
+  }
+
+  /** Whether the stream came to its end. */
+  async #resume(signal) {
+    redraw();
+    try {
+      const response = await send(requestPath(this.id, "events"), { headers: this.#position && { "Last-Event-ID": this.#position }, signal });
+      if (this.remark === RESUMING) this.remark = "";
+      redraw();
+      if (await this.#read(response)) return true;
+    } catch (error) {
+      if (signal.aborted || (error.status >= 400 && error.status < 500)) throw error;
+    }
+    this.error = ""; // the connection's, since a request's own comes with the end
+    return false;
   }
 
   async #read(response) {
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    let rest = "";
+    let [rest, position] = ["", this.#position];
     for (let part = await reader.read(); !part.done; part = await reader.read()) {
       const lines = (rest + part.value).split("\n");
       rest = lines.pop();
       for (const line of lines) {
-        if (line.startsWith("data: {")) this.#take(JSON.parse(line.slice("data: ".length)));
+        if (line === "data: [DONE]") return true;
+        if (line.startsWith("id: ")) position = line.slice("id: ".length);
         else if (line.startsWith(": ")) this.remark = line === ": keep-alive" ? "" : line.slice(": ".length);
+        else if (line.startsWith("data: ")) {
+          this.#take(JSON.parse(line.slice("data: ".length)));
+          this.#position = position; // only now, since the connection may break between the two lines
+        }
       }
       redraw();
     }
+    return false;
   }
 
   #take({ choices: [choice] = [], usage, error }) {

@@ -30,15 +30,19 @@ export function useKey(key) {
   savedKey.set(key);
 }
 
+/** The next page will not have it. This one does, to abort what it leaves running. */
+export const forgetKey = () => savedKey.set("");
+
 /** The response, if it is a success. With a `body` it is a POST. */
-export async function send(path, { query = {}, body, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
+export async function send(path, { query = {}, headers, body, keepalive, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
   const key = session.key;
   const search = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value)));
   const response = await fetch(search ? `${path}?${search}` : path, {
     method: body ? "POST" : "GET",
-    headers: { ...(key && { Authorization: `Bearer ${key}` }), ...(body && { "Content-Type": "application/json" }) },
+    headers: { ...headers, ...(key && { Authorization: `Bearer ${key}` }), ...(body && { "Content-Type": "application/json" }) },
     body: body && JSON.stringify(body),
     cache: "no-store",
+    keepalive,
     signal,
   }).catch(() => {
     throw new ApiError("The gateway does not answer.", 0);
@@ -62,5 +66,5 @@ export const call = async (path, options) => (await send(path, options)).json();
 
 export const requestPath = (id, action) => `v1/requests/${encodeURIComponent(id)}/${action}`;
 
-/** It also cancels a batch. */
-export const abort = (id, tenant) => call(requestPath(id, "abort"), { query: { tenant }, body: {} });
+/** It also cancels a batch, and is sent even as the tab closes. */
+export const abort = (id, tenant) => call(requestPath(id, "abort"), { query: { tenant }, body: {}, keepalive: true });

@@ -2,7 +2,7 @@
 
 import { abort, call, now, session } from "./api.js";
 import { h, redraw } from "./dom.js";
-import { count, rate, span, total } from "./format.js";
+import { count, rate, sentence, span, total } from "./format.js";
 import { poll } from "./poll.js";
 import { route } from "./route.js";
 import { age, clipped, empty, loading, meter, panel, state } from "./widgets.js";
@@ -33,13 +33,20 @@ const refresh = poll(
       limit = MOST; // new ones may have pushed it further down
       page = await read();
     }
-    rows = page.data;
+    rows = session.caller.operator ? page.data : await withWarnings(page.data);
     const time = now();
     const recent = rows.filter(isOpen).map((it) => [it.id, [...(paces.get(it.id) ?? []), [time, done(it)]]]);
     paces.clear();
     for (const [id, marks] of recent) paces.set(id, marks.filter(([then]) => time - then <= PACE_SECONDS));
   },
 );
+
+/** A tenant sees no queues, so it asks why a batch stands still. Only the batch's own route says. */
+async function withWarnings(found) {
+  const isStill = (it) => it.status === "in_progress" && paces.get(it.id)?.at(-1)[1] === done(it);
+  for (const batch of found.filter(isStill).slice(0, FEW)) batch.warning = (await call(`v1/batches/${batch.id}`)).warning;
+  return found;
+}
 
 export function batches() {
   if (!rows) return panel("Batches", null, loading());
@@ -59,7 +66,7 @@ function item(batch) {
   const { id, tenant, status, metadata, errors, request_counts: counts } = batch;
   const labels = Object.entries(metadata ?? {}).map(([name, value]) => `${name}: ${value}`);
   const figures = counts.total ? [`${count(done(batch))} of ${count(counts.total)} rows`, ...outlook(batch)] : [];
-  const problem = (failure?.id === id && failure.message) || errors?.data[0]?.message;
+  const problem = (failure?.id === id && failure.message) || errors?.data[0]?.message || batch.warning;
   return h(
     "li",
     { key: id },
@@ -71,7 +78,7 @@ function item(batch) {
       h("span.sub", figures.join(" · "), counts.failed > 0 && ` · ${count(counts.failed)} ${status === "cancelled" ? "unanswered" : "failed"}`),
       clipped([session.caller.keys && tenant, ...labels].filter(Boolean).join(" · "), "sub grow end"),
     ),
-    problem && h("p.sub.prose.problem", problem),
+    problem && h("p.sub.prose.problem", sentence(problem)),
   );
 }
 

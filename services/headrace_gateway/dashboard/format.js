@@ -2,7 +2,11 @@
 
 export const NONE = "–";
 
-export const count = (value) => Math.round(value).toLocaleString("en");
+// Made once: a long table formats thousands of values a second.
+const NUMBERS = new Intl.NumberFormat("en");
+const MOMENTS = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "medium" });
+
+export const count = (value) => NUMBERS.format(Math.round(value));
 
 export const plural = (value, one, many = `${one}s`) => `${count(value)} ${value === 1 ? one : many}`;
 
@@ -11,7 +15,10 @@ export function rate(value) {
   return value && value < 9.95 ? value.toFixed(1) : count(value);
 }
 
-export const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : NONE);
+export function percent(share) {
+  if (!Number.isFinite(share)) return NONE;
+  return share > 0 && share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`;
+}
 
 /** A latency, to two or three figures. */
 export function latency(seconds) {
@@ -28,11 +35,12 @@ export function span(seconds) {
   return `${Math.max(0, Math.round(seconds))} s`;
 }
 
-export const moment = (time) => new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const moment = (time) => MOMENTS.format(1000 * time);
 
 export const words = (name) => name.replaceAll("_", " ");
 
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+/** A name such as max_tokens keeps its spelling. */
+export const sentence = (text) => text.replace(/^[a-z](?![a-z]*_)/, (it) => it.toUpperCase());
 
 /** Without its publisher or folder. */
 export const modelName = (model) => model.split("/").findLast(Boolean) ?? "";

@@ -83,7 +83,8 @@ function exchange(answer) {
     votes && `votes ${Object.entries(votes).map(([label, number]) => `${label} ${number}`).join(", ")}`,
     ENDINGS[finish],
   ];
-  const waiting = answer.remark ? sentence(answer.remark) : mode === ROUTED ? "Working; a routed answer comes when it is final" : "Waiting for the first token";
+  const begun = text || reasoning;
+  const waiting = mode === ROUTED ? "Working; a routed answer comes when it is final" : "Waiting for the first token";
   return h(
     "li",
     h("p.asked.prose", answer.prompt),
@@ -92,8 +93,8 @@ function exchange(answer) {
       { "aria-live": "polite", "aria-busy": !over },
       reasoning && h("p.reasoning.prose", reasoning),
       text && h("p.text.prose", { class: !over && "growing" }, text),
-      !over && !text && !reasoning && h("p.dim.growing", waiting),
-      error && notice("bad", "No answer.", sentence(error)),
+      !over && (answer.remark ? notice("warn", "It is waiting.", `${sentence(answer.remark)}.`) : !begun && h("p.dim.growing", waiting)),
+      over && error && notice("bad", begun ? "It broke off." : "No answer.", sentence(error)),
     ),
     h(
       "p.about",
@@ -141,12 +142,13 @@ function ask(prompt) {
   const number = (text) => (text === "" ? undefined : Number(text));
   const settings = { max_tokens: number(form.maxTokens), temperature: number(form.temperature) };
   const answer = new Answer(prompt);
+  const offerAgain = () => answer.error && !answer.id && !form.prompt && change({ prompt }); // it was refused
   if (mode === CHAT) {
     const turns = mode.answers.filter((it) => it.text).flatMap((it) => [["user", it.prompt], ["assistant", it.text]]);
     const messages = [...turns, ["user", prompt]].map(([role, content]) => ({ role, content }));
-    answer.ask("v1/chat/completions", { model: form.model, messages, ...settings });
+    answer.ask("v1/chat/completions", { model: form.model, messages, ...settings }).then(offerAgain);
   } else {
-    answer.ask("v1/completions", { prompt, ...settings });
+    answer.ask("v1/completions", { prompt, ...settings }).then(offerAgain);
   }
   mode.answers.push(answer);
   document.getElementById("prompt").focus();

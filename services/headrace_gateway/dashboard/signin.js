@@ -1,6 +1,6 @@
 // Finds out who is looking, and asks for a key where the gateway wants one.
 
-import { call, session, useKey } from "./api.js";
+import { call, forgetKey, session, useKey } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { poll, pollNow } from "./poll.js";
 
@@ -15,7 +15,7 @@ poll(
 );
 
 export function signOut() {
-  useKey("");
+  forgetKey();
   location.reload(); // leaves none of this tenant's data in the page
 }
 

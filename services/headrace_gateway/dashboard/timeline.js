@@ -86,14 +86,16 @@ export function drawTimeline() {
       timeline?.warning && notice("warn", "It is waiting.", `${sentence(timeline.warning)}.`),
       failure && notice("bad", "It was not aborted.", sentence(failure.message)),
       dead.map((it) => notice("bad", `Prompt ${it.index} is a dead letter.`, `${sentence(it.reason)}.`)),
-      missing ? absence(missing, dead) : timeline ? details(timeline) : loading(),
+      missing ? absence(missing, request, dead) : timeline ? details(timeline) : loading(),
     ),
   );
   if (!dialog.open) dialog.showModal();
 }
 
-const absence = (error, dead) =>
-  empty("No timeline", `${sentence(error.message)}.`, dead.length > 0 && " A batch’s rows have none: see the batch’s error file.");
+function absence(error, request, dead) {
+  if (error.status === 404 && request.startsWith("batch_")) return empty("No timeline", "A batch has none. The overview shows its progress.");
+  return empty("No timeline", `${sentence(error.message)}.`, dead.length > 0 && " A batch’s rows have none: see the batch’s error file.");
+}
 
 function details(timeline) {
   const { events, tasks, usage, created } = timeline;
