@@ -71,6 +71,7 @@ class Outcome(Receipt):
 class Summary(Receipt):
     created: float
     prompts: int
+    tenant: NotRequired[str]  # in a list that was asked for by tenant
 
 
 class Page(TypedDict):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from headrace.batches import BatchStatus, Endpoint, File
 from headrace.broker.ledger import Standing
@@ -64,6 +64,8 @@ class BatchObject(Struct, kw_only=True):
     expired_at: int | None
     cancelling_at: int | None
     cancelled_at: int | None
+    warning: str | UnsetType = UNSET  # where no worker would take its rows
+    tenant: str | UnsetType = UNSET  # in a list that was asked for by tenant
 
 
 T = TypeVar("T", FileObject, BatchObject)

@@ -10,7 +10,6 @@ from typing import Annotated, Literal, NoReturn
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
 
 from headrace import tracing
 from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, ordered_id
@@ -81,15 +80,10 @@ async def list_batches(
     """The tenant's batches, newest first. With `tenant`, each also names its own, and has no `webhook`."""
     gateway, tenants = oversee(request, tenant)
     found = await gateway.broker.ledger.batches(tenants, after, limit + 1)
-    page = listing([batch_object(standing) for standing in found], limit)
-    if tenant is None:
-        return json_response(page)
-    # A webhook's URL often holds a token, which is its tenant's alone.
-    data = [
-        asdict(it) | {"tenant": standing.batch.tenant, "webhook": None}
-        for it, standing in zip(page.data, found, strict=False)
-    ]
-    return json_response(asdict(page) | {"data": data})
+    objects = [batch_object(standing) for standing in found]
+    for it, standing in zip(objects, found, strict=True) if tenant else ():
+        it.tenant, it.webhook = standing.batch.tenant, None  # a webhook's URL often holds its tenant's token
+    return json_response(listing(objects, limit))
 
 
 @router.get("/v1/batches/{id}", **described(BatchObject))
@@ -97,8 +91,9 @@ async def get_batch(request: Request, id: str) -> Response:
     """A batch's status, its counts and, once it has ended, its files."""
     gateway, tenant = admit(request)
     found = batch_object(await own_batch(gateway, tenant, id) or _unknown(id))
-    warning = await gateway.shortages.of(batch=id) if found.status == "in_progress" else None
-    return json_response(asdict(found) | {"warning": warning} if warning else found)
+    if found.status == "in_progress" and (warning := await gateway.shortages.of(batch=id)):
+        found.warning = warning
+    return json_response(found)
 
 
 @router.post("/v1/batches/{id}/cancel", **described(BatchObject))

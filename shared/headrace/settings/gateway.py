@@ -43,7 +43,11 @@ class GatewaySettings(FileSettings):
     model: str | None = Field(None, description="The model for requests that name none. Default: the workers' model.")
 
     api_keys: str = Field("", repr=False, description="TENANT:KEY entries, separated by commas.")
-    operator_keys: str = Field("", repr=False, description="Like --api-keys; these also open /v1/status.")
+    operator_keys: str = Field(
+        "",
+        repr=False,
+        description="Like --api-keys; these also open /v1/status, and see and can abort every tenant's work.",
+    )
     allow_anonymous: bool = Field(False, description="Listen beyond loopback with no keys, open to whoever connects.")
     cors_origins: str = Field("", description="Web origins that may call the API, separated by commas.")
 
