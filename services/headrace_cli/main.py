@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 from headrace_cli.failure import PARTING_FD, Exit, Failure, needing
-from headrace_cli.spelling import CLIENT_SETTINGS, nearest, refuse_misspelt
+from headrace_cli.spelling import CLIENT_SETTINGS, drop_service_links, nearest, refuse_misspelt
 
 Arguments = Sequence[str]
 
@@ -37,7 +37,7 @@ COMMANDS = {
     "plan": Command("plan.command:plan", "Simulate a trace, and say how many workers meet latency goals.", "plan"),
     "measure": Command("plan.measure:measure", "Time a model's steps here, and print them for `plan`.", "worker"),
     "doctor": Command("doctor.command:doctor", "Check a deployment or this machine, and say what to do.", "service"),
-    "status": Command("operate:status", "Show the queues, the workers and the dead letters."),
+    "status": Command("operate:status", "Show the workers, queues, batches and dead letters, once or live."),
     "requests": Command("operate:requests", "List requests, newest first."),
     "abort": Command("operate:abort", "Abort a request, or cancel a batch."),
 }
@@ -66,6 +66,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Arguments | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     speaker, parting = "headrace", os.environ.pop(PARTING_FD, None)
+    drop_service_links()
     try:
         if name := _choose(arguments[0] if arguments else "--help"):
             speaker = f"headrace {name}"

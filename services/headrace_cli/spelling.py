@@ -1,6 +1,7 @@
 """Finds the name that was meant."""
 
 import os
+import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from difflib import SequenceMatcher, get_close_matches
@@ -10,6 +11,7 @@ from headrace_cli.failure import Exit, Failure
 
 CLIENT_SETTINGS = ("url", "api_key")
 _PREFIX = "HEADRACE_"
+_LINK = re.compile(rf"{_PREFIX}(\w+_)?PORT=(tcp|udp|sctp)://\S+:\d+")
 _SERVICES = ("serve", "gateway", "worker", "aggregator", "controller")
 
 
@@ -18,6 +20,16 @@ def nearest(word: str, names: Iterable[str]) -> str | None:
     longer = sorted((name for name in names if len(word) > 2 and name.startswith(word)), key=len)
     slips = [name for name in names if _is_slip(word, name)]
     return next(iter([*get_close_matches(word, names, 1, 0.7), *slips, *longer]), None)
+
+
+def drop_service_links() -> None:
+    """Kubernetes tells a pod of each Service in variables: one named headrace makes HEADRACE_PORT=tcp://10.0.0.1:80."""
+    links = [name for name, value in os.environ.items() if _LINK.fullmatch(f"{name}={value}")]
+    for link in links:
+        service = link.removesuffix("_PORT")
+        for name in list(os.environ):
+            if re.fullmatch(rf"{service}_(PORT(_\d+_\w+)?|SERVICE_HOST|SERVICE_PORT(_\w+)?)", name):
+                del os.environ[name]
 
 
 def refuse_misspelt(settings: Collection[str]) -> None:

@@ -47,7 +47,9 @@ def test_each_weak_setting_of_redis(needs_redis: None, stack: Stack, doctor: Cal
     server = stack.redis(requirepass="s3cret")
     assert ills(found := doctor("--redis-url", server.url)) == []
     assert has(found, "ok persistence", "appendfsync always") and has(found, "ok eviction")
-    assert has(doctor("--redis-url", server.url, "--redis-replicas", 1), "problem replicas", "0 replicas online")
+    found = doctor("--redis-url", server.url, "--redis-replicas", 1, "--namespace", "n")
+    assert has(found, "problem replicas", "0 replicas online")
+    assert has(found, "problem services", "aggregator --namespace n --redis-replicas 1  # ", "HEADRACE_REDIS_URL")
     assert has(doctor("--redis-url", server.url.replace("s3cret", "s3cret2")), "problem redis", "refused")
 
     with server.client() as client:
@@ -109,7 +111,7 @@ def test_services_started_apart(needs_redis: None, deploy: Callable, doctor: Cal
     found = ask()
     assert has(found, "problem services", "headrace aggregator") and has(found, "ok workers", "completion on scripted")
     assert has(found, "warning workers", "headrace worker --model scripted --tasks mmlu,infobench,chat")
-    assert has(found, "warning workers", "headrace worker --tasks graph")
+    assert has(found, "warning workers", f"headrace worker --tasks graph --redis-url {redis_url}")
     shown = headrace("doctor", "--url", url, "--api-key", OPERATOR).out
     assert "toy\\x1b[2J" in shown and "\x1b" not in shown
     assert has(doctor("--redis-url", redis_url, "--namespace", "defualt"), "warning services", "services in default")
@@ -128,19 +130,23 @@ def test_services_started_apart(needs_redis: None, deploy: Callable, doctor: Cal
 
 
 def test_a_running_serve_is_found_by_its_port_or_its_data(served: Served, doctor: Callable) -> None:
-    by_port = doctor("--port", served.url.rpartition(":")[2])
-    by_data = doctor("--data-dir", served.command[served.command.index("--data-dir") + 1])
+    port = ("--port", served.url.rpartition(":")[2])
+    data = ("--data-dir", served.command[served.command.index("--data-dir") + 1])
+    by_port, by_data = doctor(*port), doctor(*data)
     for found in (by_port, by_data) if has(by_data, "ok services") else (by_port,):  # a long path's socket is elsewhere
         assert not has(found, "problem")
         assert has(found, "ok workers", f"mmlu, infobench, chat, completion on {MODEL}")
         assert has(found, "ok memory", "weights of 257 MB", "full contexts of 8,192 tokens")
     assert has(by_data, "ok services") or has(by_data, "warning data", "is using")
-    [path] = [line for line in doctor("--model", MODEL) if line.startswith("ok path")]
+    here = doctor("--model", MODEL, *port, *data)
+    assert has(here, "ok port", "`headrace serve` is running") and not has(here, "warning data", "is using")
+    [path] = [line for line in here if line.startswith("ok path")]
     assert has(by_port, "ok path", path.removeprefix("ok path: "))
 
 
 def test_a_machine_with_nothing_running(doctor: Callable, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    found = doctor(HEADRACE_THREDS="2")
+    found = doctor(HEADRACE_THREDS="2", HEADRACE_REDIS_PORT="tcp://10.0.0.1:6379", HEADRACE_REDIS_SERVICE_PORT="6379")
+    assert not has(found, "", "HEADRACE_REDIS")
     assert (
         has(found, "", "can be written")
         and has(found, "ok port")

@@ -65,6 +65,12 @@ def test_variables_of_other_services_and_programs_are_left_alone(headrace: Calla
     assert len(started) == 1
 
 
+def test_what_kubernetes_says_of_a_service_named_headrace_is_no_setting(headrace: Callable, started: list) -> None:
+    links = {"HEADRACE_PORT": "tcp://10.0.0.1:80", "HEADRACE_HEALTH_PORT": "tcp://[fd00::1]:80"}
+    assert headrace("gateway", **links).err == headrace("aggregator", **links).err == ""
+    assert (started[0].port, started[1].health_port) == (8000, None)
+
+
 def test_a_flag_beats_its_variable_which_beats_the_chat_name(headrace: Callable, started: list) -> None:
     headrace("worker", CHAT_BATCH_MAX_SIZE="3")
     headrace("worker", CHAT_BATCH_MAX_SIZE="3", HEADRACE_BATCH_MAX_SIZE="2")

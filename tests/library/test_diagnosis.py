@@ -12,7 +12,7 @@ from headrace.diagnosis.services import check_dead_letters, check_lanes
 from headrace.diagnosis.setup import Setup
 from headrace.diagnosis.workers import check_cache, check_host, check_workers
 from headrace.lanes import Lane
-from headrace.messages import Load, Member
+from headrace.messages import Card, Load, Member
 
 MB, GB = 1 << 20, 1 << 30
 
@@ -61,6 +61,20 @@ def test_the_jobs_of_all_tenants_are_one_line(members: list[Member], task: str, 
     queues = [Queue(Lane(task, 1, "m", "r", "low", "a"), 2, 0, 9), Queue(Lane(task, 1, "m", "r", "high", "b"), 2, 1, 9)]
     [found] = [it for it in check_lanes(members, [], Survey(queues, {}, 0, [])) if "5 jobs" in it.text]
     assert found.level == level and words in f"{found.text} {found.remedy}"
+
+
+def test_a_model_that_was_replaced_is_no_fault_unless_it_is_wanted() -> None:
+    cards = [
+        Card(model=name, revision="r", context=64, vocab_size=8, eos_tokens=(), tokenizer="t", engine="paged")
+        for name in ("m", "old")
+    ]
+
+    def misses_it(members: list[Member], queues: list[Queue], default: str = "m") -> bool:
+        return any(" on old" in it for it in ills(check_lanes(members, cards, Survey(queues, {}, 0, []), "", default)))
+
+    assert not misses_it([worker("w")], [])
+    assert misses_it([], []) and misses_it([worker("w")], [], default="old")
+    assert misses_it([worker("w")], [Queue(Lane("chat", 1, "old", "r", "low", "a"), 2, 0, 9)])
 
 
 def test_a_fleet_of_like_workers_takes_few_lines() -> None:

@@ -66,12 +66,8 @@ def through_redis(url: str | None = None) -> Found:
 
 def local(api_key: str | None) -> Found | None:
     """The `headrace serve` of this machine: at its port or, if it has another, by its private Redis."""
-    host, port = os.environ.get("HEADRACE_HOST") or "127.0.0.1", os.environ.get("HEADRACE_PORT") or "8000"
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    if not (port.isdecimal() and 0 < int(port) < 65536):
-        raise Failure(f"--port (HEADRACE_PORT) is {port!r}: it must be from 1 to 65535", Exit.BAD_SETTING)
     with suppress(HeadraceError):
-        return _ask(f"http://{f'[{host}]' if ':' in host else host}:{port}", api_key)
+        return _ask(_local_url(), api_key)
     with suppress(ModuleNotFoundError, OSError), socket.socket(socket.AF_UNIX) as probe:
         from headrace.settings.serve import ServeSettings
         from headrace_cli.flags import load
@@ -81,6 +77,21 @@ def local(api_key: str | None) -> Found | None:
         probe.connect(path := os.path.abspath(os.path.expanduser(load(ServeSettings).data_dir / SOCKET)))
         return through_redis(f"unix://{quote(path)}")
     return None
+
+
+def has_gateway() -> bool:
+    """At this machine's --port. To be asked for a key is an answer too."""
+    with suppress(HeadraceError):
+        return bool(_ask(_local_url(), None))
+    return False
+
+
+def _local_url() -> str:
+    host, port = os.environ.get("HEADRACE_HOST") or "127.0.0.1", os.environ.get("HEADRACE_PORT") or "8000"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        raise Failure(f"--port (HEADRACE_PORT) is {port!r}: it must be from 1 to 65535", Exit.BAD_SETTING)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _ask(url: str, api_key: str | None) -> Found:

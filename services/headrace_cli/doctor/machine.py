@@ -33,13 +33,20 @@ def examine(alone: bool) -> list[Finding]:
 
 def _room_to_serve() -> Iterator[Finding]:
     from headrace.settings.gateway import GatewaySettings
+    from headrace_cli.doctor.deployment import has_gateway
     from headrace_cli.flags import load
     from headrace_cli.private_redis import is_locked
 
     settings = load(GatewaySettings)
-    folder = host.try_folder(settings.data_dir)
-    yield checks.check_data(replace(folder, locked=is_locked(folder.path)))
-    yield checks.check_port(settings.host, settings.port, host.port_refusal(settings.host, settings.port))
+    folder, refusal = host.try_folder(settings.data_dir), host.port_refusal(settings.host, settings.port)
+    locked = is_locked(folder.path)
+    own = locked and refusal and has_gateway()
+    yield checks.check_data(replace(folder, locked=locked and not own))
+    yield (
+        checks.serving(settings.host, settings.port)
+        if own
+        else checks.check_port(settings.host, settings.port, refusal)
+    )
 
 
 def _processor() -> Iterator[Finding]:

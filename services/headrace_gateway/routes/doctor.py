@@ -23,4 +23,4 @@ async def doctor(request: Request) -> Response:
     """What is right and wrong with Redis, the services and the workers, and what to do. It needs an operator's key."""
     gateway = gateway_of(request)
     gateway.access.operator(request.headers)
-    return json_response(Diagnosis(await diagnose(gateway.broker, gateway.settings)))
+    return json_response(Diagnosis(await diagnose(gateway.broker, gateway.settings, gateway.settings.model)))

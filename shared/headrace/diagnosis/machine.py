@@ -76,6 +76,10 @@ def check_port(host: str, port: int, refusal: str) -> Finding:
     return Finding("ok", "port", f"{host} port {port} is free")
 
 
+def serving(host: str, port: int) -> Finding:
+    return Finding("ok", "port", f"`headrace serve` is running at {host} port {port}")
+
+
 def check_download(model: str, needed: int, cache: Folder) -> Finding:
     """For weights of so many bytes that have yet to come."""
     text = f"{model} needs a download of {size(needed)}"

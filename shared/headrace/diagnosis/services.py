@@ -14,27 +14,42 @@ from headrace.staffing import could_adopt, serves, shortage, workers_for
 
 _MODEL_FLAGS = {"transcription": "--speech-model", "speech": "--voice-model"}
 _RECENT_SECONDS = 86_400
+_START_WITH_FILES = "start one, with the deployment's --data-dir or --files-url"
 
 
-def check_services(members: Collection[Member]) -> Iterator[Finding]:
+def check_services(members: Collection[Member], joining: str = "") -> Iterator[Finding]:
+    """`joining` ends each command that starts a service."""
     running = Counter(member.service for member in members)
     if running["gateway"]:
         yield Finding("ok", "services", counted(running["gateway"], "gateway"))
     else:
         text = "no gateway is running, so no request can come in"
-        yield Finding("problem", "services", text, "start one: headrace gateway")
+        yield Finding("problem", "services", text, f"{_START_WITH_FILES}: headrace gateway{joining}")
     if running["aggregator"]:
         yield Finding("ok", "services", counted(running["aggregator"], "aggregator"))
     else:
         text = "no aggregator is running, so requests do not finish and batches do not advance"
-        yield Finding("problem", "services", text, "start one: headrace aggregator")
+        yield Finding("problem", "services", text, f"{_START_WITH_FILES}: headrace aggregator{joining}")
     if not running["worker"]:
-        yield Finding("problem", "services", "no worker is running", "start one: headrace worker --model MODEL")
+        remedy = f"start one: headrace worker --model MODEL{joining}"
+        yield Finding("problem", "services", "no worker is running", remedy)
 
 
-def check_lanes(members: Collection[Member], cards: Collection[Card], survey: Survey) -> Iterator[Finding]:
+def check_lanes(
+    members: Collection[Member],
+    cards: Collection[Card],
+    survey: Survey,
+    joining: str = "",
+    default_model: str | None = None,
+) -> Iterator[Finding]:
     """Each lane that has jobs, and each that a new request could go to. Tasks that fare alike share a line."""
-    jobs: Counter[Lane] = Counter(dict.fromkeys(_offered(members, cards), 0))
+    used = {default_model, *(it.model for it in members), *(queue.lane.model for queue in survey.queues)}
+    kinds = {card.kind for card in cards if any(it.model == card.model for it in members)}
+    # A card outlives its workers, and to have changed the model is no fault.
+    former = [card for card in cards if card.model not in used and card.kind in kinds]
+    if former:
+        yield Finding("ok", "workers", f"no longer run, and no job waits for: {some(it.model for it in former)}")
+    jobs: Counter[Lane] = Counter(dict.fromkeys(_offered(members, [it for it in cards if it not in former]), 0))
     for queue in survey.queues:  # the same workers take every tenant and priority
         jobs[replace(queue.lane, priority="normal", tenant="")] += queue.waiting + queue.running
     alike: dict[object, list[Lane]] = {}
@@ -43,7 +58,7 @@ def check_lanes(members: Collection[Member], cards: Collection[Card], survey: Su
         kind = (lane.model, lane.revision, takers or (_absence(lane, members), bool(jobs[lane])))
         alike.setdefault(kind, []).append(lane)
     for lanes in alike.values():
-        yield _staffing(lanes, sum(jobs[lane] for lane in lanes), members)
+        yield _staffing(lanes, sum(jobs[lane] for lane in lanes), members, joining)
 
 
 def check_dead_letters(survey: Survey, now: float) -> Iterator[Finding]:
@@ -72,7 +87,7 @@ def _offered(members: Collection[Member], cards: Collection[Card]) -> Iterator[L
             yield Lane(task, ALL_TASKS[task].version, model, revision, "normal", "")
 
 
-def _staffing(lanes: Sequence[Lane], jobs: int, members: Collection[Member]) -> Finding:
+def _staffing(lanes: Sequence[Lane], jobs: int, members: Collection[Member], joining: str) -> Finding:
     first = lanes[0]
     subject = ", ".join(lane.task for lane in lanes) + f" on {first.model}" * bool(first.model)
     held = f", with {counted(jobs, 'job')} queued or running" * bool(jobs)
@@ -82,7 +97,8 @@ def _staffing(lanes: Sequence[Lane], jobs: int, members: Collection[Member]) -> 
     passing = (lack := shortage(first, members)) and lack.passing
     level: Level = "problem" if jobs and not passing else "warning"
     outcome = f"{counted(jobs, 'job')} cannot run" if jobs else "a request would wait"
-    return Finding(level, "workers", f"{subject}: {why}, so {outcome}", remedy or f"start one: {_command(lanes)}")
+    remedy = remedy or f"start one: {_command(lanes)}{joining}"
+    return Finding(level, "workers", f"{subject}: {why}, so {outcome}", remedy)
 
 
 def _absence(lane: Lane, members: Collection[Member]) -> tuple[str, str]:
