@@ -47,8 +47,10 @@ def screen() -> Iterator[Pipe]:
         os.kill(os.getpid(), signal.SIGSTOP)
         _write(_ENTER)
 
-    handlers = {signal.SIGTERM: signal.default_int_handler, signal.SIGTSTP: suspend}
-    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    before = {
+        signal.SIGTERM: signal.signal(signal.SIGTERM, signal.default_int_handler),
+        signal.SIGTSTP: signal.signal(signal.SIGTSTP, suspend),
+    }
     try:
         _write(_ENTER)
         yield Terminal()
