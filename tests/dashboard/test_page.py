@@ -89,6 +89,7 @@ def test_a_tenant_hears_that_there_is_no_worker_and_leaves_nothing_running(site:
     site.client.abort(batch)
 
     page.get_by_role("link", name="Playground", exact=True).click()
+    button(page, "Routed prompt").click()
     with page.expect_response("**/v1/requests") as receipt:
         page.get_by_role("button", name="A shortest path").click()
     expect(page.locator(".answer")).to_contain_text(warning)
@@ -133,6 +134,7 @@ def test_a_dead_letter_leads_to_a_timeline_that_shows_a_retry(site: Any, visit: 
 
 def test_the_playground_routes_streams_and_stops(site: Any, visit: Visit) -> None:
     page = visit(site.ACME, "#view=playground")
+    button(page, "Routed prompt").click()
     page.get_by_label("Max tokens").fill("30")
     page.get_by_role("button", name="Multiple choice").click()
     expect(page.locator(".about")).to_contain_text(re.compile("mmlu.*votes"))

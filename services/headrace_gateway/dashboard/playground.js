@@ -30,7 +30,7 @@ const CHAT = {
 const TOUCH = matchMedia("(hover: none)"); // where Enter has to make a new line
 const ENDINGS = { abort: "stopped", length: "cut off at max tokens" };
 
-let mode = ROUTED;
+let mode = CHAT;
 let models = [];
 const form = { prompt: "", model: "auto", maxTokens: "256", temperature: "" };
 
@@ -59,7 +59,7 @@ export function playground() {
     document.getElementById("prompt").focus();
     redraw();
   };
-  const modes = [ROUTED, CHAT].map((it) => h("button", { "aria-pressed": it === mode, onclick: choose(it) }, it.name));
+  const modes = [CHAT, ROUTED].map((it) => h("button", { "aria-pressed": it === mode, onclick: choose(it) }, it.name));
   return h(
     "div.playground",
     h("div.line", h("div.segments", { role: "group", "aria-label": "Mode" }, modes), h("span.grow"), mode.answers.length > 0 && h("button.small", { onclick: clear }, "Clear")),
