@@ -134,7 +134,7 @@ def _text(report: dict[str, Any], devices: dict[Role, Device], best: Trial | Non
     ]
     for role, it in devices.items():
         source = "measured" if it.measured else "derived from published figures"
-        price = "no price" if it.price is None else f"{it.price:g} an hour"
+        price = "no price" if it.price is None else f"a price of {it.price:g} an hour"
         lines.append(f"A {role} worker: {it.name}, with {price} and step costs {source}.")
     rows = [
         {

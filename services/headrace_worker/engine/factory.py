@@ -65,7 +65,7 @@ class _Factory:
                 ) from error
             card = self._card(target, "paged", min(chosen.context, pages * PAGE), fingerprints[0])
             log.info(
-                "%s runs on %s (%s, %d threads), with a context of %d tokens and a KV cache of %d (%d MB)",
+                "%s runs on %s (%s, threads: %d), with a context of %d tokens and a KV cache of %d (%d MB)",
                 *(card.model, self._chosen.device, models[0].name, self._chosen.threads),
                 *(card.context, pages * PAGE, pages * page_bytes // MB),
             )

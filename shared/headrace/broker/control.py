@@ -46,9 +46,8 @@ class Control:
         if on is not None:
             await self._link.run("drain", int(on), *(part.id for part in parts))  # its next heartbeat tells it
         loads = [part.load for part in parts if part.load]
-        return Drain(
-            name=name, jobs=sum(it.jobs for it in loads), drained=all(it.draining and not it.jobs for it in loads)
-        )
+        drained = on is not False and all(it.draining and not it.jobs for it in loads)
+        return Drain(name=name, jobs=sum(it.jobs for it in loads), drained=drained)
 
     async def overview(self) -> Overview:
         controller, wanted, handovers, migrations = await self._link.run("overview")
