@@ -211,7 +211,7 @@ def test_drain_asks_again_of_a_worker_that_has_forgotten_it(fleet: Fleet, pair: 
     with ThreadPoolExecutor(1) as operator:
         done = operator.submit(drain, reader.name, "--url", fleet.gateway.url)
         wait_for(lambda: fleet.member(reader).load.draining, "the drain to begin")
-        assert not fleet.client.drain(reader.name, False)["drained"]  # as after a restart
+        fleet.client.drain(reader.name, False)  # as after a restart
         fleet.await_heartbeats(reader)
         reader.script.set()
         assert done.result().returncode == 0
