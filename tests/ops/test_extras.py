@@ -78,7 +78,7 @@ def test_a_plain_install_asks_a_gateway_for_a_diagnosis(owners: dict[str, set[st
     arguments = ["doctor", "--url", stack.gateway().ready().url]
     ran = run_with("", owners, f"import headrace_cli.main as cli; cli.main({arguments})")
     assert (ran.returncode, ran.stderr) == (Exit.FAILED, "")
-    assert "fakeredis holds the queue" in ran.stdout and "start one: headrace aggregator" in ran.stdout
+    assert "fakeredis holds the queue" in ran.stdout and "headrace aggregator --redis-url" in ran.stdout
 
 
 def test_a_plain_install_names_the_extra_that_a_command_needs(owners: dict[str, set[str]]) -> None:

@@ -125,9 +125,8 @@ def test_a_worker_without_pages_has_no_role_and_drains_by_finishing_its_jobs(dep
     queued = deployment.client.submit("Count:", model=MODEL, task="completion")
     deployment.abort(running)
     wait_for(lambda: deployment.client.drain("front", None)["drained"], "the drain to end")
-    assert not deployment.client.drain("front", False)["drained"]
     assert deployment.client.get(queued).status == "queued"
-    deployment.client.drain("front", False)
+    assert not deployment.client.drain("front", False)["drained"]
     assert deployment.wait(queued).status == "completed"
 
 
