@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,9 @@ from typing import Any
 import pytest
 
 from headrace import Client
+from headrace.broker import Broker
 from headrace_worker.engine.devices import detect_device
+from queueing import connect
 from rig.deployment import LEASE, Deployment
 from rig.toy import MODEL
 from stack import PATIENCE, Process, RedisServer, Served, Stack, needed
@@ -56,6 +58,19 @@ def redis_url(_redis: RedisServer) -> str:
 def fake_redis_url(_fake_redis: RedisServer) -> str:
     """An empty fakeredis, served as `headrace serve` does where there is no Redis."""
     return _emptied(_fake_redis)
+
+
+@pytest.fixture(params=["redis_url", "fake_redis_url"])
+def url(request: pytest.FixtureRequest) -> str:
+    """Each kind of Redis in turn. A module that needs only one has its own `url`."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+async def broker(url: str) -> AsyncIterator[Broker]:
+    broker = connect(url)
+    yield broker
+    await broker.close()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from headrace.messages import Choice, Damaged, Outline, Request, Result, Usage
 from headrace.settings.aggregator import AggregatorSettings
 from headrace_aggregator.assembly import assemble
 from headrace_aggregator.main import Aggregator
-from queueing import come_due, connect, entry, finish, leftovers, outlive, settle, state, submit, take, write
+from queueing import come_due, entry, finish, leftovers, outlive, settle, state, submit, take, write
 from stack import until
 
 OUTLINES = [Outline("chat", 0, 2, 10), Outline("graph", 2, 1, 0)]
@@ -43,18 +43,6 @@ def test_a_request_fails_only_when_all_its_prompts_do():
 def test_a_lone_result_is_the_whole_answer_as_the_broker_assumes():
     request = replace(REQUEST, outlines=OUTLINES[1:])
     assert assemble(State(request, "running", None, None, {0: SOLVED})) == ("completed", SOLVED)
-
-
-@pytest.fixture(params=["redis_url", "fake_redis_url"])
-def url(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-async def broker(url):
-    broker = connect(url)
-    yield broker
-    await broker.close()
 
 
 async def test_it_settles_ends_what_is_overdue_and_then_deletes_it(broker):

@@ -110,10 +110,8 @@ async def answer_some(broker, aggregator: Aggregator) -> None:
 
 
 @pytest.fixture
-async def broker(redis_url):
-    broker = connect(redis_url)
-    yield broker
-    await broker.close()
+def url(redis_url):
+    return redis_url
 
 
 @pytest.mark.parametrize("every", [4, 5, 7])

@@ -1,7 +1,6 @@
 """Each operation of the broker, on Redis and on fakeredis."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from dataclasses import replace
 
 import pytest
@@ -13,7 +12,6 @@ from headrace.messages import Choice, Result, Usage
 from queueing import (
     LANE,
     come_due,
-    connect,
     entry,
     finish,
     hearing,
@@ -29,18 +27,6 @@ from queueing import (
     write,
 )
 from scripted import TOKENIZER, ScriptedEngine
-
-
-@pytest.fixture(params=["redis_url", "fake_redis_url"])
-def url(request: pytest.FixtureRequest) -> str:
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-async def broker(url: str) -> AsyncIterator[Broker]:
-    broker = connect(url)
-    yield broker
-    await broker.close()
 
 
 async def outcome(broker: Broker, uid: str) -> tuple[str, list[tuple[str, str]]]:

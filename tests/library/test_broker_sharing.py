@@ -5,17 +5,15 @@ from dataclasses import replace
 import pytest
 
 from headrace.broker.records import Write
-from queueing import LANE, connect, entry, leftovers, member, submit, take
+from queueing import LANE, entry, leftovers, member, submit, take
 from stack import redis_program
 
 OTHER, LATE = replace(LANE, tenant="other"), replace(LANE, tenant="late")
 
 
 @pytest.fixture
-async def broker(request):
-    broker = connect(request.getfixturevalue("redis_url" if redis_program() else "fake_redis_url"))
-    yield broker
-    await broker.close()
+def url(request):
+    return request.getfixturevalue("redis_url" if redis_program() else "fake_redis_url")
 
 
 async def serve(broker, lane, served, worker="w", owed=0.0):

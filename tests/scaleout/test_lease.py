@@ -6,14 +6,7 @@ import pytest
 
 from headrace.broker.records import Baton
 from headrace.fleet import Order, Wanted
-from queueing import connect, finish, member, outlive, submit, take, write
-
-
-@pytest.fixture(params=["redis_url", "fake_redis_url"])
-async def broker(request):
-    broker = connect(request.getfixturevalue(request.param))
-    yield broker
-    await broker.close()
+from queueing import finish, member, outlive, submit, take, write
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from headrace.messages import Job, Member
 from headrace.settings.worker import WorkerSettings
 from headrace_worker.intake import Hung, Intake
 from headrace_worker.turnstile import Turnstile
-from queueing import LANE, connect, member, outlive, settle, state, submit, take, write
+from queueing import LANE, member, outlive, settle, state, submit, take, write
 from scripted import ScriptedEngine, answered, job
 from stack import redis_program, until
 
@@ -25,13 +25,6 @@ GRAPH = Job(first_choice=0, text="A -> B: 3. What is the shortest path from A to
 @pytest.fixture
 def url(request):
     return request.getfixturevalue("redis_url" if redis_program() else "fake_redis_url")
-
-
-@pytest.fixture
-async def broker(url):
-    broker = connect(url)
-    yield broker
-    await broker.close()
 
 
 @pytest.fixture
