@@ -71,6 +71,15 @@ def test_a_value_on_a_bound_belongs_to_it_and_other_releases_totals_are_read():
     assert (found["counts"][:4], found["counts"][-1], found["sum"]) == ([3, 1, 6, 0], 1, 1006)
 
 
+@pytest.mark.parametrize("seconds", [0.11, 1.1, 2.1, 5.1, 10.1, 21, 61, 181, 601, 1900])
+def test_a_wait_is_in_a_bucket_that_ends_before_twice_its_length(seconds):
+    """Percentiles are read from within the bucket, so they can be as high as its end."""
+    counts = Counts()
+    Histogram(counts, catalog.QUEUE_WAIT, "chat", "m", "low").observe(seconds)
+    found = totals_of(counts).distribution(catalog.QUEUE_WAIT)
+    assert seconds <= found["bounds"][found["counts"].index(1)] < 2 * seconds
+
+
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0)
