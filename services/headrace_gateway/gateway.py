@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from headrace.broker import Broker, Unavailable, persist
-from headrace.broker.link import TIMEOUT
+from headrace.broker.connection import TIMEOUT
 from headrace.broker.records import Bounds, Submission
 from headrace.edge.errors import ApiError
 from headrace.edge.models import Models

@@ -19,7 +19,8 @@ async def answer_probes(settings: BackgroundSettings, healthy: Callable[[], bool
             head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 5)
             check = checks.get(head.split()[1])
             status = "404 Not Found" if check is None else "200 OK" if check() else "503 Service Unavailable"
-            writer.write(f"HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode())
+            if not writer.is_closing():  # uvloop would raise RuntimeError
+                writer.write(f"HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode())
         writer.close()
 
     try:

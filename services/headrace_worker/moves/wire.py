@@ -82,16 +82,16 @@ class Channel:
                 if await channel._reader.readexactly(len(_GREETING)) != _GREETING:
                     raise MoveError("what listens there is not a worker of this release")
                 theirs, ours = await channel._reader.readexactly(_NONCE_BYTES), secrets.token_bytes(_NONCE_BYTES)
+            channel._write(ours)
         except BaseException:
             channel.close()
             raise
-        channel._writer.write(ours)
         channel._keys = _keys(endpoint.key, theirs + ours)
         return channel
 
     async def accept(self, key: bytes) -> None:
         ours = secrets.token_bytes(_NONCE_BYTES)
-        self._writer.write(_GREETING + ours)
+        self._write(_GREETING, ours)
         async with asyncio.timeout(self.seconds):
             self._keys = _keys(key, ours + await self._reader.readexactly(_NONCE_BYTES))[::-1]
 
@@ -105,10 +105,7 @@ class Channel:
             parts: list[bytes | memoryview] = [_LENGTHS.pack(len(head), len(data)), head, data]
             return [*parts, _mac(self._keys[0], number, parts)]
 
-        parts = await asyncio.to_thread(frame) if payload else frame()
-        if self._writer.is_closing():
-            raise MoveError("the connection was closed")
-        self._writer.writelines(parts)
+        self._write(*(await asyncio.to_thread(frame) if payload else frame()))
         async with asyncio.timeout(self.seconds):
             await self._writer.drain()
 
@@ -140,6 +137,11 @@ class Channel:
         transport = self._writer.transport
         if not transport.is_closing():
             transport.abort() if transport.get_write_buffer_size() else transport.close()
+
+    def _write(self, *parts: bytes | memoryview) -> None:
+        if self._writer.is_closing():  # uvloop would raise RuntimeError
+            raise MoveError("the connection was closed")
+        self._writer.writelines(parts)
 
 
 def _keys(key: bytes, nonces: bytes) -> tuple[bytes, bytes]:

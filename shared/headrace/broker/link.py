@@ -1,4 +1,4 @@
-"""The connection to Redis: addresses, scripts, subscriptions, and what an outage looks like to callers."""
+"""The link to Redis: commands, scripts, subscriptions, and what an outage looks like to callers."""
 
 import asyncio
 import hashlib
@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis import exceptions
-from redis.asyncio import Redis, Sentinel
+from redis.asyncio import Redis
+
+from headrace.broker.connection import TIMEOUT, connect
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,6 @@ T = TypeVar("T")
 Argument = str | bytes | int
 
 CONNECTIONS = 8  # for commands; a subscription holds one more
-TIMEOUT = 5.0
 _REPLICA_WAIT_MS = 2000
 _NEW_WORK = ("submit", "batches/reserve_file", "batches/claim_media", "batches/create", "batches/feed")
 _PASSING = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY", "UNBLOCKED")
@@ -42,7 +42,7 @@ class Link:
     def __init__(self, url: str, prefix: str, replicas: int = 0) -> None:
         self.prefix = prefix
         self.replicas = replicas
-        self.redis = _connect(url)
+        self.redis = connect(url)
         self._turns = asyncio.Semaphore(CONNECTIONS)
         self._real: bool | None = None
 
@@ -207,32 +207,3 @@ def _script(name: str, real: bool) -> tuple[str, str]:
     parts = ["prelude", "common/history", "common/queue", *([f"{group}/prelude"] if group else []), name]
     source = flags * real + "".join((folder / f"{part}.lua").read_text() for part in parts)
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-
-
-def _connect(url: str) -> Redis:
-    options: dict[str, Any] = {
-        "socket_timeout": TIMEOUT,
-        "socket_connect_timeout": 2,
-        "lib_name": "",
-        "lib_version": "",
-    }
-    parts = urlsplit(url)
-    if parts.scheme in ("redis", "rediss", "unix"):
-        client: Redis = Redis.from_url(url, **options)
-        return client
-    master, _, database = parts.path.strip("/").partition("/")
-    if parts.scheme not in ("redis+sentinel", "rediss+sentinel") or not master:
-        raise ValueError("the Redis URL must begin redis://, rediss:// or unix://, or be redis+sentinel://HOSTS/MASTER")
-
-    query = dict(parse_qsl(parts.query))
-    sentinel_password = query.pop("sentinel_password", None)
-    if parts.scheme == "rediss+sentinel":
-        options |= {"ssl": True, **query}
-    hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
-    sentinel = Sentinel(
-        [(host.hostname, host.port or 26379) for host in hosts],
-        sentinel_kwargs=options | {"password": sentinel_password, "socket_timeout": 1},
-    )
-    username, password = (unquote(part) if part else None for part in (parts.username, parts.password))
-    client = sentinel.master_for(master, username=username, password=password, db=int(database or 0), **options)
-    return client

@@ -1,0 +1,54 @@
+"""From a Redis URL to a client."""
+
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from redis.asyncio import Redis, Sentinel
+from redis.asyncio.connection import AbstractConnection
+
+TIMEOUT = 5.0
+
+
+class _Closable(AbstractConnection):
+    async def _send_packed_command(self, command: Iterable[bytes]) -> None:
+        # Writing to a closed transport is a RuntimeError on uvloop, which redis-py does not take for a lost connection.
+        if self._writer is None or self._writer.is_closing():
+            raise ConnectionResetError("The connection was closed")
+        await super()._send_packed_command(command)
+
+
+def connect(url: str) -> Redis:
+    options: dict[str, Any] = {
+        "socket_timeout": TIMEOUT,
+        "socket_connect_timeout": 2,
+        "lib_name": "",
+        "lib_version": "",
+    }
+    parts = urlsplit(url)
+    if parts.scheme in ("redis", "rediss", "unix"):
+        return _closable(Redis.from_url(url, **options))
+    master, _, database = parts.path.strip("/").partition("/")
+    if parts.scheme not in ("redis+sentinel", "rediss+sentinel") or not master:
+        raise ValueError("the Redis URL must begin redis://, rediss:// or unix://, or be redis+sentinel://HOSTS/MASTER")
+
+    query = dict(parse_qsl(parts.query))
+    sentinel_password = query.pop("sentinel_password", None)
+    if parts.scheme == "rediss+sentinel":
+        options |= {"ssl": True, **query}
+    hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
+    sentinel = Sentinel(
+        [(host.hostname, host.port or 26379) for host in hosts],
+        sentinel_kwargs=options | {"password": sentinel_password, "socket_timeout": 1},
+    )
+    username, password = (unquote(part) if part else None for part in (parts.username, parts.password))
+    client = sentinel.master_for(master, username=username, password=password, db=int(database or 0), **options)
+    for watcher in sentinel.sentinels:
+        _closable(watcher)
+    return _closable(client)
+
+
+def _closable(client: Redis) -> Redis:
+    pool = client.connection_pool
+    pool.connection_class = type(pool.connection_class.__name__, (_Closable, pool.connection_class), {})
+    return client
