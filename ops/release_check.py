@@ -24,7 +24,7 @@ import httpx
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-from stack import MODEL, Gateway, Served, Stack, clean_environment, flags, free_port, http_status, wait_for  # noqa: E402
+from rig.stack import MODEL, Gateway, Served, Stack, clean_environment, flags, free_port, http_status, wait_for  # noqa: E402
 
 _LIST = ("list", "--format=json", "--disable-pip-version-check")
 GRAPH = "Edges: A -> B: 1, B -> C: 2, A -> C: 9. What is the shortest path from A to C?"

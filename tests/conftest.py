@@ -8,11 +8,11 @@ import pytest
 
 from headrace import Client
 from headrace.broker import Broker
-from headrace_worker.engine.devices import detect_device
-from queueing import connect
+from headrace_worker.engine.loading.host import detect_device
 from rig.deployment import LEASE, Deployment
+from rig.queueing import connect
+from rig.stack import PATIENCE, Process, RedisServer, Served, Stack, needed
 from rig.toy import MODEL
-from stack import PATIENCE, Process, RedisServer, Served, Stack, needed
 
 if detect_device() != "cuda":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and any test's transformers may import Triton

@@ -18,8 +18,8 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
-from batching import ENDINGS, Api, Json, graph_row, jsonl, row, solves
-from stack import MODEL, Process, Stack
+from rig.batching import ENDINGS, Api, Json, graph_row, jsonl, row, solves
+from rig.stack import MODEL, Process, Stack
 
 PATIENCE = 3600
 SUBJECTS = ("rivers", "bread", "chess", "the moon", "trains", "bees", "glass", "maps")

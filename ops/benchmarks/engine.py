@@ -20,12 +20,12 @@ import torch
 import transformers
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
-from headrace_worker.engine.cuda.choice import model_for
-from headrace_worker.engine.noise import Draw, key_for
-from headrace_worker.engine.paged.model import PAGE, Span
+from headrace_worker.engine.backends.cuda.choice import model_for
+from headrace_worker.engine.backends.torch.device import precision, release_memory
 from headrace_worker.engine.paged.pool import PagePool
+from headrace_worker.engine.paged.runner import PAGE, Span
 from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
-from headrace_worker.engine.portable.device import precision, release_memory
+from headrace_worker.engine.sampling.draw import Draw, key_for
 
 SIZES = (
     "hidden_size",

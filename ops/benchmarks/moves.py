@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from driver import chunk_times, complete, p99
 
 from headrace import Client
-from stack import MODEL, Stack, wait_for
+from rig.stack import MODEL, Stack, wait_for
 
 WORDS = "the of and to in is was for on with as by at from that this water mill river stone wheel grain".split()  # noqa: SIM905
 NAMES = "one", "two"

@@ -21,9 +21,9 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from headrace.messages import Sampling
 from headrace.settings.worker import WorkerSettings
-from headrace_worker.engine.factory import load_engine
 from headrace_worker.engine.interface import Engine, EngineConfig, Generation
-from stack import MODEL, Stack
+from headrace_worker.engine.loading.factory import load_engine
+from rig.stack import MODEL, Stack
 
 _MB = 1 << 20
 

@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from headrace.graphs import NotUnderstood, read_graph
-from headrace.questions import Question, read_question
+from headrace.routing.graphs import NotUnderstood, read_graph
+from headrace.routing.questions import Question, read_question
 
 # The first two are within the limit on free-form text; the last shows what a refusal by size costs.
 SIZES = (24_000, 96_000, 960_000)

@@ -30,7 +30,7 @@ from headrace_planner.cluster import ROLES, Cluster, simulate
 from headrace_planner.device import Device
 from headrace_planner.outcome import Outcome, percentile
 from headrace_planner.trace import Arrival
-from stack import HEADRACE, MODEL, RedisServer, Stack, clean_environment, flags, free_port, wait_for
+from rig.stack import HEADRACE, MODEL, RedisServer, Stack, clean_environment, flags, free_port, wait_for
 
 WORKER = {"model": MODEL, "threads": 1, "kv_cache_mb": 512, "batch_max_size": 8}
 SEEDS = 9  # which worker wins a job is chance, so the prediction is the median of several runs

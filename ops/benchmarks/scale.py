@@ -23,8 +23,8 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from headrace.broker.records import Bounds
-from queueing import connect, finish, submission, take
-from stack import RedisServer, Stack, until
+from rig.queueing import connect, finish, submission, take
+from rig.stack import RedisServer, Stack, until
 
 T = TypeVar("T")
 
@@ -51,7 +51,9 @@ async def waiting_clients(stack: Stack, clients: int) -> dict[str, Any]:
 
     async def all_queued() -> bool:
         nonlocal connections
-        connections = max(connections, (await broker.link.redis.info("clients"))["connected_clients"] - 1)  # less ours
+        connections = max(
+            connections, (await broker.client.redis.info("clients"))["connected_clients"] - 1
+        )  # less ours
         return sum(queue.waiting for queue in (await broker.survey()).queues) == clients
 
     answers = asyncio.gather(*(wait_as_client(port, number) for number in range(clients)))
@@ -90,11 +92,11 @@ class Backlog:
 
     async def _timed(self, name: str, operation: Awaitable[T]) -> T:
         """The round trip could hide a script that grows, so Redis's own time for it counts too."""
-        await self.broker.link.redis.config_resetstat()
+        await self.broker.client.redis.config_resetstat()
         start = time.perf_counter()
         result = await operation
         self.costs[name, "round_trip"].append((time.perf_counter() - start) * 1e6)
-        scripts = (await self.broker.link.redis.info("commandstats"))["cmdstat_evalsha"]
+        scripts = (await self.broker.client.redis.info("commandstats"))["cmdstat_evalsha"]
         self.costs[name, "in_redis"].append(scripts["usec"])
         return result
 
@@ -104,7 +106,7 @@ async def queue_costs(stack: Stack, jobs: int, rounds: int) -> dict[str, Any]:
     short, long = (Backlog(stack.redis(appendonly="no")) for _ in range(2))
     await short.fill(jobs // 10)
     await long.fill(jobs)
-    memory = (await long.broker.link.redis.info("memory"))["used_memory"]
+    memory = (await long.broker.client.redis.info("memory"))["used_memory"]
     for _ in range(rounds):
         for backlog in (short, long):
             await backlog.measure(rounds)

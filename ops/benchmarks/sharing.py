@@ -27,7 +27,7 @@ from workloads import Workload, read_lines, workload
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
-from stack import MODEL, Stack, wait_for
+from rig.stack import MODEL, Stack, wait_for
 
 Row = tuple[str, int]  # a prompt, and the tokens to generate
 

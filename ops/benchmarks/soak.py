@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from headrace import AsyncClient, HeadraceError
 from rig.aof import times_answered
-from stack import MODEL, Process, RedisServer, Stack, until
+from rig.stack import MODEL, Process, RedisServer, Stack, until
 
 IN_FLIGHT = 48
 LONGEST_WAIT = 900.0  # after which an accepted request counts as lost

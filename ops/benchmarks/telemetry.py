@@ -17,7 +17,7 @@ from driver import complete
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from rig.collector import Collector
-from stack import Process, Stack
+from rig.stack import Process, Stack
 
 PROMPT = "Edges: A -> B: 1, B -> C: 2, A -> C: 9. What is the shortest path from A to C?"
 

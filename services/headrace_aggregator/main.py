@@ -4,15 +4,15 @@ import asyncio
 import time
 
 from headrace.broker import Broker, Unavailable, persist
-from headrace.logs import configure_logs
 from headrace.messages import Member
-from headrace.otlp import sending_traces
+from headrace.observability.logs import configure_logs
+from headrace.observability.otlp import sending_traces
 from headrace.probes import answer_probes
 from headrace.service import Heartbeat, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.aggregator import AggregatorSettings
 from headrace_aggregator.assembly import assemble
-from headrace_aggregator.batches.work import batch_chores
-from headrace_aggregator.chores import Chores
+from headrace_aggregator.background import BackgroundJobs
+from headrace_aggregator.batches.work import batch_jobs
 from headrace_aggregator.outcomes import assembled, settled_alone
 
 _SWEEP = 200  # requests a script, so that Redis is never held for long
@@ -22,7 +22,7 @@ class Aggregator:
     def __init__(self, settings: AggregatorSettings, broker: Broker) -> None:
         self._settings = settings
         self._broker = broker
-        self._chores = Chores(broker, batch_chores(settings, broker))
+        self._background = BackgroundJobs(broker, batch_jobs(settings, broker))
         member = Member(id=new_id(), service="aggregator", name=default_name())
         self._heartbeat = Heartbeat(broker, lambda: member)
 
@@ -52,7 +52,7 @@ class Aggregator:
     async def _serve(self) -> None:
         await check_redis(self._broker)
         try:
-            await together(self._keep_settling(), self._keep_sweeping(), self._chores.run())
+            await together(self._keep_settling(), self._keep_sweeping(), self._background.run())
         finally:
             await self._heartbeat.leave()
 
@@ -65,7 +65,7 @@ class Aggregator:
                 after = await persist(self.settle)
 
     async def _keep_sweeping(self) -> None:
-        async for _ in self._heartbeat.pulses():
+        async for _ in self._heartbeat.beats():
             while await persist(lambda: self._broker.sweep(_SWEEP)) >= _SWEEP:
                 await asyncio.sleep(0)
 

@@ -3,10 +3,10 @@
 import logging
 import time
 
-from headrace import tracing
 from headrace.broker.records import State
-from headrace.logs import about
 from headrace.messages import Request, Status
+from headrace.observability import tracing
+from headrace.observability.logs import about
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from headrace.diagnosis.machine import Folder, Program
+from headrace.observability.diagnosis.machine import Folder, Program
 
 
 def redis_programs() -> list[Program]:

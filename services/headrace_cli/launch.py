@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from headrace.broker import Broker, persist
 from headrace.catalog import ALL_TASKS, TASKS
-from headrace.logs import configure_logs
-from headrace.otlp import check_traces
+from headrace.observability.logs import configure_logs
+from headrace.observability.otlp import check_traces
 from headrace.service import CannotStart, check_redis, default_name, run_until_signal, together
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.serve import ServeSettings
@@ -18,7 +18,7 @@ from headrace_cli.host import port_refusal
 from headrace_cli.private_redis import private_redis
 from headrace_cli.scaler import Scaler
 from headrace_cli.supervisor import Child, Supervisor
-from headrace_worker.engine.cores import usable_cores
+from headrace_worker.engine.loading.host import usable_cores
 
 
 def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> dict[str, dict[str, str]]:

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 from redis.exceptions import RedisError
 
-from headrace.broker.link import Link, Unavailable
+from headrace.broker.redis_client import RedisClient, Unavailable
 from headrace_cli.failure import Exit, Failure
 
 _SETTING = "--redis-url (HEADRACE_REDIS_URL)"  # its value may hold a password, and is never shown
@@ -31,10 +31,10 @@ def check_redis_url(url: str) -> None:
 
 
 async def _ping(url: str) -> None:
-    link = Link(url, "")
+    client = RedisClient(url, "")
     try:
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                await link.command(lambda redis: redis.ping())
+                await client.command(lambda redis: redis.ping())
     finally:
-        await link.close()
+        await client.close()

@@ -12,7 +12,7 @@ from typing import Self
 
 from headrace.service import together
 from headrace_cli.failure import PARTING_FD, PERMANENT, Exit, Failure
-from headrace_cli.tether import Tethered
+from headrace_cli.watchdog import WatchedProcess
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +33,13 @@ class Child:
     pass_fds: Sequence[int] = ()
     log_file: Path | None = None  # for its output, which otherwise joins this process's
 
-    def spawn(self, parting: int) -> Tethered:
+    def spawn(self, parting: int) -> WatchedProcess:
         env = {**os.environ, **self.env, PARTING_FD: str(parting)}
         options = {"env": env, "cwd": self.cwd, "pass_fds": [*self.pass_fds, parting]}
         if self.log_file is None:
-            return Tethered(self.command, **options)
+            return WatchedProcess(self.command, **options)
         with self.log_file.open("ab") as output:
-            return Tethered(self.command, stdout=output, stderr=output, **options)
+            return WatchedProcess(self.command, stdout=output, stderr=output, **options)
 
     def last_words(self) -> str:
         """For a child that gave no cause."""
@@ -59,7 +59,7 @@ class Supervisor:
         # kill a worker several times over, and the worker has to come back each time.
         self.has_been_ready = False
         self._tiers: list[list[str]] = []
-        self._running: dict[str, Tethered] = {}
+        self._running: dict[str, WatchedProcess] = {}
 
     def __enter__(self) -> Self:
         return self

@@ -8,10 +8,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from headrace.broker import Broker, Unavailable
-from headrace.broker.records import Pulse
+from headrace.broker.records import HeartbeatReply
 from headrace.fleet import Order, Wanted
-from headrace.logs import configure_logs
 from headrace.messages import Load, Member
+from headrace.observability.logs import configure_logs
 from headrace.probes import answer_probes
 from headrace.service import Heartbeat, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.controller import ControllerSettings
@@ -39,20 +39,20 @@ class Controller:
     async def _serve(self) -> None:
         await check_redis(self._broker)
         try:
-            async for pulse in self._heartbeat.pulses():
+            async for beat_reply in self._heartbeat.beats():
                 with suppress(Unavailable):
-                    await self._direct(pulse, time.monotonic())
+                    await self._direct(beat_reply, time.monotonic())
         finally:
             await self._heartbeat.leave()
 
-    async def _direct(self, pulse: Pulse, now: float) -> None:
+    async def _direct(self, beat_reply: HeartbeatReply, now: float) -> None:
         """A spare follows the load too, so that its advice is sound from the moment when it takes over."""
         members = {member.id: member for member in await self._broker.members()}
         loads: dict[str, dict[str, Load]] = defaultdict(dict)
         for member in members.values():
             if member.model and member.load:
                 loads[member.model][member.id] = member.load
-        waiting = unserved(pulse.backlog)
+        waiting = unserved(beat_reply.backlog)
 
         self._migrating = {worker: it for worker, it in self._migrating.items() if now - it[0] < _ORDER_SECONDS}
         orders, wanted = {}, []

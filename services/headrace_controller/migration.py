@@ -29,16 +29,16 @@ class Pairing:
 
     def migrations(self, loads: Mapping[str, Load], now: float) -> list[Migration]:
         self._resting_until = {worker: until for worker, until in self._resting_until.items() if until > now}
-        rested = [worker for worker, load in loads.items() if load.kin and worker not in self._resting_until]
+        rested = [worker for worker, load in loads.items() if load.compatibility and worker not in self._resting_until]
         rested.sort(key=lambda worker: freeness(loads[worker]))
-        targets: dict[str, list[str]] = {}  # by kin, the freest last
+        targets: dict[str, list[str]] = {}  # by compatibility, the freest last
         for worker in rested:
             if loads[worker].role != "prefill" and not loads[worker].draining:
-                targets.setdefault(loads[worker].kin, []).append(worker)
+                targets.setdefault(loads[worker].compatibility, []).append(worker)
 
         due, uneven_since = [], {}
         for source in rested:
-            load, open_ = loads[source], targets.get(loads[source].kin)
+            load, open_ = loads[source], targets.get(loads[source].compatibility)
             if not open_ or (load.role == "prefill" and not load.draining):  # that one's jobs leave anyway
                 continue
             if freeness(load) >= freeness(loads[open_[-1]]) or not (jobs := worth_moving(load, loads[open_[-1]])):

@@ -5,7 +5,7 @@ import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from headrace.edge.errors import ApiError, shown
+from headrace.requests.errors import ApiError, shown
 from headrace.settings.common import listed
 from headrace.settings.gateway import DEFAULT_TENANT, GatewaySettings, tenants_by_key
 

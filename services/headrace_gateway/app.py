@@ -11,8 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headrace.edge.errors import EXPECTED, RETRY_SOON, ApiError, as_api_error, invalid, shown
 from headrace.files import StoreError
+from headrace.requests.errors import EXPECTED, RETRY_SOON, ApiError, as_api_error, invalid, shown
 from headrace.settings.common import listed
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.observed import observed

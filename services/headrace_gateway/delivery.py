@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from headrace.edge.answer.choices import Form
-from headrace.edge.answer.whole import encoded, failure
-from headrace.edge.errors import EXPECTED, as_api_error
+from headrace.protocols.openai.choices import Form
+from headrace.protocols.openai.whole import encoded, failure
+from headrace.requests.errors import EXPECTED, as_api_error
 from headrace_gateway.answer.audio import audio_reply
 from headrace_gateway.answer.stream import Gap, Stream, error_event
 from headrace_gateway.relay import Follower, Stopping

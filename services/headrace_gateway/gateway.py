@@ -7,17 +7,17 @@ from functools import partial
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.connection import TIMEOUT
 from headrace.broker.records import Bounds, Submission
-from headrace.edge.errors import ApiError
-from headrace.edge.models import Models
 from headrace.files import FileStore
 from headrace.media.store import MediaStore
 from headrace.messages import Member
+from headrace.requests.errors import ApiError
+from headrace.requests.models import Models
 from headrace.service import Heartbeat, check_redis, default_name, new_id, together
 from headrace.settings.gateway import GatewaySettings
 from headrace_gateway.access import Access
+from headrace_gateway.no_worker import NoWorkerMonitor
 from headrace_gateway.observed import accepted
 from headrace_gateway.relay import Relay
-from headrace_gateway.shortages import Shortages
 
 
 class Gateway:
@@ -28,9 +28,9 @@ class Gateway:
         self.access = Access(settings)
         self.models = Models(broker, settings.model)
         self.files = FileStore(settings)
-        self.media = MediaStore(broker.ledger, self.files)
+        self.media = MediaStore(broker.batch_store, self.files)
         self.relay = Relay(broker, self.id, settings.keep_alive_seconds)
-        self.shortages = Shortages(broker, self.relay, settings.no_worker_seconds)
+        self.no_worker = NoWorkerMonitor(broker, self.relay, settings.no_worker_seconds)
         self.heartbeat = Heartbeat(broker, self._describe)
         self._name = default_name()
         self._bounds = Bounds(settings.queue_max_jobs, settings.queue_max_bytes)
@@ -48,7 +48,7 @@ class Gateway:
             message = f"the request makes {len(submission.jobs)} jobs, and the whole queue holds {self._bounds.jobs}"
             raise ApiError(413, f"{message}; send its prompts in several requests", code="body_too_large")
         if not self.heartbeat.connected:  # a refusal that is certain leaves nothing to clean up
-            await self.broker.link.command(lambda redis: redis.ping())
+            await self.broker.client.command(lambda redis: redis.ping())
         try:
             uid = await self.broker.submit(submission, self._bounds)
         except (Unavailable, asyncio.CancelledError):
@@ -70,9 +70,9 @@ class Gateway:
             await persist(partial(self.broker.abort, await self._abandoned.get()))
 
     async def _keep_beating(self) -> None:
-        async for pulse in self.heartbeat.pulses():
+        async for beat_reply in self.heartbeat.beats():
             with suppress(Unavailable):
-                await self.shortages.review(pulse.backlog)
+                await self.no_worker.review(beat_reply.backlog)
 
     def _describe(self) -> Member:
         return Member(id=self.id, service="gateway", name=self._name, figures={"clients": self.relay.clients})

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 import uvicorn
 
 from headrace.broker import Broker
-from headrace.logs import configure_logs
-from headrace.otlp import sending_traces
+from headrace.observability.logs import configure_logs
+from headrace.observability.otlp import sending_traces
 from headrace.service import CannotStart, run_until_signal, together
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings

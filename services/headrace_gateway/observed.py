@@ -6,11 +6,11 @@ from collections import Counter
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace import tracing
 from headrace.broker.records import Submission
-from headrace.edge.accept.parsing import is_request_id
-from headrace.logs import about, now_about
 from headrace.messages import Trace
+from headrace.observability import tracing
+from headrace.observability.logs import about, now_about
+from headrace.protocols.openai.parsing import is_request_id
 
 log = logging.getLogger(__name__)
 

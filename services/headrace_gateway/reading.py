@@ -4,9 +4,9 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from headrace.edge.accept.parsing import fields_of, typed
-from headrace.edge.errors import ApiError
-from headrace.edge.offload import SMALL, computed
+from headrace.protocols.openai.parsing import fields_of, typed
+from headrace.requests.errors import ApiError
+from headrace.requests.offload import SMALL, computed
 
 T = TypeVar("T")
 

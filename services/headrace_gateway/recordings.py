@@ -6,10 +6,10 @@ import io
 
 from starlette.requests import Request
 
-from headrace.edge.accept.bodies import Json, TranscriptionBody
-from headrace.edge.accept.parsing import Parsed, parse_fields
-from headrace.edge.errors import ApiError, invalid, shown
 from headrace.files import Writer
+from headrace.protocols.openai.bodies import Json, TranscriptionBody
+from headrace.protocols.openai.parsing import Parsed, parse_fields
+from headrace.requests.errors import ApiError, invalid, shown
 from headrace_gateway.upload import boundary_of, read_form
 
 _NUMBERS = {"temperature": float, "deadline_seconds": float, "seed": int}

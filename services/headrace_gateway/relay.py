@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import CardChanged, Missed, Settled, State, Watch, Wrote
-from headrace.edge.errors import RETRY_SOON, ApiError
 from headrace.messages import Outline
+from headrace.requests.errors import RETRY_SOON, ApiError
 
 News = State | Wrote | Settled
 

@@ -7,8 +7,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
-from headrace.edge.errors import ApiError, invalid
 from headrace.files import Writer
+from headrace.requests.errors import ApiError, invalid
 
 _OTHER_BYTES = 1 << 16  # for all of a form but its file
 

@@ -13,7 +13,7 @@ from headrace_planner.engine import Job
 from headrace_planner.outcome import Outcome
 from headrace_planner.trace import Arrival, Unplannable
 from headrace_planner.worker import RANK, Worker, World
-from headrace_worker.engine.paged.model import PAGE
+from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.engine.paged.scheduler import Sequence
 
 Layout = Literal["mixed", "migrating", "split"]  # all but the first have a controller

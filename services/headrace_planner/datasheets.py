@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from headrace_planner.device import Costs, Count, Device
 from headrace_planner.trace import Unplannable
-from headrace_worker.engine.paged.model import PAGE
+from headrace_worker.engine.paged.runner import PAGE
 
 # Assumed, not measured.
 _ARITHMETIC_SHARE, _BANDWIDTH_SHARE = 0.6, 0.75

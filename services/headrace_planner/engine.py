@@ -9,8 +9,8 @@ from headrace_planner.clock import Clock
 from headrace_planner.device import Device
 from headrace_planner.outcome import Outcome
 from headrace_planner.trace import Arrival
-from headrace_worker.engine.paged.model import PAGE
 from headrace_worker.engine.paged.pool import PagePool
+from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
 
 LONGEST_STRIDE = 32

@@ -8,7 +8,7 @@ from statistics import median
 
 from headrace_planner.device import Costs
 from headrace_planner.trace import Unplannable
-from headrace_worker.engine.paged.model import PAGE, Model, Span
+from headrace_worker.engine.paged.runner import PAGE, ModelRunner, Span
 
 _STREAMS, _CONTEXT = 8, 512
 _TABLE = 2 * _CONTEXT // PAGE  # pages of each stream
@@ -16,7 +16,7 @@ _TABLE = 2 * _CONTEXT // PAGE  # pages of each stream
 Spans = tuple[tuple[int, int], ...]  # as Costs.of takes them
 
 
-def measure(model: Model, step_tokens: int, rounds: int, clock: Callable[[], float] = time.perf_counter) -> Costs:
+def measure(model: ModelRunner, step_tokens: int, rounds: int, clock: Callable[[], float] = time.perf_counter) -> Costs:
     """It overwrites the model's pages. Each round tries every kind of step, so a slow spell skews none alone."""
     needed = max(_STREAMS * _TABLE, -(-(_CONTEXT + step_tokens) // PAGE) + 1)
     if model.pages < needed:

@@ -13,13 +13,13 @@ from headrace_planner.clock import Clock
 from headrace_planner.device import Device
 from headrace_planner.engine import Engine, Job
 from headrace_planner.outcome import Outcome
-from headrace_worker.engine.paged.model import PAGE
+from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.engine.paged.scheduler import Sequence
-from headrace_worker.moves.placement import Candidate, destination, migrants
+from headrace_worker.migration.placement import Candidate, destination, migrants
 from headrace_worker.policy import plan
-from headrace_worker.terms import Terms
+from headrace_worker.quotas import Quotas
 
-_LANE, _TERMS = Lane("completion", 1, "model", "revision", "normal", "tenant"), Terms()
+_LANE, _QUOTAS = Lane("completion", 1, "model", "revision", "normal", "tenant"), Quotas()
 RANK = _LANE.rank
 _WINDOW_SECONDS = 0.01  # the default of --batch-window-ms
 _PAUSE_SECONDS = 0.005  # for a moving job's last page, and its lease
@@ -65,9 +65,9 @@ class Worker:
         queue, engine = self._world.queue, self.engine
         if not (queue and self.has_room):
             return
-        crowded = [_LANE.priority] if engine.scheduler.crowded(RANK) else []
+        kv_cache_full = [_LANE.priority] if engine.scheduler.kv_cache_full(RANK) else []
         backlog, running = {_LANE: Waiting(len(queue))}, {_LANE: len(engine.jobs)}
-        for _, jobs in plan(backlog, running, self._device.places, _TERMS, crowded):
+        for _, jobs in plan(backlog, running, self._device.places, _QUOTAS, kv_cache_full):
             for _ in range(jobs):
                 engine.add(job := queue.popleft(), _WINDOW_SECONDS)
                 if self.role == "prefill" and job.arrival.output > 1:
@@ -75,7 +75,9 @@ class Worker:
 
     def load(self) -> Load:
         load, places = self.engine.scheduler.load(), self._device.places
-        return replace(load, role=self.role, started_as=self._started_as, kin="all", places=places, jobs=load.sequences)
+        return replace(
+            load, role=self.role, started_as=self._started_as, compatibility="all", places=places, jobs=load.sequences
+        )
 
     def follow(self, role: Role, peers: Mapping[str, Load]) -> None:
         """With each heartbeat, which also tries again the handovers that were declined."""

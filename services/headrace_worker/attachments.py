@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from headrace.messages import Media
 from headrace.settings.files import StoreSettings
 from headrace_worker.engine.interface import Attachment
-from headrace_worker.tasks.model import TaskError
+from headrace_worker.tasks.context import TaskError
 
 if TYPE_CHECKING:  # a graph worker is installed without fsspec
     from headrace.files import FileStore

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from headrace.eligibility import could_adopt, orphaned, serves
 from headrace.lanes import Lane, Waiting
 from headrace.messages import Member
-from headrace.staffing import could_adopt, orphaned, serves
 
 _Kind = tuple[str, int, str]
 _ROUNDS = 64  # a lane is overdue once the lanes of its priority have had so many jobs each, and it has had none

@@ -10,22 +10,22 @@ from functools import partial
 from msgspec.structs import replace
 
 from headrace.broker import Broker, Unavailable, persist
-from headrace.broker.records import Baton, Lease, Missed, Pulse, Queued, Revoked
+from headrace.broker.records import HeartbeatReply, Lease, LeaseTransfer, Missed, Queued, Revoked
+from headrace.eligibility import serves
 from headrace.lanes import Lane
 from headrace.messages import PRIORITIES, Member, Move
 from headrace.service import Heartbeat, together
 from headrace.settings.worker import WorkerSettings, numbers_by_tenant
-from headrace.staffing import serves
 from headrace_worker.backlog import Backlog
 from headrace_worker.engine.interface import Engine
 from headrace_worker.jobs import run_job, writer_of
 from headrace_worker.journal import Journal
 from headrace_worker.meters import Meters
-from headrace_worker.moves.mover import Mover
+from headrace_worker.migration.migrator import Migrator
 from headrace_worker.policy import plan
+from headrace_worker.priority_gate import PriorityGate
+from headrace_worker.quotas import Quotas
 from headrace_worker.scribe import Scribe
-from headrace_worker.terms import Terms
-from headrace_worker.turnstile import Turnstile
 
 log = logging.getLogger(__name__)
 
@@ -52,17 +52,17 @@ class Intake:
         self._member = member
         self._engine = engine
         self._size = settings.batch_max_size if engine else _ROOM_WITHOUT_MODEL
-        self._terms = Terms(numbers_by_tenant(settings.tenant_weights), numbers_by_tenant(settings.tenant_rates))
+        self._quotas = Quotas(numbers_by_tenant(settings.tenant_weights), numbers_by_tenant(settings.tenant_rates))
         self._backlog = Backlog(member, settings.adopt_seconds)
         self._meters = Meters(self.heartbeat.counts, member.model)
         self._scribe = Scribe(broker, member.id, self._drop)
         self._scribe.wrote = self._wake_if_needed
         self._held: dict[str, _Held] = {}
-        self._mover = Mover(broker, settings, member, engine, self._take_over, self._drop)
+        self._migrator = Migrator(broker, settings, member, engine, self._take_over, self._drop)
         self._stir = asyncio.Event()
         self._latest: Lane | None = None  # of its own lanes with no rate limit, the one that it last took from
         self._has_served = asyncio.Event()
-        self._turnstile = Turnstile()
+        self._priority_gate = PriorityGate()
         self._window = asyncio.Event()  # set once the jobs that were taken may start
         self._asking = asyncio.Lock()  # a heartbeat's list of leases must not cross a take
 
@@ -74,7 +74,7 @@ class Intake:
                 self._keep_beating(),
                 self._listen(),
                 self._scribe.run(),
-                self._mover.run(),
+                self._migrator.run(),
             )
         except asyncio.CancelledError:
             await self._hand_back()
@@ -90,7 +90,7 @@ class Intake:
             await persist(self._take)
 
     async def _take(self) -> None:
-        await self._mover.before_taking()
+        await self._migrator.before_taking()
         async with self._asking:
             wanted = self._plan()
             if not wanted:
@@ -101,19 +101,19 @@ class Intake:
         if leases:
             self._wake_if_needed()
 
-    async def _take_over(self, baton: Baton, kind: Move) -> asyncio.Task[None] | None:
+    async def _take_over(self, transfer: LeaseTransfer, kind: Move) -> asyncio.Task[None] | None:
         async with self._asking:
-            leases = await self._broker.take_over(self._member.id, baton, kind)
+            leases = await self._broker.take_over(self._member.id, transfer, kind)
             self._start(leases, moved=True)
-        return self._held[baton.ref].task if leases else None
+        return self._held[transfer.ref].task if leases else None
 
     async def _stand_by(self) -> None:
         """A job with no model spends most of its time on Redis's fsyncs. Waiting at the latest lane saves one."""
-        if self._engine or not await persist(self._broker.link.is_real):
+        if self._engine or not await persist(self._broker.client.is_real):
             return
         await self._has_served.wait()
         while lane := self._latest:
-            if self._mover.draining:
+            if self._migrator.draining:
                 await asyncio.sleep(self.heartbeat.interval)
             elif leases := await persist(partial(self._broker.take_on_arrival, self._member.id, lane, wait_seconds=1)):
                 async with self._asking:
@@ -124,10 +124,15 @@ class Intake:
         if any(journal.lease.alone and not journal.advanced for journal in journals):
             return []
         engine = self._engine if journals else None
-        crowded = [priority for rank, priority in enumerate(PRIORITIES) if engine and engine.crowded(rank)]
+        kv_cache_full = [priority for rank, priority in enumerate(PRIORITIES) if engine and engine.kv_cache_full(rank)]
         running = Counter(journal.lease.lane for journal in journals)
         return plan(
-            self._mover.may_take(self._backlog.lanes), running, self._size, self._terms, crowded, self._backlog.overdue
+            self._migrator.may_take(self._backlog.lanes),
+            running,
+            self._size,
+            self._quotas,
+            kv_cache_full,
+            self._backlog.overdue,
         )
 
     def _wake_if_needed(self) -> None:
@@ -143,10 +148,10 @@ class Intake:
             asyncio.get_running_loop().call_later(self._settings.batch_window_ms / 1000, self._window.set)
         for lease in leases:
             writer, meter = writer_of(lease.lane.task, self._engine), self._meters.job(lease)
-            journal = Journal(lease, writer, self._settings.stream_interval, self._scribe.due, self._terms, meter)
+            journal = Journal(lease, writer, self._settings.stream_interval, self._scribe.due, self._quotas, meter)
             self._held[lease.ref] = _Held(journal, asyncio.create_task(self._run(journal, self._window)))
-            self._mover.started(journal, moved)
-            if serves(self._member, lease.lane) and not self._terms.rate(lease.lane.tenant):
+            self._migrator.started(journal, moved)
+            if serves(self._member, lease.lane) and not self._quotas.rate(lease.lane.tenant):
                 self._latest = lease.lane
                 self._has_served.set()
         if alone or moved or self._engine is None or len(self._held) >= self._size:
@@ -155,7 +160,7 @@ class Intake:
     async def _run(self, journal: Journal, window: asyncio.Event) -> None:
         await window.wait()
         if self._engine is None:
-            await self._turnstile.enter(journal.lease.lane.rank)
+            await self._priority_gate.enter(journal.lease.lane.rank)
         await run_job(journal, self._engine, self._settings.speculation, self._settings)
 
     def _drop(self, lease: Lease) -> None:
@@ -163,7 +168,7 @@ class Intake:
         if held and held.journal.lease is lease:
             del self._held[lease.ref]
             held.task.cancel()
-            self._mover.dropped(lease.ref)
+            self._migrator.dropped(lease.ref)
             self._backlog.owe(lease.lane.tenant, held.journal.owed)
             self._wake_if_needed()
 
@@ -196,22 +201,22 @@ class Intake:
     async def _beat(self) -> None:
         with suppress(Unavailable):
             async with self._asking:
-                if pulse := await self.heartbeat.beat():
-                    await self._reconcile(pulse)
-            if pulse:
-                await self._mover.follow(pulse)
+                if beat_reply := await self.heartbeat.beat():
+                    await self._reconcile(beat_reply)
+            if beat_reply:
+                await self._migrator.follow(beat_reply)
             if self._backlog.adopt(await self._broker.members() if self._backlog.foreign else ()):
                 log.warning("taking on jobs that were accepted for another model revision or task version")
                 await self._publish_card(always=True)
         self._wake_if_needed()
 
-    async def _reconcile(self, pulse: Pulse) -> None:
+    async def _reconcile(self, beat_reply: HeartbeatReply) -> None:
         """Redis is right. This mends whatever a lost reply, a lost notice or a failover left."""
-        self._backlog.correct(pulse.backlog)
+        self._backlog.correct(beat_reply.backlog)
         for ref, held in list(self._held.items()):
-            if pulse.held.get(ref) != held.journal.lease.token:
+            if beat_reply.held.get(ref) != held.journal.lease.token:
                 self._drop(held.journal.lease)
-        if unknown := {ref: token for ref, token in pulse.held.items() if ref not in self._held}:
+        if unknown := {ref: token for ref, token in beat_reply.held.items() if ref not in self._held}:
             await self._broker.hand_back(self._member.id, unknown)
 
     async def _publish_card(self, always: bool) -> None:
@@ -228,6 +233,6 @@ class Intake:
 
     def _describe(self) -> Member:
         figures = self._engine.figures() if self._engine else {}
-        self._meters.read(figures | {"failed_moves": self._mover.failures})
+        self._meters.read(figures | {"failed_moves": self._migrator.failures})
         figures.pop("steps_by_size", None)  # long, and of use only to that
-        return replace(self._mover.describe(self._size), figures={"jobs": len(self._held), **figures})
+        return replace(self._migrator.describe(self._size), figures={"jobs": len(self._held), **figures})

@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable
 from importlib import import_module
 
 from headrace.catalog import ALL_TASKS
-from headrace.logs import about
 from headrace.messages import Result
+from headrace.observability.logs import about
 from headrace.settings.files import StoreSettings
 from headrace_worker.attachments import attachments_of
 from headrace_worker.engine.interface import Engine, EngineError
 from headrace_worker.journal import ForeignJournal, Journal
 from headrace_worker.spans import job_span
 from headrace_worker.stages import with_transcripts
-from headrace_worker.tasks.model import Model, TaskError
+from headrace_worker.tasks.context import TaskContext, TaskError
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ async def _result(journal: Journal, engine: Engine | None, speculation: str, sto
     if job.tokenizer != engine.card.tokenizer:
         raise TaskError("the model's tokenizer has changed since the prompt was accepted; send it again")
     job = with_transcripts(job, engine)
-    model = Model(
+    model = TaskContext(
         engine,
         journal,
         priority=lane.rank,

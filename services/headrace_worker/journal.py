@@ -8,11 +8,11 @@ from headrace.broker.records import Lease, Write
 from headrace.messages import FORMAT, Entry, Result, Stage
 from headrace_worker.engine.interface import Delta
 from headrace_worker.meters import JobMeter
+from headrace_worker.quotas import Quotas
 from headrace_worker.stages import onward
-from headrace_worker.terms import Terms
 
 _HIDDEN_INTERVAL = 16  # tokens an entry where no client reads them; a crash repeats at most so many
-_EQUAL = Terms()
+_EQUAL = Quotas()
 
 
 class ForeignJournal(Exception):
@@ -26,7 +26,7 @@ class Journal:
         writer: str,
         stream_interval: int,
         due: Callable[["Journal"], None],
-        terms: Terms = _EQUAL,
+        quotas: Quotas = _EQUAL,
         meter: JobMeter | None = None,
     ) -> None:
         self.lease = lease
@@ -36,7 +36,7 @@ class Journal:
         self._writer = writer
         self._stream_interval = stream_interval
         self._due = due
-        self._terms = terms
+        self._quotas = quotas
         self._meter = meter
         self._served = self._owed = 0.0  # not yet in Redis
         self._open: dict[tuple[int, int], Entry] = {}
@@ -120,8 +120,8 @@ class Journal:
 
     def charge(self, read: int, made: int = 0) -> None:
         """Count tokens against the job's tenant, with the next write. Those that `add` is given count by themselves."""
-        self._served += self._terms.served(self.lease.lane.tenant, read, made)
-        self._owed += self._terms.owed(self.lease.lane.tenant, read + made)
+        self._served += self._quotas.served(self.lease.lane.tenant, read, made)
+        self._owed += self._quotas.owed(self.lease.lane.tenant, read + made)
 
     def seal(self) -> None:
         """Queue all that is pending. A later call may depend on it, so it has to be stored first."""

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from headrace.broker import Broker, persist
 from headrace.catalog import AUDIO_TASKS, ENGINES, TASKS
-from headrace.logs import configure_logs
 from headrace.messages import Member
-from headrace.otlp import sending_traces
+from headrace.observability.logs import configure_logs
+from headrace.observability.otlp import sending_traces
 from headrace.probes import answer_probes
 from headrace.service import (
     CannotStart,
@@ -109,7 +109,7 @@ class Worker:
         heartbeat = Heartbeat(self._broker, lambda: loading)
 
         async def keep_beating() -> None:
-            async for _ in heartbeat.pulses():
+            async for _ in heartbeat.beats():
                 pass
 
         config = EngineConfig.of(self._settings, model=loading.model)

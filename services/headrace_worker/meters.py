@@ -7,8 +7,8 @@ from typing import Any
 from headrace.broker.records import Lease, Write
 from headrace.catalog import AUDIO_TASKS
 from headrace.messages import Result, Stage
-from headrace.metrics import catalog
-from headrace.metrics.counts import Counts, Histogram
+from headrace.observability.metrics import catalog
+from headrace.observability.metrics.counts import Counts, Histogram
 
 # The running counts among a worker's figures.
 _FIGURES = {
@@ -40,8 +40,8 @@ class Meters:
         """Count what an engine has done since the last time."""
         running = {series: figures[figure] for figure, series in self._series.items() if figure in figures}
         for source, guesses in figures.get("speculation", {}).items():
-            running[catalog.GUESSES.series(self._model, source)] = guesses["proposed"]
-            running[catalog.RIGHT_GUESSES.series(self._model, source)] = guesses["accepted"]
+            running[catalog.DRAFT_TOKENS.series(self._model, source)] = guesses["proposed"]
+            running[catalog.ACCEPTED_DRAFT_TOKENS.series(self._model, source)] = guesses["accepted"]
         for series, amount in running.items():
             if growth := self._growth(series, amount):
                 self._counts.new[series] += growth

@@ -8,7 +8,7 @@ from itertools import islice
 
 from headrace.lanes import Lane, Waiting
 from headrace.messages import PRIORITIES, Priority
-from headrace_worker.terms import Terms
+from headrace_worker.quotas import Quotas
 
 _SHARES = 16  # of a worker's places; each lower priority keeps one
 _JOB_TOKENS = 256  # what a running job is expected to use yet, since tokens are counted only once they are stored
@@ -19,14 +19,14 @@ def plan(
     backlog: Mapping[Lane, Waiting],
     running: Mapping[Lane, int],
     places: int,
-    terms: Terms,
-    crowded: Container[Priority] = (),
+    quotas: Quotas,
+    cache_full: Container[Priority] = (),
     overdue: Container[Lane] = (),
 ) -> list[tuple[Lane, int]]:
     """How many jobs to take from each lane. `backlog` lists the longest unserved first.
 
     A priority has all the places that no higher one holds, so a worker that is full of lower work takes it at once.
-    Under higher work it keeps a share. Apart from that share, a `crowded` priority gets no place.
+    Under higher work it keeps a share. Apart from that share, a `cache_full` priority gets no place.
     """
     held = Counter(running)
     wanted: Counter[Lane] = Counter()
@@ -34,9 +34,9 @@ def plan(
     for priority in PRIORITIES:
         own = sum(jobs for lane, jobs in running.items() if lane.priority == priority)
         share = max(1, places // _SHARES) if above else 0
-        room = max(0, share - own, 0 if priority in crowded else places - above - own)
+        room = max(0, share - own, 0 if priority in cache_full else places - above - own)
         lanes = {lane: waiting for lane, waiting in backlog.items() if lane.priority == priority} if room else {}
-        chosen = list(islice(_turns(lanes, held, terms, overdue), room)) if lanes else []
+        chosen = list(islice(_turns(lanes, held, quotas, overdue), room)) if lanes else []
         wanted.update(chosen)
         held.update(chosen)
         above += own + len(chosen)
@@ -44,7 +44,7 @@ def plan(
 
 
 def _turns(
-    backlog: Mapping[Lane, Waiting], held: Counter[Lane], terms: Terms, overdue: Container[Lane]
+    backlog: Mapping[Lane, Waiting], held: Counter[Lane], quotas: Quotas, overdue: Container[Lane]
 ) -> Iterator[Lane]:
     """Lanes of one priority, once for each job.
 
@@ -64,13 +64,18 @@ def _turns(
 
     def claim(tenant: str, order: int) -> tuple[bool, float, int, str]:
         served = max(backlog[lane].served for lane in lanes[tenant])
-        return late.isdisjoint(lanes[tenant]), served + jobs[tenant] * _JOB_TOKENS / terms.weight(tenant), order, tenant
+        return (
+            late.isdisjoint(lanes[tenant]),
+            served + jobs[tenant] * _JOB_TOKENS / quotas.weight(tenant),
+            order,
+            tenant,
+        )
 
     claims = sorted(claim(tenant, order) for order, tenant in enumerate(lanes))
     while claims:
         *_, order, tenant = heapq.heappop(claims)
         own = lanes[tenant]
-        if jobs[tenant] >= _affordable(terms.rate(tenant), max(backlog[lane].owed for lane in own), priority):
+        if jobs[tenant] >= _affordable(quotas.rate(tenant), max(backlog[lane].owed for lane in own), priority):
             continue
         lane = min(own, key=lambda lane: (lane not in late, here[lane]))
         yield lane

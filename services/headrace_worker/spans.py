@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterable
 
-from headrace import tracing
 from headrace.lanes import Lane
 from headrace.messages import Finish, Job, Sampling, Usage
-from headrace.tracing import Attributes, Span
+from headrace.observability import tracing
+from headrace.observability.tracing import Attributes, Span
 
 
 def operation_of(task: str) -> str:

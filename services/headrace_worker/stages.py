@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from headrace.messages import Job, Result, Stage
 from headrace_worker.engine.interface import Engine
-from headrace_worker.tasks.model import TaskError
+from headrace_worker.tasks.context import TaskError
 
 
 def onward(job: Job, result: Result, journalled: int) -> Result | Stage:

@@ -27,9 +27,9 @@ ALL_TASKS = TASKS | AUDIO_TASKS
 
 # Each is a function in headrace_worker/engine/ that makes an Engine from an EngineConfig.
 ENGINES = {
-    "auto": "factory:load_engine",
-    "paged": "factory:load_engine",
-    "windowed": "factory:load_engine",
+    "auto": "loading.factory:load_engine",
+    "paged": "loading.factory:load_engine",
+    "windowed": "loading.factory:load_engine",
     "remote": "remote.engine:load_remote",
 }
 

@@ -192,7 +192,7 @@ class Tiling(Struct, frozen=True, kw_only=True):
     tile: str  # the prompt's text for one tile, with {row} and {column}
 
 
-class Sight(Struct, frozen=True, kw_only=True):
+class VisionConfig(Struct, frozen=True, kw_only=True):
     """How a model takes pictures, as far as is needed to count their tokens."""
 
     placeholder: str  # what the chat template writes for a picture
@@ -203,7 +203,7 @@ class Sight(Struct, frozen=True, kw_only=True):
     tiling: Tiling | None = None
 
 
-class Hearing(Struct, frozen=True, kw_only=True):
+class AudioConfig(Struct, frozen=True, kw_only=True):
     """How a model takes sound, as far as is needed to count its tokens."""
 
     placeholder: str  # what the chat template writes for a recording
@@ -226,8 +226,8 @@ class Card(Struct, frozen=True, kw_only=True):
     engine: str
     fingerprint: str = ""  # equal among workers that give identical bytes; empty where that is not promised
     unsupported: tuple[str, ...] = ()  # fields of Sampling that the engine cannot honour
-    sight: Sight | None = None
-    hearing: Hearing | None = None
+    vision: VisionConfig | None = field(default=None, name="sight")
+    audio: AudioConfig | None = field(default=None, name="hearing")
     takes_schemas: bool = False  # it enforces a JSON Schema, though no grammar
     stand_in: bool = False  # the Vocabulary is not the model's: its tokens are the prompt's bytes
     kind: ModelKind = "text"
@@ -251,7 +251,8 @@ class Load(Struct, frozen=True, omit_defaults=True, kw_only=True):
     role: Role = "mixed"
     started_as: Role = "mixed"
     draining: bool = False
-    kin: str = ""  # equal among workers that can reach one another and use one another's pages; empty with none
+    # Equal among workers that can reach one another and use one another's pages. Empty where jobs cannot move.
+    compatibility: str = field(default="", name="kin")
     places: int = 1  # for jobs
     jobs: int = 0
     high_jobs: int = 0  # of high priority

@@ -14,10 +14,10 @@ import uvloop
 
 from headrace.broker import Broker, Refused, Unavailable
 from headrace.broker.durability import weaknesses
-from headrace.broker.link import backoff
-from headrace.broker.records import Pulse
+from headrace.broker.records import HeartbeatReply
+from headrace.broker.redis_client import backoff
 from headrace.messages import Member
-from headrace.metrics.counts import Counts
+from headrace.observability.metrics.counts import Counts
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ async def check_redis(broker: Broker) -> None:
     """Wait for Redis, and warn of each setting by which it could lose work."""
     for tries, pause in enumerate(backoff()):
         try:
-            await broker.link.command(lambda redis: redis.ping())
-            for weakness in await weaknesses(broker.link):
+            await broker.client.command(lambda redis: redis.ping())
+            for weakness in await weaknesses(broker.client):
                 log.warning("%s", weakness)
             return
         except Refused as error:
@@ -83,11 +83,11 @@ class Heartbeat:
         self._broker = broker
         self._describe = describe
 
-    async def beat(self) -> Pulse | None:
+    async def beat(self) -> HeartbeatReply | None:
         """None during an outage, which is logged once."""
         member, counted = self._describe(), self.counts.addition()
         try:
-            pulse = await self._broker.beat(member, counted)
+            beat_reply = await self._broker.beat(member, counted)
         except Unavailable as error:
             if self.connected:
                 log.warning("%s; trying again", error)
@@ -97,12 +97,12 @@ class Heartbeat:
         if not self.connected:
             log.info("connected to Redis")
         self.connected = True
-        return pulse
+        return beat_reply
 
-    async def pulses(self) -> AsyncGenerator[Pulse, None]:
+    async def beats(self) -> AsyncGenerator[HeartbeatReply, None]:
         while True:
-            if pulse := await self.beat():
-                yield pulse
+            if beat_reply := await self.beat():
+                yield beat_reply
             await asyncio.sleep(self.interval)
 
     async def leave(self) -> None:

@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from headrace.broker.records import State
-from headrace.edge.errors import as_api_error
 from headrace.messages import Choice, Damaged, Outline, Request, Result, Usage
+from headrace.requests.errors import as_api_error
 from headrace.settings.aggregator import AggregatorSettings
 from headrace_aggregator.assembly import assemble
 from headrace_aggregator.main import Aggregator
-from queueing import come_due, entry, finish, leftovers, outlive, settle, state, submit, take, write
-from stack import until
+from rig.queueing import come_due, entry, finish, leftovers, outlive, settle, state, submit, take, write
+from rig.stack import until
 
 OUTLINES = [Outline("chat", 0, 2, 10), Outline("graph", 2, 1, 0)]
 REQUEST = Request(uid="u", id="a", tenant="acme", created=0, outlines=OUTLINES)
@@ -63,15 +63,15 @@ async def test_it_settles_ends_what_is_overdue_and_then_deletes_it(broker):
 
 
 async def test_it_gets_past_records_that_it_cannot_read_and_keeps_no_position_after(broker):
-    results = broker.link.prefix + "results"
+    results = broker.client.prefix + "results"
     for _ in range(70):
-        await broker.link.redis.xadd(results, {"format": 2, "uid": "newer"})
+        await broker.client.redis.xadd(results, {"format": 2, "uid": "newer"})
     newer, sound = await submit(broker, "newer"), await submit(broker, "sound")
-    await broker.link.redis.hset(f"{broker.link.prefix}request:{newer}", "record", '{"format":2}')
+    await broker.client.redis.hset(f"{broker.client.prefix}request:{newer}", "record", '{"format":2}')
     assert await broker.abort(newer) and await broker.abort(sound)
     aggregator = Aggregator(AggregatorSettings(), broker)
     assert await aggregator.settle(await aggregator.settle("0", 0), 0) == "0"
-    assert ((await state(broker, sound)).status, await broker.link.redis.xlen(results)) == ("aborted", 71)
+    assert ((await state(broker, sound)).status, await broker.client.redis.xlen(results)) == ("aborted", 71)
 
 
 DAMAGE = pytest.mark.parametrize("damage", ['{"format":1,"outlines":0,"choices":0,"texts":0}', '{"form'])
@@ -79,7 +79,7 @@ DAMAGE = pytest.mark.parametrize("damage", ['{"format":1,"outlines":0,"choices":
 
 @DAMAGE
 async def test_a_damaged_journal_or_result_fails_its_prompt_alone(broker, damage):
-    uid, redis, prefix = await submit(broker, "a", 3), broker.link.redis, broker.link.prefix
+    uid, redis, prefix = await submit(broker, "a", 3), broker.client.redis, broker.client.prefix
     first, *others = await take(broker, "w", 3)
     await write(broker, "w", first, 0, "kept", "spoilt", "behind")
     for lease in others:
@@ -97,7 +97,7 @@ async def test_a_damaged_journal_or_result_fails_its_prompt_alone(broker, damage
 @DAMAGE
 async def test_a_damaged_request_fails_and_expires(broker, damage):
     uid = await submit(broker, "a", 2)
-    await broker.link.redis.hset(f"{broker.link.prefix}request:{uid}", "record", damage)
+    await broker.client.redis.hset(f"{broker.client.prefix}request:{uid}", "record", damage)
     for lease in await take(broker, "w", 2):
         await finish(broker, "w", lease)
     await settle(broker)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from headrace_cli.main import main
-from stack import clean_environment
+from rig.stack import clean_environment
 
 
 @dataclass

@@ -12,8 +12,8 @@ import redis
 
 from headrace import Client
 from headrace_cli import extras
+from rig.stack import MODEL, RedisServer, Served, Stack, free_port, redis_program, wait_for
 from rig.toy import TOY
-from stack import MODEL, RedisServer, Served, Stack, free_port, redis_program, wait_for
 
 OPERATOR, TENANT = "operator-key-0123456789", "tenant-key-0123456789"
 

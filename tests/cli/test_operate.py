@@ -9,7 +9,7 @@ import pytest
 
 from headrace import Client
 from headrace_cli.failure import Exit
-from stack import HEADRACE, Stack, clean_environment, wait_for
+from rig.stack import HEADRACE, Stack, clean_environment, wait_for
 
 KEY, OPERATOR = "k" * 16, "o" * 16
 GRAPH = "Edges: A -> B: 1. What is the shortest path from A to B?"

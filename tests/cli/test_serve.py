@@ -11,7 +11,7 @@ from headrace import Client
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.failure import Exit
 from headrace_cli.launch import plan_workers
-from stack import PATIENCE, Process, Stack, wait_for
+from rig.stack import PATIENCE, Process, Stack, wait_for
 
 GRAPH = "Edges: A -> B: 1, B -> C: 2, A -> C: 9. What is the shortest path from A to C?"
 PATH = "A -> B -> C"

@@ -11,7 +11,7 @@ import pytest
 
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.supervisor import Child, Supervisor
-from stack import HEADRACE, Stack, free_port
+from rig.stack import HEADRACE, Stack, free_port
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from headrace_cli.status.frame import frame
 from headrace_cli.status.history import COUNTERS, HISTOGRAMS, History
 from headrace_cli.status.report import Snapshot, look, report
 from headrace_cli.tables import width
-from stack import HEADRACE, Process, Stack, clean_environment, wait_for
+from rig.stack import HEADRACE, Process, Stack, clean_environment, wait_for
 
 GRAPH = "Edges: A -> B: 1. What is the shortest path from A to B?"
 NAME, SPELLED = "水\x1b[2J\n\u202eend", r"水\x1b[2J\n\u202eend"
@@ -120,7 +120,7 @@ def test_a_bad_interval_is_one_line(headrace: Callable, seconds: str) -> None:
     assert outcome.code == Exit.BAD_SETTING and f"'{seconds}' is not a number of seconds" in outcome.err
 
 
-def crowded(snapshot: Snapshot) -> Snapshot:
+def kv_cache_full(snapshot: Snapshot) -> Snapshot:
     [worker] = snapshot.overview["workers"]
     worker = worker | {"model": "org/" + "m" * 60, "places": 8, "figures": {"jobs": 2, "pages": 10, "pages_used": 5}}
     lane = {"task": "chat", "model": "m", "revision": "", "priority": "low", "tenant": "acme"}
@@ -134,7 +134,7 @@ def crowded(snapshot: Snapshot) -> Snapshot:
 
 @pytest.mark.parametrize(("columns", "height"), [(200, 100), (79, 24), (50, 15), (10, 3), (1, 1)])
 def test_a_frame_fits_and_says_what_it_leaves_out(snapshot: Snapshot, columns: int, height: int) -> None:
-    lines = [line.text for line in frame("Title", "", crowded(snapshot), History(), columns, height)]
+    lines = [line.text for line in frame("Title", "", kv_cache_full(snapshot), History(), columns, height)]
     assert len(lines) <= height and max(map(width, lines)) <= columns
     assert all(line.isprintable() for line in lines)
     if height == 24:
@@ -148,7 +148,7 @@ def test_an_earlier_releases_status_is_shown_without_what_it_lacks(snapshot: Sna
             return [{name: it for name, it in row.items() if name not in ("places", "workers")} for row in value]
         return value
 
-    overview = {name: earlier(value) for name, value in crowded(snapshot).overview.items() if name != "totals"}
+    overview = {name: earlier(value) for name, value in kv_cache_full(snapshot).overview.items() if name != "totals"}
     old, history = Snapshot(overview, []), History()
     history.add(old, 0)
     assert "Warning" not in "".join(report(old)) and "50%" in "".join(report(old))

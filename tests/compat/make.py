@@ -21,12 +21,12 @@ from typing import Any
 
 from PIL import Image
 
-from batching import graph_row, jsonl, row
 from compat.opening import OPEN, RUN_STATE, Api, Json, digest_of, observe, start_run, toy
 from compat.toy import CENTURY, MODEL, POISON, VOICE
 from headrace.messages import FORMAT
+from rig.batching import graph_row, jsonl, row
 from rig.deployment import PREFIX
-from stack import RedisServer, Stack, free_port, http_status, wait_for
+from rig.stack import RedisServer, Stack, free_port, http_status, wait_for
 
 HELD = 12  # the worker that is killed gives each choice so many tokens
 SHORT, LONG = {"model": MODEL, "max_tokens": 8}, {"model": MODEL, "max_tokens": 30}

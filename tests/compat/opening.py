@@ -21,7 +21,7 @@ from compat.toy import MODEL, VOICE
 from headrace import Client
 from rig.deployment import ENDLESS_LEASE, PYTHONPATH
 from rig.gate import Gate
-from stack import HEADRACE, PATIENCE, Process, Stack, flags, wait_for
+from rig.stack import HEADRACE, PATIENCE, Process, Stack, flags, wait_for
 
 Json = dict[str, Any]
 

@@ -26,14 +26,15 @@ from pydantic_settings import BaseSettings
 import headrace
 import headrace.settings
 from headrace.messages import FORMAT
-from headrace.metrics.catalog import METRICS
+from headrace.observability.metrics.catalog import METRICS
 from headrace_cli.failure import Exit
 from headrace_cli.main import COMMANDS
 from headrace_gateway.app import ROUTERS
 from headrace_gateway.openapi import document
 
 PINNED = Path(__file__).with_name("surface.json")
-_STORED = ("headrace.messages", "headrace.batches", "headrace.fleet", "headrace.edge.answer.shape")
+_STORED = ("headrace.messages", "headrace.batches", "headrace.fleet", "headrace.requests.shape")
+_PINNED_AS = {"VisionConfig": "Sight", "AudioConfig": "Hearing"}  # a record does not store the name of its class
 
 Names = Iterator[tuple[str, str]]  # each behind what it belongs to
 
@@ -156,7 +157,7 @@ def _records() -> Names:
     """A field's default is part of the format too, since a record may leave it out."""
     for module in _STORED:
         for kind in _classes(module, Struct):
-            owner = f"format {FORMAT}: {kind.__name__}"
+            owner = f"format {FORMAT}: {_PINNED_AS.get(kind.__name__, kind.__name__)}"
             yield owner, f"({', '.join(sorted(it.encode_name for it in fields(kind) if it.required))})"
             for place, it in enumerate(fields(kind)):
                 default = f"={it.default!r}" if isinstance(it.default, str | int | float | None) else ""

@@ -9,7 +9,7 @@ import pytest
 
 from compat.opening import digest_of, observe
 from headrace.messages import FORMAT
-from stack import Stack
+from rig.stack import Stack
 
 HERE = Path(__file__).parent
 # These stand for users' data, which nobody can edit or make again. Where a test fails, it is the code that must change.

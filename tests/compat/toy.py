@@ -17,12 +17,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from headrace.audio import SPEAKING_RATE
-from headrace.messages import Sight, Vocabulary
+from headrace.messages import VisionConfig, Vocabulary
 from headrace.tokenizer import Tokenizer
 from headrace_cli.main import main as headrace
 from headrace_worker.engine.interface import Generation
 from rig.gate import Gate, GatedEngine
-from scripted import ScriptedEngine
+from rig.scripted import ScriptedEngine
 
 MODEL, VOICE, POISON = "toy", "toy-voice", "poison"
 CENTURY = 100 * 365 * 86_400
@@ -31,7 +31,7 @@ _TEMPLATE = (
     "{% else %}{% for part in message.content %}{{ part.text or '<image>' }}{% endfor %}{% endif %}{% endfor %}[reply]"
 )
 _CHARACTERS = {"type": "BPE", "vocab": {chr(code): code for code in range(128)}, "merges": []}
-_SIGHT = Sight(placeholder="<image>", whole="###", token=ord("#"), tokens=3, side=0)
+_VISION = VisionConfig(placeholder="<image>", whole="###", token=ord("#"), tokens=3, side=0)
 
 
 def _script(generation: Generation, choice: int) -> str:
@@ -61,7 +61,7 @@ def main() -> None:
     if arguments[0] == "worker":
         from headrace_worker import main as worker
 
-        worker.run = partial(worker.run, load=lambda _: GatedEngine(Toy(model=MODEL, sight=_SIGHT), Gate(Path(gate))))
+        worker.run = partial(worker.run, load=lambda _: GatedEngine(Toy(model=MODEL, vision=_VISION), Gate(Path(gate))))
         worker.load_audio = lambda *_: Toy(model=VOICE, kind="speech", voices=("low", "high"))
     elif arguments[0] == "gateway":
         from headrace_gateway.routes import batches

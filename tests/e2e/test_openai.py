@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from stack import MODEL, wait_for
+from rig.stack import MODEL, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the package calls the completions route
 

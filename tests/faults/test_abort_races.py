@@ -8,8 +8,8 @@ import pytest
 from headrace import ApiError
 from rig.aof import times_answered
 from rig.deployment import SHORT_LEASE, Deployment, read
+from rig.stack import wait_for
 from rig.toy import TEXT
-from stack import wait_for
 
 
 def test_a_job_aborted_before_pickup_never_runs(deployment: Deployment) -> None:

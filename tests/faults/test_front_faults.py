@@ -10,8 +10,8 @@ import pytest
 from headrace import AsyncClient, Client
 from rig.aof import times_answered
 from rig.deployment import Deployment, read
+from rig.stack import PATIENCE, wait_for
 from rig.toy import MODEL, PROMPT, TEXT, TOY, toy_text
-from stack import PATIENCE, wait_for
 
 
 def test_a_stream_resumes_on_another_gateway(deployment: Deployment) -> None:

@@ -10,8 +10,8 @@ from headrace import ApiError, Client
 from headrace_cli.failure import Exit
 from rig.aof import times_answered
 from rig.deployment import LEASE, Deployment, read
+from rig.stack import PATIENCE, RedisServer, Stack, flags, free_port, http_status, needed, redis_program, wait_for
 from rig.toy import PROMPT, TEXT, TOY
-from stack import PATIENCE, RedisServer, Stack, flags, free_port, http_status, needed, redis_program, wait_for
 
 Deploy = Callable[..., Deployment]
 

@@ -5,7 +5,7 @@ from typing import Any
 from headrace import Answer
 from rig.deployment import ENDLESS_LEASE, Deployment, Worker, read
 from rig.gate import Token
-from stack import MODEL, wait_for
+from rig.stack import MODEL, wait_for
 
 STORY = "Once upon a time, in a village by the sea,"
 QUESTION = "Why is the sky blue? Explain first.\nA. Scattering\nB. Reflection\nC. Ozone\nD. Dust\nAnswer:"

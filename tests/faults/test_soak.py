@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stack import LOADING_PATIENCE, Stack
+from rig.stack import LOADING_PATIENCE, Stack
 
 SOAK = Path(__file__).parents[2] / "ops" / "benchmarks" / "soak.py"
 

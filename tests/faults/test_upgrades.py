@@ -11,8 +11,8 @@ import pytest
 from headrace import Client
 from rig.aof import times_answered
 from rig.deployment import PREFIX, Deployment, read
+from rig.stack import wait_for
 from rig.toy import MODEL, TEXT, TOY, toy_text
-from stack import wait_for
 
 
 def test_every_service_is_replaced_under_load(deploy: Callable[..., Deployment]) -> None:

@@ -4,8 +4,8 @@ import subprocess
 
 from headrace.settings.common import CommonSettings
 from rig.deployment import ENDLESS_LEASE, LEASE, SHORT_LEASE, Deployment, read
+from rig.stack import HEADRACE, clean_environment, http_status, wait_for
 from rig.toy import POISON, TEXT, toy_text
-from stack import HEADRACE, clean_environment, http_status, wait_for
 
 
 def test_default_lease_and_a_heartbeat_fit_in_ten_seconds() -> None:

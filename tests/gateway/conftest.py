@@ -17,8 +17,8 @@ from headrace_aggregator.main import Aggregator
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.main import listen, serve
 from headrace_worker.main import Worker
-from scripted import ScriptedEngine
-from stack import until
+from rig.scripted import ScriptedEngine
+from rig.stack import until
 
 
 class Client(httpx.AsyncClient):

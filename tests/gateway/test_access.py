@@ -5,7 +5,7 @@ import pytest
 from headrace.service import CannotStart
 from headrace.settings.gateway import GatewaySettings
 from headrace_gateway.main import listen
-from scripted import ScriptedEngine
+from rig.scripted import ScriptedEngine
 
 ANN, BOB, ROOT = ({"Authorization": f"Bearer {letter * 16}"} for letter in "abr")
 KEYS = {"api_keys": f"ann:{'a' * 16},bob:{'b' * 16}", "operator_keys": "r" * 16}
@@ -111,7 +111,7 @@ async def test_an_unexpected_failure_logs_no_prompt(deployment, monkeypatch, cap
     def broken(prompt, task):
         raise RuntimeError(prompt)
 
-    monkeypatch.setattr("headrace.edge.accept.prompts.route", broken)
+    monkeypatch.setattr("headrace.requests.prompts.route", broken)
     error = await (await deployment.gateway()).ask(expect=500, prompt="my secret")
     assert "RuntimeError" in caplog.text
     assert "my secret" not in caplog.text + str(error)

@@ -7,15 +7,15 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from headrace.edge.accept.bodies import ChatBody
-from headrace.edge.accept.conversation import render
-from headrace.edge.accept.grammar import grammar_of
-from headrace.edge.accept.parsing import parse
-from headrace.edge.accept.tools import calling_of
-from headrace.edge.answer.logprobs import Spelling
 from headrace.messages import Vocabulary
+from headrace.protocols.openai.bodies import ChatBody
+from headrace.protocols.openai.logprobs import Spelling
+from headrace.protocols.openai.parsing import parse
+from headrace.requests.conversation import render
+from headrace.requests.grammar import grammar_of
+from headrace.requests.tools import calling_of
 from headrace.tokenizer import Tokenizer
-from scripted import TEMPLATE, TOKENIZER, ScriptedEngine
+from rig.scripted import TEMPLATE, TOKENIZER, ScriptedEngine
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from headrace.edge.accept.bodies import NOT_OFFERED, ChatBody, CompletionBody
+from headrace.protocols.openai.bodies import NOT_OFFERED, ChatBody, CompletionBody
 
 DOCS = Path(__file__).parents[2] / "docs"
 

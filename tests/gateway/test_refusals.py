@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from scripted import ScriptedEngine
+from rig.scripted import ScriptedEngine
 
 PLAIN = {"model": "scripted", "prompt": "a"}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}

@@ -8,9 +8,9 @@ import pytest
 from headrace.broker import Unavailable
 from headrace.broker.records import State, Wrote
 from headrace_gateway import relay
-from queueing import entry, submit
-from scripted import ScriptedEngine
-from stack import until
+from rig.queueing import entry, submit
+from rig.scripted import ScriptedEngine
+from rig.stack import until
 
 BODY = {"model": "scripted", "prompt": "a", "max_tokens": 40, "seed": 1}
 

@@ -8,14 +8,14 @@ import pytest
 
 from headrace.broker.records import Bounds, Queue, Survey, Write
 from headrace.broker.waits import waiting_lanes
+from headrace.eligibility import missing_worker
 from headrace.lanes import Lane
 from headrace.messages import Load, Member
-from headrace.metrics.catalog import UNSERVED
-from headrace.staffing import shortage
+from headrace.observability.metrics.catalog import UNSERVED
 from headrace_gateway.metrics.gauges import Gauges
 from headrace_worker.jobs import task_named
-from scripted import ScriptedEngine
-from stack import until
+from rig.scripted import ScriptedEngine
+from rig.stack import until
 
 QUICK = {"lease_seconds": 1, "no_worker_seconds": 0.01, "keep_alive_seconds": 0.05}
 LANE = Lane("chat", 2, "m", "r", "high", "default")
@@ -44,10 +44,10 @@ NEWER = worker(tasks={"chat": 2}, revision="newer")
     ],
 )
 def test_why_a_lane_has_no_worker(members, words, passing):
-    found = shortage(LANE, members)
+    found = missing_worker(LANE, members)
     assert words in found.message
     assert found.passing is passing
-    assert shortage(LANE, [*members, worker(tasks={"chat": 2})]) is None
+    assert missing_worker(LANE, [*members, worker(tasks={"chat": 2})]) is None
 
 
 def test_jobs_that_are_adopted_raise_no_alarm():
@@ -128,7 +128,7 @@ async def test_a_list_that_is_part_done_is_not_thrown_away(deployment, graph, pr
     asking = asyncio.create_task(client.post("/v1/completions", json=body))
 
     async def graph_lane():
-        return next((it for it in await waiting_lanes(broker.link) if it.task == "graph"), None)
+        return next((it for it in await waiting_lanes(broker.client) if it.task == "graph"), None)
 
     (lease,), _ = await broker.take(idlers[0].id, [(await until(graph_lane, "the request"), 1)])
     await broker.write(idlers[0].id, [Write(lease, 0, [], await task_named("graph")(lease.job))])

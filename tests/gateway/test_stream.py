@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.broker.records import Settled, State, Wrote
-from headrace.edge.answer.choices import Form
-from headrace.edge.answer.message import MessageReader
-from headrace.edge.answer.shape import Echo, Shape
-from headrace.edge.answer.whole import completion
 from headrace.messages import FORMAT, Choice, Entry, Logprob, Outline, Request, Result
+from headrace.protocols.openai.choices import Form
+from headrace.protocols.openai.whole import completion
+from headrace.requests.events import MessageReader
+from headrace.requests.shape import Echo, Shape
 from headrace_gateway.answer.position import Position
 from headrace_gateway.answer.stream import DONE, Gap, Stream
 

@@ -1,3 +1,3 @@
-from engine.conftest import cache_dir, loaded
+from worker.engine.conftest import cache_dir, loaded
 
 __all__ = ["cache_dir", "loaded"]

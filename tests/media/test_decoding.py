@@ -12,7 +12,7 @@ from PIL import Image
 from headrace.media import BadMedia
 from headrace.media.pictures import decode_picture
 from headrace.media.video import sample_frames
-from pictures import film, noise, plain, saved
+from rig.pictures import film, noise, plain, saved
 
 RED, BLUE, WHITE, GREY = (255, 0, 0), (0, 0, 255), (255, 255, 255), (128, 128, 128)
 

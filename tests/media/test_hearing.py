@@ -10,10 +10,10 @@ import transformers
 from headrace import recording, user
 from headrace.audio import HEARING_RATE
 from headrace.media.sound import decode_sound
-from headrace_worker.engine.examine.miniature import randomise
+from headrace_worker.engine.loading.inspection.miniature import randomise
 from media.test_seeing import answers, asking, scores
-from sounds import sound_file, tone
-from tiny import tiny_decoder, tiny_tokenizer
+from rig.sounds import sound_file, tone
+from rig.tiny import tiny_decoder, tiny_tokenizer
 
 LOW, HIGH, LONG = (
     sound_file(tone(seconds, HEARING_RATE, pitch), HEARING_RATE) for seconds, pitch in ((2, 200), (2, 900), (30.5, 440))
@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("qwen2_audio"), tiny_tokenizer()
     tokenizer.add_tokens(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"], True)
     config = transformers.Qwen2AudioConfig(
-        audio_config={"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32},
+        audio={"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32},
         text_config=tiny_decoder("qwen2", vocab_size=len(tokenizer), max_position_embeddings=1024).config.to_dict(),
         audio_token_index=tokenizer.convert_tokens_to_ids("<|AUDIO|>"),
     )

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from gateway.conftest import Deployment
 from headrace import image, recording, user, video
-from headrace.broker import ledger
-from headrace.messages import Hearing, Media, Sight
+from headrace.broker import batch_store
+from headrace.messages import AudioConfig, Media, VisionConfig
 from headrace.tokenizer import Tokenizer
-from pictures import film, plain
-from scripted import TOKENIZER, ScriptedEngine
-from sounds import sound_file, tone
-from stack import until
+from rig.pictures import film, plain
+from rig.scripted import TOKENIZER, ScriptedEngine
+from rig.sounds import sound_file, tone
+from rig.stack import until
 
 RED, BLUE = plain("red"), plain("blue")
 KEYS = {"acme": "a" * 16, "zenith": "z" * 16}
@@ -30,8 +30,8 @@ TEMPLATE = (
 def seeing(**options):
     engine = ScriptedEngine(**options)
     engine.tokenizer = Tokenizer(replace(TOKENIZER.vocabulary, chat_template=TEMPLATE))
-    sight = Sight(placeholder="@", whole="(###)", token=ord("#"), tokens=3, side=0)
-    engine.card = replace(engine.card, tokenizer=engine.tokenizer.digest, sight=sight)
+    vision = VisionConfig(placeholder="@", whole="(###)", token=ord("#"), tokens=3, side=0)
+    engine.card = replace(engine.card, tokenizer=engine.tokenizer.digest, vision=vision)
     return engine
 
 
@@ -92,8 +92,8 @@ async def test_each_file_reaches_the_engine_with_its_place_in_the_prompt(service
 
 async def test_a_model_that_hears_gets_stretches_of_sound_beside_its_pictures(services):
     engine = seeing()
-    hearing = Hearing(placeholder="@", opening="[", mark="~", closing="]", token=ord("~"), tokens=(1, 2))
-    engine.card = replace(engine.card, hearing=hearing)
+    hearing = AudioConfig(placeholder="@", opening="[", mark="~", closing="]", token=ord("~"), tokens=(1, 2))
+    engine.card = replace(engine.card, audio=hearing)
     client = await services.whole(engine, max_audio_seconds=4)
     said = recording(sound_file(tone(2.5, 8_000), 8_000))
     reply = await client.chat(messages=[user(said, image(RED), "?")], max_tokens=1)
@@ -177,13 +177,13 @@ async def test_a_file_goes_with_the_last_request_of_its_tenant(services, stored,
     await until(lambda: stored() == [ours], "the other tenant's copy to go")
     await end("acme", "second")
     await until(lambda: not stored(), "the last copy to go")
-    assert [key for key in await services.broker.link.redis.keys() if b"claim" in key or b"shared" in key] == []
+    assert [key for key in await services.broker.client.redis.keys() if b"claim" in key or b"shared" in key] == []
 
 
 async def test_a_file_whose_request_never_came_is_removed_and_a_waiting_one_stays(services, stored, monkeypatch):
     await services.worker(seeing(manual=True))
     client = await services.gateway()
-    monkeypatch.setattr(ledger, "_CLAIM_MS", 0)
+    monkeypatch.setattr(batch_store, "_CLAIM_MS", 0)
     await client.ask("/v1/requests", 202, messages=[user(image(RED))])
     kept = stored()
     await client.gateway.media.keep(Media(kind="image", digest="0"), BLUE, "default", "its-gateway-died")

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from batching import Api
 from headrace import Client, image, user
-from pictures import SEEING_MODEL, plain
+from rig.batching import Api
 from rig.deployment import ENDLESS_LEASE, Deployment
-from stack import HEADRACE, Stack, clean_environment
+from rig.pictures import SEEING_MODEL, plain
+from rig.stack import HEADRACE, Stack, clean_environment
 
 QUESTION = "What color is this image? Answer in one word."
 RED, BLUE = plain("red"), plain("blue")

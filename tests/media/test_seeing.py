@@ -12,16 +12,16 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3ImageProcessorPil
 
 from headrace import image, user
-from headrace.edge.accept.bodies import Message
-from headrace.edge.accept.conversation import render
-from headrace.edge.accept.media import inserts_of, placed
 from headrace.media.tiles import cut, grid_of
-from headrace.messages import Sampling, Sight, Tiling
+from headrace.messages import Sampling, Tiling, VisionConfig
+from headrace.protocols.openai.bodies import Message
+from headrace.requests.conversation import render
+from headrace.requests.media import inserts_of, placed
 from headrace.settings.gateway import GatewaySettings
-from headrace_worker.engine.examine import reading
 from headrace_worker.engine.interface import Attachment, EngineError, Generation, Label
+from headrace_worker.engine.loading.inspection import reading
 from headrace_worker.engine.media import embedder
-from pictures import noise, tiny_seeing_model
+from rig.pictures import noise, tiny_seeing_model
 
 GREEDY = Sampling(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
 WIDE, TALL, OTHER = noise(1, (90, 30)), noise(2, (50, 70)), noise(3, (90, 30))
@@ -90,8 +90,8 @@ async def test_a_mixed_batch_agrees_with_transformers(
     loaded, models, monkeypatch, tmp_path, architecture, path, settings
 ):
     if path == "portable":
-        monkeypatch.setattr(reading, "tower_objection", lambda *_: "the test says so")
-        monkeypatch.setattr(reading, "objections", lambda *_: {})
+        monkeypatch.setattr(reading, "tower_unsupported_reason", lambda *_: "the test says so")
+        monkeypatch.setattr(reading, "unsupported_reasons", lambda *_: {})
         settings = settings | {"cache_dir": tmp_path}
     with loaded(models[architecture], **settings) as engine:
         generations = [await asking(engine, *chat) for chat in CHATS]
@@ -199,11 +199,11 @@ def test_a_template_that_reads_only_parts_takes_a_tasks_text(engine):
 @pytest.mark.parametrize("low", [False, True])
 def test_tiles_have_the_very_pixels_of_transformers(size, low):
     tiling = Tiling(longest=128, splits=True, resample=1, tile="")
-    sight, picture = Sight(placeholder="", whole="", token=0, tokens=1, side=32, tiling=tiling), noise(0, size)
+    vision, picture = VisionConfig(placeholder="", whole="", token=0, tokens=1, side=32, tiling=tiling), noise(0, size)
     picture = Image.open(io.BytesIO(picture))
     processor = Idefics3ImageProcessorPil(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
     raw = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_last"}
     expected = processor([[picture]], do_image_splitting=not low, return_row_col_info=True, **raw)
-    grid = grid_of(sight, size, low)
+    grid = grid_of(vision, size, low)
     assert grid == (expected["rows"][0][0], expected["cols"][0][0])
-    assert np.array_equal(np.stack(cut(sight, picture, grid)).transpose(0, 3, 1, 2), expected["pixel_values"][0])
+    assert np.array_equal(np.stack(cut(vision, picture, grid)).transpose(0, 3, 1, 2), expected["pixel_values"][0])

@@ -14,7 +14,7 @@ from headrace import Client
 from headrace.catalog import TASKS
 from headrace_cli import services
 from headrace_cli.main import main
-from stack import HEADRACE, MODEL, PATIENCE, Stack, clean_environment, free_port, redis_program, wait_for
+from rig.stack import HEADRACE, MODEL, PATIENCE, Stack, clean_environment, free_port, redis_program, wait_for
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "ops" / "Dockerfile").read_text()

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from stack import LOADING_PATIENCE, MODEL, Stack
+from rig.stack import LOADING_PATIENCE, MODEL, Stack
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

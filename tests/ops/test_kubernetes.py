@@ -15,7 +15,7 @@ from headrace_cli import drain, services
 from headrace_cli.flags import variable
 from headrace_cli.main import main
 from headrace_gateway.answer.formats import Overview
-from stack import clean_environment
+from rig.stack import clean_environment
 
 FOLDER = Path(__file__).parents[2] / "ops" / "kubernetes"
 FILES = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]

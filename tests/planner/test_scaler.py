@@ -14,7 +14,7 @@ from headrace.settings.serve import ServeSettings
 from headrace_cli.failure import Exit
 from headrace_cli.scaler import Scaler
 from headrace_cli.supervisor import Child, Supervisor
-from stack import until
+from rig.stack import until
 
 
 class Fleet:

@@ -18,7 +18,7 @@ from headrace_planner.outcome import percentile
 from headrace_planner.sizing import Goals, Latency, attempt, size
 from headrace_planner.trace import Arrival, busiest, rate_of
 from headrace_planner.worker import World
-from headrace_worker.engine.paged.model import Span
+from headrace_worker.engine.paged.runner import Span
 
 # A step takes 10 ms, and 1 ms for each token.
 COSTS = Costs(by_tokens=[(1, 0.011), (100, 0.11)])

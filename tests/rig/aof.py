@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from stack import RedisServer
+from rig.stack import RedisServer
 
 _ACCEPTED = re.compile(rb":name:[^:\r]+:([^\r]+)\r\n\$\d+\r\n(\w+)\r\n")
 _ANSWERED = re.compile(rb"HSET\r\n\$\d+\r\n[^\r]+:request:(\w+)\r\n\$6\r\nanswer\r\n")

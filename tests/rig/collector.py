@@ -9,7 +9,7 @@ from typing import Any, Self
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1 import trace_pb2
 
-from stack import wait_for
+from rig.stack import wait_for
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from headrace.broker.records import State
 from headrace.messages import Entry, Member
 from headrace.settings.common import CommonSettings
 from rig.gate import Gate
+from rig.stack import PATIENCE, Process, RedisServer, Stack, wait_for
 from rig.toy import MODEL, PROMPT, TOY
-from stack import PATIENCE, Process, RedisServer, Stack, wait_for
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class Deployment:
         """Wait until the clock that leases run on has moved so far."""
 
         def clock() -> float:
-            now = self.ask_broker(lambda broker: broker.link.command(lambda r: r.hget(PREFIX + "clock", "time")))
+            now = self.ask_broker(lambda broker: broker.client.command(lambda r: r.hget(PREFIX + "clock", "time")))
             return int(now) / 1000
 
         end = clock() + seconds

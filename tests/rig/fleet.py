@@ -7,8 +7,8 @@ from typing import Any
 from headrace import Client
 from headrace.messages import Member, decode
 from rig.deployment import ENDLESS_LEASE, PREFIX, PYTHONPATH, Deployment
+from rig.stack import LOADING_PATIENCE, PATIENCE, Process, RedisServer, Stack, wait_for
 from rig.staged import Script
-from stack import LOADING_PATIENCE, PATIENCE, Process, RedisServer, Stack, wait_for
 
 TOKENS = 48
 OPTIONS = {"task": "completion", "max_tokens": TOKENS, "ignore_eos": True, "seed": 1, "extra": {"logprobs": 1}}

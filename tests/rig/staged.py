@@ -43,7 +43,7 @@ def main() -> None:
     from headrace.service import Heartbeat
     from headrace_cli.main import main as headrace
     from headrace_worker.engine.paged.engine import PagedEngine
-    from headrace_worker.moves.wire import Channel, Cut, Message, Pages, Reply
+    from headrace_worker.migration.wire import Channel, Cut, Message, Pages, Reply
 
     script = Script(Path(sys.argv[1]))
     step, send, receive, make_heartbeat = PagedEngine.step, Channel.send, Channel.receive, Heartbeat.__init__

@@ -6,7 +6,7 @@ import signal
 import string
 
 from headrace_worker.engine.interface import EngineConfig, Generation
-from scripted import TOKENIZER, ScriptedEngine
+from rig.scripted import TOKENIZER, ScriptedEngine
 
 MODEL = "scripted"
 TOY = {"model": MODEL, "task": "completion", "max_tokens": 40}

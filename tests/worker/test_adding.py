@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from rig.deployment import PYTHONPATH
+from rig.stack import PATIENCE, Stack
 from rig.toy import MODEL, toy_text
-from stack import PATIENCE, Stack
 
 ROOT = Path(__file__).parents[2]
 REVERSE = """

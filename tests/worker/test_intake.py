@@ -12,10 +12,10 @@ from headrace.lanes import Lane
 from headrace.messages import Job, Member
 from headrace.settings.worker import WorkerSettings
 from headrace_worker.intake import Hung, Intake
-from headrace_worker.turnstile import Turnstile
-from queueing import LANE, member, outlive, settle, state, submit, take, write
-from scripted import ScriptedEngine, answered, job
-from stack import redis_program, until
+from headrace_worker.priority_gate import PriorityGate
+from rig.queueing import LANE, member, outlive, settle, state, submit, take, write
+from rig.scripted import ScriptedEngine, answered, job
+from rig.stack import redis_program, until
 
 HOUR_MS = 3_600_000  # a window that never ends by itself
 GRAPHS = Lane("graph", 1, "", "", "normal", "acme")
@@ -139,13 +139,13 @@ async def test_a_crowded_engine_leaves_the_backlog_in_redis(broker, start):
     await start(engine := ScriptedEngine(manual=True))
     first = await ask(broker, "a")
     await until(lambda: engine.runs, "the first job")
-    engine.is_crowded = True
+    engine.is_full = True
     await ask(broker, "b")
     for entries in (1, 2, 3):
         engine.step()
         await journals(broker, first, entries)
     assert len(engine.generations) == 1
-    engine.is_crowded = False
+    engine.is_full = False
     engine.step()
     await until(lambda: len(engine.runs) == 2, "the second job")
 
@@ -167,7 +167,7 @@ async def test_a_worker_whose_lease_has_gone_stops_at_its_next_write(broker, sta
     await start(engine := ScriptedEngine(manual=True))
     uid = await ask(broker, "a")
     await until(lambda: engine.runs, "the job")
-    await broker.link.redis.hset(f"{broker.link.prefix}held:w", f"{uid}:0", "another 0 0")
+    await broker.client.redis.hset(f"{broker.client.prefix}held:w", f"{uid}:0", "another 0 0")
     [stale] = engine.runs
     engine.step()
     await until(lambda: stale not in engine.runs, "the generation to be closed")
@@ -254,14 +254,14 @@ async def test_a_tenant_beyond_its_rate_waits_and_others_do_not(broker, start, l
     await start(ScriptedEngine() if lane.model else None, tenant_rates="acme:0.1")
     prompt = job() if lane.model else GRAPH
     await submit(broker, "limited", [(lane, prompt)] * 3)
-    await until(lambda: broker.link.redis.exists(f"{broker.link.prefix}paid"), "its first job to be counted")
+    await until(lambda: broker.client.redis.exists(f"{broker.client.prefix}paid"), "its first job to be counted")
     await holds(broker, 0)
     await answer(broker, await submit(broker, "free", [(replace(lane, tenant="other"), prompt)]))
     assert [(queue.lane, queue.waiting) for queue in (await broker.survey()).queues] == [(lane, 2)]
 
 
 async def test_the_turnstile_lets_higher_work_overtake_but_not_for_ever():
-    turnstile, order = Turnstile(), []
+    turnstile, order = PriorityGate(), []
 
     async def enter(name, priority):
         await turnstile.enter(priority)

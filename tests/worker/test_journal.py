@@ -11,7 +11,7 @@ from headrace_worker.engine.interface import Delta
 from headrace_worker.jobs import run_job
 from headrace_worker.journal import Journal
 from headrace_worker.scribe import Scribe
-from scripted import ScriptedEngine, answered, babble, job, journal_of, saying
+from rig.scripted import ScriptedEngine, answered, babble, job, journal_of, saying
 
 QUESTION = "Which is a fruit?\nA. stone\nB. apple\nC. chair\nD. cloud\nAnswer:"
 TEN = "Which is largest?\nOptions:\n" + "\n".join(f"{n}. {'x' * n}" for n in range(1, 11)) + "\nAnswer:"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.graphs import GraphProblem, read_graph
+from headrace.routing.graphs import GraphProblem, read_graph
 from headrace_worker.tasks import paths
 from headrace_worker.tasks.graph_answer import answer
 from headrace_worker.tasks.paths import TooMuchWork, solve

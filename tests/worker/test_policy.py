@@ -9,30 +9,30 @@ from headrace.messages import PRIORITIES, Member
 from headrace.settings.worker import WorkerSettings
 from headrace_worker.backlog import Backlog
 from headrace_worker.policy import plan
-from headrace_worker.terms import Terms
-from queueing import LANE
+from headrace_worker.quotas import Quotas
+from rig.queueing import LANE
 
 HIGH, LOW, OTHER = replace(LANE, priority="high"), replace(LANE, priority="low"), replace(LANE, tenant="other")
-CHAT, EQUAL = replace(LANE, task="chat"), Terms()
+CHAT, EQUAL = replace(LANE, task="chat"), Quotas()
 WORKER = Member(id="w", service="worker", name="w", model="scripted", revision="r1", tasks={"completion": 1, "chat": 1})
 
 
-def planned(backlog, running=None, places=32, terms=EQUAL, **more):
+def planned(backlog, running=None, places=32, quotas=EQUAL, **more):
     waiting = {lane: Waiting(jobs) if isinstance(jobs, int) else jobs for lane, jobs in backlog.items()}
-    return dict(plan(waiting, running or {}, places, terms, **more))
+    return dict(plan(waiting, running or {}, places, quotas, **more))
 
 
-def tokens_served(costs, jobs, places, terms=EQUAL, head_start=None):
+def tokens_served(costs, jobs, places, quotas=EQUAL, head_start=None):
     """One worker, whose lanes never run dry, and whose jobs end in the order taken. `costs` is a job's, by lane."""
     backlog, running, tokens = Backlog(WORKER, 60), deque(), Counter()
     counters, taken = Counter(head_start), {}
     for _ in range(jobs):
         backlog.correct({lane: Waiting(999, counters[lane.tenant]) for lane in costs}, taken)
-        taken = dict(plan(backlog.lanes, Counter(running), places, terms, overdue=backlog.overdue))
+        taken = dict(plan(backlog.lanes, Counter(running), places, quotas, overdue=backlog.overdue))
         running += Counter(taken).elements()
         lane = running.popleft()
         tokens[lane] += costs[lane]
-        counters[lane.tenant] += terms.served(lane.tenant, costs[lane], 0)
+        counters[lane.tenant] += quotas.served(lane.tenant, costs[lane], 0)
     return tokens
 
 
@@ -47,13 +47,13 @@ def test_a_worker_that_is_full_of_lower_work_takes_higher_work_and_then_drains_t
 
 
 def test_each_lower_priority_keeps_a_share_of_the_places_even_where_memory_is_short():
-    assert planned({HIGH: 99, LANE: 99, LOW: 99}, {HIGH: 32, LOW: 1}, crowded=PRIORITIES) == {LANE: 2, LOW: 1}
+    assert planned({HIGH: 99, LANE: 99, LOW: 99}, {HIGH: 32, LOW: 1}, cache_full=PRIORITIES) == {LANE: 2, LOW: 1}
     assert planned({LOW: 99}, {HIGH: 1}, places=1) == {LOW: 1}
 
 
 def test_a_crowded_priority_does_not_hold_up_a_higher_one():
-    assert planned({LOW: 99}, {LOW: 1}, crowded=["low"]) == {}
-    assert planned({LANE: 3, LOW: 99}, {LOW: 4}, crowded=["low"]) == {LANE: 3}
+    assert planned({LOW: 99}, {LOW: 1}, cache_full=["low"]) == {}
+    assert planned({LANE: 3, LOW: 99}, {LOW: 4}, cache_full=["low"]) == {LANE: 3}
 
 
 def test_between_equal_tenants_places_go_to_the_one_with_fewer_jobs_here():
@@ -63,7 +63,7 @@ def test_between_equal_tenants_places_go_to_the_one_with_fewer_jobs_here():
 @pytest.mark.parametrize("places", [1, 32])
 @pytest.mark.parametrize("weight", [1, 3])
 def test_tenants_get_tokens_by_their_weights_whatever_their_jobs_and_lanes(places, weight):
-    tokens = tokens_served({LANE: 2000, CHAT: 1000, OTHER: 100}, 2000, places, Terms({"acme": weight}))
+    tokens = tokens_served({LANE: 2000, CHAT: 1000, OTHER: 100}, 2000, places, Quotas({"acme": weight}))
     assert (tokens[LANE] + tokens[CHAT]) / tokens[OTHER] == pytest.approx(weight, rel=0.1)
     assert min(tokens[LANE] / 2000, tokens[CHAT] / 1000) > 20
 
@@ -77,13 +77,13 @@ def test_a_lane_is_not_starved_by_what_its_tenant_is_served_elsewhere():
 
 
 def test_a_rate_limit_holds_a_tenant_to_what_its_burst_pays_for_and_leaves_the_rest_to_others():
-    terms = Terms(rates={"acme": 1024})
-    taken = [planned({LANE: Waiting(99, owed=owed), OTHER: 99}, terms=terms) for owed in (0, 59, 60)]
+    quotas = Quotas(rates={"acme": 1024})
+    taken = [planned({LANE: Waiting(99, owed=owed), OTHER: 99}, quotas=quotas) for owed in (0, 59, 60)]
     assert taken == [{LANE: 4, OTHER: 28}, {LANE: 1, OTHER: 31}, {OTHER: 32}]
 
 
 def test_a_limited_tenants_batch_leaves_it_something_for_its_chat():
-    assert planned(dict.fromkeys([LANE, LOW], Waiting(1, owed=30)), terms=Terms(rates={"*": 1024})) == {LANE: 1}
+    assert planned(dict.fromkeys([LANE, LOW], Waiting(1, owed=30)), quotas=Quotas(rates={"*": 1024})) == {LANE: 1}
 
 
 @pytest.mark.parametrize("entries", ["acme", "acme:0", "acme:-1", "acme:nan", "a b:1", "acme:1,acme:2"])

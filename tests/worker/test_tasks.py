@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from headrace.messages import Job, Usage
 from headrace_worker.engine.interface import EngineError
 from headrace_worker.tasks import graph
-from scripted import TOKENIZER, ScriptedEngine, answered, job, saying
+from rig.scripted import TOKENIZER, ScriptedEngine, answered, job, saying
 
 QUESTION = "Which is a fruit?\nA. stone\nB. apple\nC. chair\nD. cloud\nAnswer:"
 TEN = "Which is largest?\nOptions:\n" + "\n".join(f"{n}. {'x' * n}" for n in range(1, 11)) + "\nAnswer:"

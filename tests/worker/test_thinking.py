@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from headrace.messages import Sampling
 from headrace.tokenizer import Tokenizer
 from headrace_worker.tasks import thinking
-from scripted import TEMPLATE, TOKENIZER, ScriptedEngine, answered, job, saying
+from rig.scripted import TEMPLATE, TOKENIZER, ScriptedEngine, answered, job, saying
 
 QUESTION = "Which is a fruit?\nA. stone\nB. apple\nAnswer:"
 REASONER = Tokenizer(replace(TOKENIZER.vocabulary, chat_template=TEMPLATE + "<think>\n{# </think> #}"))

@@ -4,19 +4,19 @@ import logging
 import time
 from functools import lru_cache, partial
 
-from headrace import tracing
 from headrace.batches import Batch, Problem
 from headrace.broker import Broker, Full
-from headrace.broker.ledger import Look, Standing
+from headrace.broker.batch_store import Look, Standing
 from headrace.broker.records import Bounds
-from headrace.edge.models import Models
 from headrace.files import FileStore, Missing, StoreError
-from headrace.logs import about
 from headrace.media.store import MediaStore
+from headrace.observability import tracing
+from headrace.observability.logs import about
+from headrace.requests.models import Models
+from headrace_aggregator.background import Again
 from headrace_aggregator.batches.input import Unusable, cut, rows_of
 from headrace_aggregator.batches.output import join_parts, parts_of, store_part
 from headrace_aggregator.batches.rows import NotYet, requests_of
-from headrace_aggregator.chores import Again
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _MOST_UNSTORED = 1024  # beyond so many finished rows, a slice no longer waits f
 
 class Driver:
     def __init__(self, broker: Broker, store: FileStore, feed_jobs: int) -> None:
-        self._ledger = broker.ledger
+        self._batch_store = broker.batch_store
         self._store = store
         self._feed_jobs = feed_jobs
         self._models = lru_cache(maxsize=4)(partial(Models, broker))  # by default model
@@ -39,7 +39,7 @@ class Driver:
 
     async def _advance(self, id: str) -> Again | None:
         turn_ends = time.monotonic() + _TURN_SECONDS
-        while (look := await self._ledger.look(id, _REST_SECONDS)) and not look.standing.progress.ended:
+        while (look := await self._batch_store.look(id, _REST_SECONDS)) and not look.standing.progress.ended:
             try:
                 worked = await self._step(look)
             except (NotYet, Full, StoreError) as obstacle:
@@ -47,7 +47,7 @@ class Driver:
             if not worked:
                 return Again()
             if look.standing.problem:
-                await self._ledger.note_problem(id, None)
+                await self._batch_store.note_problem(id, None)
             if time.monotonic() > turn_ends:
                 return Again(0)
         await self._store.remove(parts_of(id))
@@ -59,7 +59,7 @@ class Driver:
 
     async def forget(self, id: str) -> None:
         await self._store.remove(parts_of(id))  # an aggregator that was frozen may have written one more
-        await self._ledger.forget(id)
+        await self._batch_store.forget(id)
 
     async def _step(self, look: Look) -> bool:
         """False if there is nothing to do until more rows finish."""
@@ -78,14 +78,16 @@ class Driver:
             await self._store_part(models, look.standing, look.fullest)
         elif drained:
             with _span("join parts", batch):
-                await join_parts(self._ledger, self._store, batch.id)
+                await join_parts(self._batch_store, self._store, batch.id)
         elif feeding and progress.open < progress.window:
             assert look.next
             rows = await rows_of(self._store, batch, look.next, progress.fed)
-            requests = await requests_of(batch, rows, progress.window, models, MediaStore(self._ledger, self._store))
+            requests = await requests_of(
+                batch, rows, progress.window, models, MediaStore(self._batch_store, self._store)
+            )
             bounds = Bounds(batch.settings["queue_max_jobs"], batch.settings["queue_max_bytes"])
             try:
-                taken = await self._ledger.feed(look, requests, self._feed_jobs, bounds)
+                taken = await self._batch_store.feed(look, requests, self._feed_jobs, bounds)
             except Full:
                 if look.fullest is None:
                     raise
@@ -100,13 +102,13 @@ class Driver:
 
     async def _store_part(self, models: Models, standing: Standing, slice: int) -> None:
         with _span("store part", standing.batch):
-            await store_part(self._ledger, self._store, models, standing, slice)
+            await store_part(self._batch_store, self._store, models, standing, slice)
 
     async def _validate(self, standing: Standing) -> None:
         try:
-            await self._ledger.begin(standing.batch.id, await cut(self._store, standing.batch))
+            await self._batch_store.begin(standing.batch.id, await cut(self._store, standing.batch))
         except Unusable as error:
-            await self._ledger.end(standing.batch, "failed", problem=error.problem)
+            await self._batch_store.end(standing.batch, "failed", problem=error.problem)
 
     async def _wait(self, standing: Standing, obstacle: Exception) -> Again:
         """Finished work is never given up while a mended store could still save it."""
@@ -115,11 +117,11 @@ class Driver:
         problem = Problem(code or "file_store_failed", str(obstacle))
         hopeless = isinstance(obstacle, Missing) and (progress.total is None or progress.stop)
         if hopeless and progress.open == 0:
-            await self._ledger.end(batch, "failed", problem=problem)
+            await self._batch_store.end(batch, "failed", problem=problem)
             return Again(0)
         if problem != standing.problem:
             log.warning("%s is waiting: %s", batch.id, problem.message)
-            await self._ledger.note_problem(batch.id, problem)
+            await self._batch_store.note_problem(batch.id, problem)
         return Again(_WAIT_SECONDS)
 
 

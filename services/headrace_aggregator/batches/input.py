@@ -14,9 +14,9 @@ from typing import Any
 import msgspec
 
 from headrace.batches import MAX_ROWS, Batch, Problem, Slice, content_of
-from headrace.edge.errors import ApiError, invalid, shown
 from headrace.files import FileStore
 from headrace.messages import FORMAT
+from headrace.requests.errors import ApiError, invalid, shown
 
 SLICE_ROWS = 256
 _SLICE_BYTES = 1 << 20

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import msgspec
 
 from headrace.batches import BATCH_ID, Batch
-from headrace.edge.answer.choices import Form
-from headrace.edge.answer.whole import encoded, failure
-from headrace.edge.errors import EXPECTED, ApiError
-from headrace.edge.models import Models
 from headrace.files import StoreError
 from headrace.messages import Request, Result, encode
+from headrace.protocols.openai.choices import Form
+from headrace.protocols.openai.whole import encoded, failure
+from headrace.requests.errors import EXPECTED, ApiError
+from headrace.requests.models import Models
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 
 from headrace.batches import FILE_ID, Batch, File, Slice, content_of, ordered_id
-from headrace.broker.ledger import Ledger, Standing
-from headrace.edge.errors import ApiError
-from headrace.edge.models import Models
+from headrace.broker.batch_store import BatchStore, Standing
 from headrace.files import FileStore, Missing
 from headrace.messages import Request, Result, Usage, decode
+from headrace.requests.errors import ApiError
+from headrace.requests.models import Models
 from headrace.service import new_id
 from headrace_aggregator.batches.input import rows_of
 from headrace_aggregator.batches.lines import Line, answered, refused, stopped
@@ -22,9 +22,9 @@ def parts_of(batch_id: str) -> str:
     return f"parts/{batch_id}"
 
 
-async def store_part(ledger: Ledger, store: FileStore, models: Models, standing: Standing, slice: int) -> None:
+async def store_part(batch_store: BatchStore, store: FileStore, models: Models, standing: Standing, slice: int) -> None:
     batch, name, usage, spoilt = standing.batch, new_id(), Usage(), 0
-    parts, rows = await ledger.unstored(batch.id, slice, _PART_BYTES)
+    parts, rows = await batch_store.unstored(batch.id, slice, _PART_BYTES)
     if not rows:
         return
     async with store.writing(f"{parts_of(batch.id)}/{name}") as part:
@@ -38,17 +38,17 @@ async def store_part(ledger: Ledger, store: FileStore, models: Models, standing:
             await part.write(row + b"\n")
             if index % 16 == 0:
                 await asyncio.sleep(0)  # requests are settled on this loop too
-    await ledger.stored(batch.id, slice, parts, len(rows), name, usage, spoilt)
+    await batch_store.stored(batch.id, slice, parts, len(rows), name, usage, spoilt)
 
 
-async def join_parts(ledger: Ledger, store: FileStore, id: str) -> None:
+async def join_parts(batch_store: BatchStore, store: FileStore, id: str) -> None:
     """Ends the batch. Each try writes files of its own, and those of the first to finish count."""
-    standing, slices = await ledger.finalize(id)
+    standing, slices = await batch_store.finalize(id)
     if standing.progress.ended:
         return
     batch, ids = standing.batch, (ordered_id(FILE_ID), ordered_id(FILE_ID))
     for file_id in ids:
-        await ledger.reserve_output(file_id)
+        await batch_store.reserve_output(file_id)
     try:
         async with store.writing(content_of(ids[0])) as output, store.writing(content_of(ids[1])) as errors:
             for slice, parts in slices:
@@ -56,13 +56,13 @@ async def join_parts(ledger: Ledger, store: FileStore, id: str) -> None:
                     await (errors if line.failed else output).write(line.text + b"\n")
     except Exception:
         for file_id in ids:
-            await ledger.delete_file(file_id)
+            await batch_store.delete_file(file_id)
         raise
     files = _file(batch, ids[0], "output", output.size), _file(batch, ids[1], "error", errors.size)
-    first = await ledger.end(batch, standing.progress.stop or "completed", *files)
+    first = await batch_store.end(batch, standing.progress.stop or "completed", *files)
     for file_id, file in zip(ids, files, strict=True):
         if not (first and file):
-            await ledger.delete_file(file_id)
+            await batch_store.delete_file(file_id)
 
 
 async def _lines(store: FileStore, standing: Standing, slice: Slice, parts: Sequence[str]) -> list[Line]:

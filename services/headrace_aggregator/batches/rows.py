@@ -9,16 +9,16 @@ from msgspec.structs import replace
 
 from headrace.batches import Batch
 from headrace.broker.records import Submission
-from headrace.edge.accept.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
-from headrace.edge.accept.parsing import parse
-from headrace.edge.accept.sampling import derived_seed
-from headrace.edge.accept.submission import prepare
-from headrace.edge.errors import ApiError, invalid, shown
-from headrace.edge.models import Models
-from headrace.edge.offload import SMALL, computed
 from headrace.media.store import MediaStore
+from headrace.observability.tracing import Span
+from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
+from headrace.protocols.openai.parsing import parse
+from headrace.requests.errors import ApiError, invalid, shown
+from headrace.requests.models import Models
+from headrace.requests.offload import SMALL, computed
+from headrace.requests.sampling import derived_seed
+from headrace.requests.submission import prepare
 from headrace.settings.gateway import GatewaySettings
-from headrace.tracing import Span
 from headrace_aggregator.batches.input import Row
 from headrace_aggregator.batches.lines import contained, refused, row_uid
 

@@ -5,11 +5,11 @@ import logging
 import time
 
 from headrace.batches import BATCH_ID, Webhook
-from headrace.broker.ledger import Ledger, Standing
+from headrace.broker.batch_store import BatchStore, Standing
 from headrace.hosts import objection
 from headrace.messages import encode
 from headrace.webhooks import signed
-from headrace_aggregator.chores import Again
+from headrace_aggregator.background import Again
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,8 @@ _ATTEMPTS = 17  # the pauses double from one second, so the last comes after 18 
 _SECONDS = 10
 
 
-async def send_webhook(ledger: Ledger, hosts: list[str], id: str) -> Again | None:
-    standing = await ledger.batch(id)
+async def send_webhook(batch_store: BatchStore, hosts: list[str], id: str) -> Again | None:
+    standing = await batch_store.batch(id)
     if standing is None or standing.batch.webhook is None or standing.progress.webhook != "pending":
         return None
     webhook, attempts = standing.batch.webhook, standing.progress.webhook_attempts
@@ -26,11 +26,11 @@ async def send_webhook(ledger: Ledger, hosts: list[str], id: str) -> Again | Non
     if error is None:
         error, attempts = await _post(webhook, standing), attempts + 1
         if error and attempts < _ATTEMPTS:
-            await ledger.note_webhook(id, "pending", attempts, error)
+            await batch_store.note_webhook(id, "pending", attempts, error)
             return Again(2 ** (attempts - 1))
     if error:
         log.warning("giving up the webhook of %s: %s", id, error)
-    await ledger.note_webhook(id, "failed" if error else "delivered", attempts, error)
+    await batch_store.note_webhook(id, "failed" if error else "delivered", attempts, error)
     return None
 
 

@@ -7,23 +7,23 @@ from headrace.broker import Broker
 from headrace.files import FileStore
 from headrace.settings.aggregator import AggregatorSettings
 from headrace.settings.common import listed
+from headrace_aggregator.background import Again, BackgroundJob
 from headrace_aggregator.batches.driver import Driver
 from headrace_aggregator.batches.webhook import send_webhook
-from headrace_aggregator.chores import Again, Chore
 
 
-def batch_chores(settings: AggregatorSettings, broker: Broker) -> dict[str, Chore]:
+def batch_jobs(settings: AggregatorSettings, broker: Broker) -> dict[str, BackgroundJob]:
     store = FileStore(settings)
     driver = Driver(broker, store, settings.feed_jobs)
 
     async def discard_file(id: str) -> Again | None:
-        if not await broker.ledger.discard_file(id):
+        if not await broker.batch_store.discard_file(id):
             return Again()
         await store.remove(content_of(id))
         return None
 
     async def discard_media(name: str) -> Again | None:
-        if not await broker.ledger.discard_media(name):
+        if not await broker.batch_store.discard_media(name):
             return Again()
         await store.remove(name)
         return None
@@ -33,5 +33,5 @@ def batch_chores(settings: AggregatorSettings, broker: Broker) -> dict[str, Chor
         "forget_batch": driver.forget,
         "discard_file": discard_file,
         "discard_media": discard_media,
-        "send_webhook": partial(send_webhook, broker.ledger, listed(settings.webhook_hosts)),
+        "send_webhook": partial(send_webhook, broker.batch_store, listed(settings.webhook_hosts)),
     }

@@ -1,1 +1,1 @@
-"""`headrace doctor` gathers facts here. `headrace.diagnosis` judges them."""
+"""`headrace doctor` gathers facts here. `headrace.observability.diagnosis` judges them."""

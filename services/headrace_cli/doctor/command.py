@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from headrace.diagnosis.findings import Finding, counted
+from headrace.observability.diagnosis.findings import Finding, counted
 from headrace_cli.failure import Exit
 
 # Each sets its variable, as for `headrace serve`. They are spelt out since the plain install has no settings.

@@ -10,7 +10,7 @@ import httpx
 
 from headrace import ApiError, Client, HeadraceError, Unreachable
 from headrace.client.calls import Call
-from headrace.diagnosis.findings import Finding
+from headrace.observability.diagnosis.findings import Finding
 from headrace_cli.failure import Exit, Failure
 
 _TIMEOUT = httpx.Timeout(30, connect=3)  # a gateway gives a silent Redis several seconds
@@ -45,7 +45,7 @@ def through_redis(url: str | None = None) -> Found:
     import asyncio
 
     from headrace.broker import Broker
-    from headrace.diagnosis.gathering import diagnose
+    from headrace.observability.diagnosis.gathering import diagnose
     from headrace.settings.common import CommonSettings
     from headrace_cli.flags import load
     from headrace_cli.redis_url import check_redis_url

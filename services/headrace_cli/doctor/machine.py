@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 
-from headrace.diagnosis import machine as checks
-from headrace.diagnosis.findings import Finding, counted, size
+from headrace.observability.diagnosis import machine as checks
+from headrace.observability.diagnosis.findings import Finding, counted, size
 from headrace_cli import extras, host
 from headrace_cli.failure import Failure
 from headrace_cli.spelling import strays
@@ -52,11 +52,9 @@ def _room_to_serve() -> Iterator[Finding]:
 def _processor() -> Iterator[Finding]:
     from headrace.settings.worker import WorkerSettings
     from headrace_cli.flags import load
-    from headrace_worker.engine.cores import usable_cores
-    from headrace_worker.engine.devices import detect_device
     from headrace_worker.engine.interface import LoadError
-    from headrace_worker.engine.memory import free_memory, total_memory
-    from headrace_worker.engine.selection import kernels_name
+    from headrace_worker.engine.loading.host import detect_device, free_memory, total_memory, usable_cores
+    from headrace_worker.engine.loading.selection import kernels_name
 
     settings = load(WorkerSettings)
     if (device := detect_device() if settings.device == "auto" else settings.device) != "cpu":
@@ -73,13 +71,13 @@ def _processor() -> Iterator[Finding]:
 
 
 def _model() -> Iterator[Finding]:
-    from headrace.diagnosis.workers import check_cache, check_host, check_path
+    from headrace.observability.diagnosis.workers import check_cache, check_host, check_path
     from headrace.settings.serve import ServeSettings
     from headrace.settings.worker import WorkerSettings
     from headrace_cli.flags import load
-    from headrace_worker.engine.cores import usable_cores
-    from headrace_worker.engine.forecast import forecast
     from headrace_worker.engine.interface import EngineConfig, LoadError
+    from headrace_worker.engine.loading.forecast import forecast
+    from headrace_worker.engine.loading.host import usable_cores
 
     settings, workers = load(WorkerSettings), max(load(ServeSettings).worker_range[1], 1)
     config = EngineConfig.of(settings)
@@ -104,6 +102,6 @@ def _quieten() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read as its library is imported
     logging.getLogger("headrace_worker").addHandler(logging.NullHandler())
     if sys.stderr.isatty():
-        slow = logging.getLogger("headrace_worker.engine.facts")
+        slow = logging.getLogger("headrace_worker.engine.loading.model_info")
         slow.setLevel(logging.INFO)
         slow.addHandler(logging.StreamHandler())

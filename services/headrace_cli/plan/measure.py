@@ -27,8 +27,8 @@ def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     from headrace_planner import measure as timing
     from headrace_planner.device import Device
     from headrace_planner.trace import Unplannable
-    from headrace_worker.engine.factory import load_engine
     from headrace_worker.engine.interface import EngineConfig, LoadError
+    from headrace_worker.engine.loading.factory import load_engine
     from headrace_worker.engine.paged.engine import PagedEngine
 
     try:

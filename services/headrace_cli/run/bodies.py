@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from headrace.catalog import TASKS
-from headrace.routing import route
+from headrace.routing.router import route
 from headrace_cli.run.media import MediaColumns
 from headrace_cli.run.options import SAMPLING, Options
 from headrace_cli.run.table import PROMPT_COLUMNS, Row, Table

@@ -22,7 +22,7 @@ from headrace_cli.run.answering import Server
 from headrace_cli.run.batches import connected
 from headrace_cli.run.options import Options
 from headrace_cli.run.progress import Progress
-from headrace_cli.tether import Tethered
+from headrace_cli.watchdog import WatchedProcess
 
 # Variables that are meant for a deployment would make this stack join it, or collide with it.
 _NOT_INHERITED = (
@@ -89,7 +89,7 @@ def configure(options: Options) -> dict[str, Any]:
 
 @contextmanager
 def started(folder: Path, progress: Progress) -> Iterator[Server]:
-    """Tethered, so that it ends however this process does."""
+    """WatchedProcess, so that it ends however this process does."""
     folder.mkdir(exist_ok=True)
     log, key, port = folder / "serve.log", secrets.token_hex(24), _free_port()
     own = {"data_dir": str(folder), "port": str(port), "api_keys": key}
@@ -98,7 +98,7 @@ def started(folder: Path, progress: Progress) -> Iterator[Server]:
     if not durable and importlib.util.find_spec("fakeredis"):
         progress.say("There is no redis-server or valkey-server, so after a crash a few hundred rows may run again.")
     with log.open("wb") as output:
-        serve = Tethered([sys.executable, "-m", "headrace_cli", "serve"], env=env, stdout=output, stderr=output)
+        serve = WatchedProcess([sys.executable, "-m", "headrace_cli", "serve"], env=env, stdout=output, stderr=output)
 
     def check() -> None:
         if serve.ended():
@@ -118,7 +118,7 @@ def started(folder: Path, progress: Progress) -> Iterator[Server]:
         _stop(serve)
 
 
-def _stop(serve: Tethered) -> None:
+def _stop(serve: WatchedProcess) -> None:
     try:
         serve.ask_to_stop()
         deadline = time.monotonic() + _STOP_SECONDS

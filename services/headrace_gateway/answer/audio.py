@@ -6,8 +6,8 @@ import math
 
 from starlette.responses import PlainTextResponse, Response
 
-from headrace.edge.errors import NO_RETRY, ApiError
 from headrace.messages import Choice, Status
+from headrace.requests.errors import NO_RETRY, ApiError
 from headrace_gateway.answer.formats import Json
 from headrace_gateway.wire import json_response
 

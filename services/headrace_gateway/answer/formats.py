@@ -3,7 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from headrace.messages import Status
-from headrace.metrics.totals import Distribution
+from headrace.observability.metrics.totals import Distribution
 
 Json = dict[str, Any]
 
@@ -81,7 +81,7 @@ class Page(TypedDict):
     next: str | None
 
 
-class Model(TypedDict):
+class ModelObject(TypedDict):
     id: str
     object: Literal["model"]
     created: int
@@ -91,7 +91,7 @@ class Model(TypedDict):
 
 class ModelList(TypedDict):
     object: Literal["list"]
-    data: list[Model]
+    data: list[ModelObject]
 
 
 class Tokens(TypedDict):

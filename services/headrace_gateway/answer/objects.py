@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import UNSET, Struct, UnsetType
 
 from headrace.batches import BatchStatus, Endpoint, File
-from headrace.broker.ledger import Standing
+from headrace.broker.batch_store import Standing
 
 Json = dict[str, Any]
 

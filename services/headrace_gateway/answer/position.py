@@ -10,7 +10,7 @@ time, not with all of a request's.
 
 import re
 
-from headrace.edge.errors import invalid, shown
+from headrace.requests.errors import invalid, shown
 
 _ID = re.compile(r"(\d{1,9})(?:\.([0-9a-f]+))?((?:_\d{1,9}\.\d{1,9}\.\d{1,9})*)(_end)?", re.ASCII)
 

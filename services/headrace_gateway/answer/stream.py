@@ -6,10 +6,10 @@ Each event is one step of the position, so a client that has seen any one of the
 from collections.abc import Iterator, Sequence
 
 from headrace.broker.records import Settled, State, Wrote
-from headrace.edge.answer.choices import ChoiceWriter, Form, Json
-from headrace.edge.answer.whole import extras, failure, usage, with_extras
-from headrace.edge.errors import ApiError
 from headrace.messages import Choice, Entry, Finish, Logprob, Result, Status, encode
+from headrace.protocols.openai.choices import ChoiceWriter, Form, Json
+from headrace.protocols.openai.whole import extras, failure, usage, with_extras
+from headrace.requests.errors import ApiError
 from headrace_gateway.answer.position import Position
 
 DONE = b"data: [DONE]\n\n"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from headrace.broker.records import Event, State
-from headrace.edge.answer.shape import shape_of
-from headrace.edge.answer.whole import usage
 from headrace.messages import Status
+from headrace.protocols.openai.whole import usage
+from headrace.requests.shape import shape_of
 from headrace_gateway.answer.formats import Json
 
 

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from headrace.messages import Member
-from headrace.metrics.catalog import METRICS, REDIS_UP, VALUES, Metric
-from headrace.metrics.totals import Distribution, Labels, Totals
+from headrace.observability.metrics.catalog import METRICS, REDIS_UP, VALUES, Metric
+from headrace.observability.metrics.totals import Distribution, Labels, Totals
 from headrace_gateway.metrics.gauges import Gauges
 
 

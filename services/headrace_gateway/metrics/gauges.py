@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from headrace.broker.records import Bounds, Survey
+from headrace.eligibility import heirs_to, workers_for
 from headrace.fleet import Wanted
 from headrace.messages import Load, Member
-from headrace.metrics import catalog
-from headrace.metrics.catalog import Metric
-from headrace.metrics.totals import Labels
-from headrace.staffing import heirs_to, workers_for
+from headrace.observability.metrics import catalog
+from headrace.observability.metrics.catalog import Metric
+from headrace.observability.metrics.totals import Labels
 
 _FIGURES = {
     "sequences": catalog.SEQUENCES,

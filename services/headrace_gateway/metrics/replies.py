@@ -5,8 +5,8 @@ from functools import cache
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace.metrics.catalog import HTTP_REPLIES
-from headrace.metrics.counts import Counts
+from headrace.observability.metrics.catalog import HTTP_REPLIES
+from headrace.observability.metrics.counts import Counts
 
 
 def counting_replies(app: ASGIApp, counts: Counts) -> ASGIApp:

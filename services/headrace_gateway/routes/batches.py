@@ -11,12 +11,12 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import Meta, Struct
 
-from headrace import tracing
 from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, ordered_id
-from headrace.broker.ledger import Standing
-from headrace.edge.accept.bodies import REQUEST_ID
-from headrace.edge.errors import NO_RETRY, ApiError, invalid, shown
+from headrace.broker.batch_store import Standing
 from headrace.hosts import objection
+from headrace.observability import tracing
+from headrace.protocols.openai.bodies import REQUEST_ID
+from headrace.requests.errors import NO_RETRY, ApiError, invalid, shown
 from headrace.settings.common import listed
 from headrace.settings.gateway import FOR_ROWS
 from headrace.webhooks import key_of
@@ -61,10 +61,10 @@ async def create_batch(
     """Answer every row of a file, at low priority."""
     gateway, tenant = admit(request)
     body = await read_as(request, gateway.settings.max_body_bytes, BatchBody)
-    ledger, name = gateway.broker.ledger, idempotency_key or ""
+    batch_store, name = gateway.broker.batch_store, idempotency_key or ""
     digest = hashlib.sha256(msgspec.json.encode(body, order="sorted")).hexdigest()
-    standing = await ledger.named(tenant, name, digest) if name else None  # its input may be gone by now
-    standing = standing or await ledger.create(await _batch(gateway, tenant, body), name, digest)
+    standing = await batch_store.named(tenant, name, digest) if name else None  # its input may be gone by now
+    standing = standing or await batch_store.create(await _batch(gateway, tenant, body), name, digest)
     if standing is None:
         raise no_file(body.input_file_id, "input_file_id")
     return json_response(batch_object(standing))
@@ -79,7 +79,7 @@ async def list_batches(
 ) -> Response:
     """The tenant's batches, newest first. With `tenant`, each also names its own, and has no `webhook`."""
     gateway, tenants = oversee(request, tenant)
-    found = await gateway.broker.ledger.batches(tenants, after, limit + 1)
+    found = await gateway.broker.batch_store.batches(tenants, after, limit + 1)
     objects = [batch_object(standing) for standing in found]
     for it, standing in zip(objects, found, strict=True) if tenant else ():
         it.tenant, it.webhook = standing.batch.tenant, None  # a webhook's URL often holds its tenant's token
@@ -91,7 +91,7 @@ async def get_batch(request: Request, id: str) -> Response:
     """A batch's status, its counts and, once it has ended, its files."""
     gateway, tenant = admit(request)
     found = batch_object(await own_batch(gateway, tenant, id) or _unknown(id))
-    if found.status == "in_progress" and (warning := await gateway.shortages.of(batch=id)):
+    if found.status == "in_progress" and (warning := await gateway.no_worker.of(batch=id)):
         found.warning = warning
     return json_response(found)
 
@@ -100,7 +100,7 @@ async def get_batch(request: Request, id: str) -> Response:
 async def cancel_batch(request: Request, id: str) -> Response:
     """Stop a batch. The rows that are done stay in its output."""
     gateway, tenant = admit(request)
-    standing = (await own_batch(gateway, tenant, id) and await gateway.broker.ledger.cancel(id)) or _unknown(id)
+    standing = (await own_batch(gateway, tenant, id) and await gateway.broker.batch_store.cancel(id)) or _unknown(id)
     if standing.progress.stop != "cancelled":
         message = f"the batch has {outcome_of(standing)}, so nothing is left to cancel"
         raise ApiError(409, message, code="batch_not_cancellable", headers=NO_RETRY)
@@ -109,7 +109,7 @@ async def cancel_batch(request: Request, id: str) -> Response:
 
 async def own_batch(gateway: Gateway, tenant: str, id: str) -> Standing | None:
     """Another tenant's batch is as unknown as one that never was."""
-    standing = await gateway.broker.ledger.batch(id) if re.fullmatch(rf"{BATCH_ID}[0-9a-f]{{1,64}}", id) else None
+    standing = await gateway.broker.batch_store.batch(id) if re.fullmatch(rf"{BATCH_ID}[0-9a-f]{{1,64}}", id) else None
     return standing if standing and standing.batch.tenant == tenant else None
 
 

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request, Response
 
 from headrace.broker import Unavailable
 from headrace.broker.records import State, Watch
-from headrace.edge.accept.bodies import AnyBody, Body, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
-from headrace.edge.accept.parsing import Parsed, parse
-from headrace.edge.accept.submission import prepare
-from headrace.edge.answer.choices import Form
-from headrace.edge.errors import unsupported
-from headrace.edge.offload import SMALL, computed
+from headrace.protocols.openai.bodies import AnyBody, Body, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
+from headrace.protocols.openai.choices import Form
+from headrace.protocols.openai.parsing import Parsed, parse
+from headrace.requests.errors import unsupported
+from headrace.requests.offload import SMALL, computed
+from headrace.requests.submission import prepare
 from headrace_gateway.answer.formats import Completion, Receipt, Transcript
 from headrace_gateway.answer.stream import Stream
 from headrace_gateway.delivery import deliver_stream, deliver_whole
@@ -59,10 +59,10 @@ async def submit(request: Request) -> Response:
     parsed = await _parsed(request, gateway, None)
     if known := await _known(gateway, tenant, parsed):
         id, status = known.request.id, known.status
-        warning = None if known.answer else await gateway.shortages.of([known.request.uid])
+        warning = None if known.answer else await gateway.no_worker.of([known.request.uid])
     else:
         submission = await prepare(parsed, tenant, gateway.settings, gateway.models, gateway.media)
-        warning = await gateway.shortages.on(lane for lane, _ in submission.jobs)
+        warning = await gateway.no_worker.on(lane for lane, _ in submission.jobs)
         await gateway.submit(submission, named=parsed.name is not None)
         id, status = submission.request.id, "queued"
     receipt = {"id": id, "status": status} | ({"warning": warning} if warning else {})
@@ -90,7 +90,7 @@ async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str
     known = await _known(gateway, tenant, parsed)
     if known is None:
         submission = await prepare(parsed, tenant, gateway.settings, gateway.models, gateway.media)
-        submission = replace(submission, gateway=gateway.id, watch=watch, tethered=not named)
+        submission = replace(submission, gateway=gateway.id, watch=watch, abort_on_disconnect=not named)
         uid, form = submission.request.uid, await Form.of(submission.request, gateway.models)
         with gateway.relay.follow(uid, watch, submission.request.outlines) as follower:
             if await gateway.submit(submission, named) == uid:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Query, Request
 
-from headrace.edge.errors import ApiError
+from headrace.requests.errors import ApiError
 from headrace.settings.common import NAME
 from headrace_gateway.gateway import Gateway
 

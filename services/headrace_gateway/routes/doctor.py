@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter, Request, Response
 
-from headrace.diagnosis.findings import Finding
-from headrace.diagnosis.gathering import diagnose
+from headrace.observability.diagnosis.findings import Finding
+from headrace.observability.diagnosis.gathering import diagnose
 from headrace_gateway.openapi import described
 from headrace_gateway.routes.context import gateway_of
 from headrace_gateway.wire import json_response

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from headrace.batches import FILE_ID, File, content_of, ordered_id
 from headrace.broker import Unavailable
-from headrace.edge.errors import ApiError, invalid, shown
+from headrace.requests.errors import ApiError, invalid, shown
 from headrace_gateway.answer.objects import Deleted, FileObject, Listing, file_object, listing
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
@@ -37,20 +37,20 @@ _UPLOAD["openapi_extra"]["requestBody"] = {"required": True, "content": _FORM}
 async def upload_file(request: Request) -> Response:
     """Store a file. It is answered once the file would survive a power cut."""
     gateway, tenant = admit(request)
-    ledger, limit, id = gateway.broker.ledger, gateway.settings.max_file_bytes, ordered_id(FILE_ID)
+    batch_store, limit, id = gateway.broker.batch_store, gateway.settings.max_file_bytes, ordered_id(FILE_ID)
     boundary = boundary_of(request, limit)
-    await ledger.reserve_file(id)
+    await batch_store.reserve_file(id)
     try:
         async with gateway.files.writing(content_of(id)) as writer:
             form = await read_form(request, boundary, writer, limit)
         now, purpose = time.time(), _purpose(form)
         expires, name = now + _lifetime(form, gateway), form.filename or "upload"
         file = File(id=id, tenant=tenant, name=name, purpose=purpose, size=writer.size, created=now, expires=expires)
-        if not await ledger.add_file(file):
+        if not await batch_store.add_file(file):
             raise ApiError(408, "the upload took more than a day; send it again")
     except Exception:
         with suppress(Unavailable):  # its reservation then runs out
-            await ledger.delete_file(id)
+            await batch_store.delete_file(id)
         raise
     return json_response(file_object(file))
 
@@ -65,7 +65,7 @@ async def list_files(
 ) -> Response:
     """The tenant's files."""
     gateway, tenant = admit(request)
-    files = await gateway.broker.ledger.files(tenant, purpose, after, order == "desc", limit + 1)
+    files = await gateway.broker.batch_store.files(tenant, purpose, after, order == "desc", limit + 1)
     return json_response(listing([file_object(file) for file in files], limit))
 
 
@@ -101,13 +101,13 @@ async def delete_file(request: Request, id: str) -> Response:
     """Delete a file. A batch that is reading it goes on to its end."""
     gateway, tenant = admit(request)
     await found_file(gateway, tenant, id)
-    await gateway.broker.ledger.delete_file(id)
+    await gateway.broker.batch_store.delete_file(id)
     return json_response(Deleted(id))
 
 
 async def found_file(gateway: Gateway, tenant: str, id: str, param: str = "id") -> File:
     """Another tenant's file is as unknown as one that never was."""
-    file = await gateway.broker.ledger.file(id) if re.fullmatch(rf"{FILE_ID}[0-9a-f]{{1,64}}", id) else None
+    file = await gateway.broker.batch_store.file(id) if re.fullmatch(rf"{FILE_ID}[0-9a-f]{{1,64}}", id) else None
     if file is None or file.tenant != tenant:
         raise no_file(id, param)
     return file

@@ -2,15 +2,15 @@
 
 from fastapi import APIRouter, Request, Response
 
-from headrace.edge.accept.bodies import DetokenizeBody, TokenizeBody
-from headrace.edge.accept.conversation import render
-from headrace.edge.accept.limits import check_ids
-from headrace.edge.accept.media import inserts_of
-from headrace.edge.accept.sampling import need_tokenizer
-from headrace.edge.errors import invalid
-from headrace.edge.models import Model
-from headrace.edge.offload import SMALL, computed
 from headrace.messages import Card
+from headrace.protocols.openai.bodies import DetokenizeBody, TokenizeBody
+from headrace.requests.conversation import render
+from headrace.requests.errors import invalid
+from headrace.requests.limits import check_ids
+from headrace.requests.media import inserts_of
+from headrace.requests.models import ServedModel
+from headrace.requests.offload import SMALL, computed
+from headrace.requests.sampling import need_tokenizer
 from headrace_gateway.answer import formats
 from headrace_gateway.answer.formats import Json, ModelList, Text, Tokens
 from headrace_gateway.gateway import Gateway
@@ -31,7 +31,7 @@ async def list_models(request: Request) -> Response:
     return json_response({"object": "list", "data": [_model(card) for card in ordered]})
 
 
-@router.get("/v1/models/{model:path}", **described(formats.Model))
+@router.get("/v1/models/{model:path}", **described(formats.ModelObject))
 async def get_model(request: Request, model: str) -> Response:
     gateway, _ = admit(request)
     return json_response(_model(await gateway.models.card(model or None)))
@@ -81,11 +81,11 @@ async def tokenizer_info(request: Request, model: str | None = None) -> Response
     )
 
 
-async def _with_tokenizer(gateway: Gateway, name: str | None) -> Model:
+async def _with_tokenizer(gateway: Gateway, name: str | None) -> ServedModel:
     model = await gateway.models.model(name)
     need_tokenizer(model.card, "model", "on this route ")
     return model
 
 
-def _model(card: Card) -> formats.Model:
+def _model(card: Card) -> formats.ModelObject:
     return {"id": card.model, "object": "model", "created": 0, "owned_by": "headrace", "max_model_len": card.context}

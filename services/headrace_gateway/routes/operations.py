@@ -3,13 +3,13 @@
 from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
-from msgspec.structs import asdict as fields_of
+from msgspec.structs import fields
 
 from headrace.catalog import TASKS
-from headrace.edge.errors import RETRY_SOON, ApiError
+from headrace.eligibility import workers_for
 from headrace.fleet import Wanted
 from headrace.messages import Card, Load, Member
-from headrace.staffing import workers_for
+from headrace.requests.errors import RETRY_SOON, ApiError
 from headrace_gateway.answer.formats import Json, Overview
 from headrace_gateway.openapi import described
 from headrace_gateway.routes import metrics
@@ -99,8 +99,6 @@ def _workers(members: list[Member]) -> list[Json]:
 
 
 def _record(record: Member | Card | Wanted) -> Json:
-    return {
-        name: value
-        for name, value in fields_of(record).items()
-        if name not in ("format", "service", "load", "endpoint")
-    }
+    """Its public fields, under the names that they are stored with."""
+    public = (it for it in fields(record) if it.name not in ("format", "service", "load", "endpoint"))
+    return {it.encode_name: getattr(record, it.name) for it in public}

@@ -7,12 +7,12 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 
 from headrace.broker.records import State
-from headrace.edge.accept.bodies import AbortBody
-from headrace.edge.accept.parsing import is_request_id
-from headrace.edge.answer.choices import Form
-from headrace.edge.answer.whole import encoded
-from headrace.edge.errors import ApiError, shown
 from headrace.messages import Status
+from headrace.protocols.openai.bodies import AbortBody
+from headrace.protocols.openai.choices import Form
+from headrace.protocols.openai.parsing import is_request_id
+from headrace.protocols.openai.whole import encoded
+from headrace.requests.errors import ApiError, shown
 from headrace_gateway.answer.formats import Outcome, Page, Receipt
 from headrace_gateway.answer.stream import Stream
 from headrace_gateway.answer.timeline import Timeline, timeline_of
@@ -70,7 +70,7 @@ async def get_request(
                     status, answer = state.status, state.answer
         result = answer and msgspec.Raw(await encoded(await Form.of(state.request, gateway.models), answer))
         outcome = {"id": id, "status": status, "result": result}
-        warning = None if answer else await gateway.shortages.of([state.request.uid])
+        warning = None if answer else await gateway.no_worker.of([state.request.uid])
         await wire.reply(json_response(outcome | {"warning": warning} if warning else outcome))
 
     return Exchange(conduct)
@@ -98,7 +98,7 @@ async def get_timeline(request: Request, id: str, tenant: Tenant = None) -> Resp
     """When a request was queued, began, gave its first token, moved, was retried and ended, oldest first."""
     gateway, (owner,) = oversee(request, tenant)
     state = await _found(gateway, owner, id)
-    warning = None if state.answer else await gateway.shortages.of([state.request.uid])
+    warning = None if state.answer else await gateway.no_worker.of([state.request.uid])
     return json_response(timeline_of(state, await gateway.broker.timeline(state.request.uid), warning))
 
 
@@ -120,7 +120,7 @@ async def abort(request: Request) -> Response:
 async def _abort(gateway: Gateway, tenant: str, id: str) -> Response:
     if not gateway.settings.abort:
         raise switched_off("aborting", "abort")
-    if await own_batch(gateway, tenant, id) and (batch := await gateway.broker.ledger.cancel(id)):
+    if await own_batch(gateway, tenant, id) and (batch := await gateway.broker.batch_store.cancel(id)):
         outcome = outcome_of(batch)
         return json_response({"id": id, "status": "aborted" if outcome == "cancelled" else outcome})
     state = await _found(gateway, tenant, id)

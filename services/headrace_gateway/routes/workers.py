@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from headrace.edge.errors import ApiError, shown
+from headrace.requests.errors import ApiError, shown
 from headrace_gateway.answer.formats import Json
 from headrace_gateway.openapi import described
 from headrace_gateway.routes import doctor

@@ -116,7 +116,7 @@ class Engine(Protocol):
     def generate(self, generation: Generation) -> Deltas:
         """Start at once. Generations that start in one turn of the event loop are batched together."""
 
-    def crowded(self, priority: int) -> bool:
+    def kv_cache_full(self, priority: int) -> bool:
         """Whether a newcomer of this priority would have to wait for memory."""
 
     def progress(self) -> int | None:
@@ -134,3 +134,15 @@ class Speaker(Protocol):
 
     async def speak(self, text: str, voice: str) -> tuple[bytes, int]:
         """Mono 16-bit samples, and how many there are a second. Cancelling it aborts."""
+
+
+class Unfit(Exception):
+    """A forward pass cannot run this model, though another may. The message is the reason."""
+
+
+def one_line(error: BaseException) -> str:
+    kind, lines = type(error), str(error).strip().splitlines()
+    if not lines:
+        return kind.__name__
+    # Our own messages stand by themselves, while a library's may be a bare key or path.
+    return lines[0] if kind.__module__.startswith(__package__) else f"{kind.__name__}: {lines[0][:300]}"

@@ -15,12 +15,12 @@ from transformers import GenerationConfig
 
 from headrace.messages import Card
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.backends.parity import disagreement, sample_sequences
+from headrace_worker.engine.backends.torch.device import release_memory
 from headrace_worker.engine.interface import Attachment
-from headrace_worker.engine.noise import Floats
-from headrace_worker.engine.paged.rehearsal import disagreement, sample_sequences
-from headrace_worker.engine.portable.device import release_memory
-from headrace_worker.engine.runs import Branch, Run
-from headrace_worker.engine.threaded import ThreadedEngine
+from headrace_worker.engine.loop import ThreadedEngine
+from headrace_worker.engine.sampling.draw import Floats
+from headrace_worker.engine.sequence import Branch, Run
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from msgspec.structs import replace
 
 from headrace.messages import Job, Result
 from headrace_worker.tasks import completion
-from headrace_worker.tasks.model import Model
+from headrace_worker.tasks.context import TaskContext
 
 
-async def run(job: Job, model: Model) -> Result:
-    result = await completion.run(job, model, "chat")
+async def run(job: Job, context: TaskContext) -> Result:
+    result = await completion.run(job, context, "chat")
     if job.given is None:
         return result
     heard = {"transcribed": [choice.text for choice in job.given.choices]}

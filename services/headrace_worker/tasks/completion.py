@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from headrace.messages import Choice, Job, Result
-from headrace_worker.tasks.model import Model
+from headrace_worker.tasks.context import TaskContext
 
 
-async def run(job: Job, model: Model, task: str = "completion") -> Result:
-    samples = await model.complete(job.tokens, job.sampling, visible=True)
+async def run(job: Job, context: TaskContext, task: str = "completion") -> Result:
+    samples = await context.complete(job.tokens, job.sampling, visible=True)
     choices = [
         Choice(
             index=job.first_choice + number,

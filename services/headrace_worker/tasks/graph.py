@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from headrace.graphs import NotUnderstood, read_graph
 from headrace.messages import Choice, Job, Result
+from headrace.routing.graphs import NotUnderstood, read_graph
+from headrace_worker.tasks.context import TaskError
 from headrace_worker.tasks.graph_answer import answer
-from headrace_worker.tasks.model import TaskError
 from headrace_worker.tasks.paths import TooMuchWork
 
 T = TypeVar("T")

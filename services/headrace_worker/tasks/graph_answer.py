@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from headrace.graphs import GraphProblem
+from headrace.routing.graphs import GraphProblem
 from headrace_worker.tasks.paths import Solution, TooMuchWork, solve
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from headrace.messages import Choice, Finish, Job, Result, Sampling, Usage
 from headrace_worker.tasks import thinking
-from headrace_worker.tasks.model import Model
+from headrace_worker.tasks.context import TaskContext
 from headrace_worker.tasks.prose import echoes, loop_start, refinement_prompt
 
 _CHECK_EVERY = 16  # tokens
@@ -22,22 +22,22 @@ class Pass:
     usage: Usage
 
 
-async def run(job: Job, model: Model) -> Result:
-    sampling = thinking.with_markers(replace(job.sampling, n=1, logprobs=None), model.tokenizer)
-    draft = await _write(model, job.tokens, sampling)
+async def run(job: Job, context: TaskContext) -> Result:
+    sampling = thinking.with_markers(replace(job.sampling, n=1, logprobs=None), context.tokenizer)
+    draft = await _write(context, job.tokens, sampling)
     usage = draft.usage
     if draft.looped or not draft.text:
         penalized = replace(sampling, repetition_penalty=max(sampling.repetition_penalty, _REDRAW_PENALTY))
-        again = await _write(model, job.tokens, sampling if model.card.lacks(penalized) else penalized)
+        again = await _write(context, job.tokens, sampling if context.card.lacks(penalized) else penalized)
         usage += again.usage
         draft = max(again, draft, key=lambda it: (bool(it.text) and not it.looped, len(it.text)))
 
     final, stood = draft, "draft"
     if job.options.get("refine", True):
         now = datetime.fromisoformat(job.options["now"]) if "now" in job.options else None
-        prompt = model.tokenizer.encode_instruction(refinement_prompt(job.text, draft.text), now)
-        if model.card.count(prompt) < model.card.context:
-            refined = await _write(model, prompt, sampling)
+        prompt = context.tokenizer.encode_instruction(refinement_prompt(job.text, draft.text), now)
+        if context.card.count(prompt) < context.card.context:
+            refined = await _write(context, prompt, sampling)
             usage += refined.usage
             if refined.text and refined.finish == "stop" and not echoes(refined.text, job.text, draft.text):
                 final, stood = refined, "refinement"
@@ -47,13 +47,13 @@ async def run(job: Job, model: Model) -> Result:
     return Result([choice], usage)
 
 
-async def _write(model: Model, prompt: list[int], sampling: Sampling) -> Pass:
+async def _write(context: TaskContext, prompt: list[int], sampling: Sampling) -> Pass:
     """Stops at a loop, which counts as being cut short."""
     loop, text = None, ""
-    with model.generate(prompt, sampling) as call:
+    with context.generate(prompt, sampling) as call:
         async for sample in call:
             if sample.finish or len(sample.tokens) % _CHECK_EVERY == 0:
-                text = thinking.answer_in(sample.text, model.tokenizer)
+                text = thinking.answer_in(sample.text, context.tokenizer)
                 if (loop := loop_start(text or sample.text)) is not None:
                     break
     [sample] = call.samples

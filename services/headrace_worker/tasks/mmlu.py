@@ -8,26 +8,26 @@ from msgspec.structs import replace
 
 from headrace.markers import THINK_END
 from headrace.messages import Choice, Job, Result, Sampling, Usage
-from headrace.questions import Question, read_question
+from headrace.routing.questions import Question, read_question
 from headrace_worker.tasks import thinking
-from headrace_worker.tasks.model import Model, Sample, TaskError
+from headrace_worker.tasks.context import Sample, TaskContext, TaskError
 
 LEAD = "The answer is ("
 _VERDICT_TOKENS = 12
 
 
-async def run(job: Job, model: Model) -> Result:
+async def run(job: Job, context: TaskContext) -> Result:
     question = read_question(job.text)
     if question is None:
         raise TaskError("the prompt is not a multiple-choice question with 2 to 10 options")
     details: dict[str, object]
     if job.options.get("method") == "score":
-        shares, cached = await _weigh(question, model, job.tokens, LEAD)
+        shares, cached = await _weigh(question, context, job.tokens, LEAD)
         winner = shares.index(max(shares))
         usage = Usage(len(job.tokens), 1, cached)
         details = {"probabilities": dict(zip(question.labels, (round(share, 6) for share in shares), strict=True))}
     else:
-        votes, usage = await _vote(question, job, model)
+        votes, usage = await _vote(question, job, context)
         if not votes:
             raise TaskError("the model named none of the options, even when it was asked again")
         winner = votes.most_common(1)[0][0]  # among equals, the option that was named first
@@ -36,17 +36,17 @@ async def run(job: Job, model: Model) -> Result:
     return Result([Choice(index=job.first_choice, task="mmlu", text=text, finish="stop", details=details)], usage)
 
 
-async def _vote(question: Question, job: Job, model: Model) -> tuple[Counter[int], Usage]:
+async def _vote(question: Question, job: Job, context: TaskContext) -> tuple[Counter[int], Usage]:
     votes: Counter[int] = Counter()
     made = done = 0
-    sampling = thinking.with_markers(replace(job.sampling, logprobs=None), model.tokenizer)
-    with model.generate(job.tokens, sampling) as call:
+    sampling = thinking.with_markers(replace(job.sampling, logprobs=None), context.tokenizer)
+    with context.generate(job.tokens, sampling) as call:
         async for sample in call:
             if not sample.finish:
                 continue
-            option = question.named_in(thinking.answer_in(sample.text, model.tokenizer))
+            option = question.named_in(thinking.answer_in(sample.text, context.tokenizer))
             if option is None:
-                option, cost = await _make_choose(question, job, model, sample)
+                option, cost = await _make_choose(question, job, context, sample)
                 made += cost
             if option is not None:
                 votes[option] += 1
@@ -59,25 +59,25 @@ async def _vote(question: Question, job: Job, model: Model) -> tuple[Counter[int
     return votes, replace(counted.usage, completion_tokens=made)
 
 
-async def _make_choose(question: Question, job: Job, model: Model, sample: Sample) -> tuple[int | None, int]:
+async def _make_choose(question: Question, job: Job, context: TaskContext, sample: Sample) -> tuple[int | None, int]:
     """The option that a reply which named none goes on to name, and the tokens that this took."""
     lead = f"\n{LEAD}" if sample.text.strip() else LEAD
     if thinking.unfinished(sample.text):
         lead = f"\n{THINK_END}\n{lead}"
-    if "allowed" in model.card.unsupported:  # it cannot be held to the labels, and so may still name none
-        prompt = job.tokens + model.tokenizer.encode(sample.text + lead, add_special=False)
-        [verdict] = await model.complete(prompt, Sampling(max_tokens=_VERDICT_TOKENS, temperature=0, stop=("\n",)))
+    if "allowed" in context.card.unsupported:  # it cannot be held to the labels, and so may still name none
+        prompt = job.tokens + context.tokenizer.encode(sample.text + lead, add_special=False)
+        [verdict] = await context.complete(prompt, Sampling(max_tokens=_VERDICT_TOKENS, temperature=0, stop=("\n",)))
         option = question.named_in(verdict.text if LEAD in verdict.text else LEAD + verdict.text)
         return option, verdict.usage.completion_tokens
-    said = [token for token in sample.tokens if token not in model.card.eos_tokens]
-    shares, _ = await _weigh(question, model, job.tokens + said, lead)
+    said = [token for token in sample.tokens if token not in context.card.eos_tokens]
+    shares, _ = await _weigh(question, context, job.tokens + said, lead)
     return shares.index(max(shares)), 1
 
 
-async def _weigh(question: Question, model: Model, prompt: list[int], lead: str) -> tuple[list[float], int]:
+async def _weigh(question: Question, context: TaskContext, prompt: list[int], lead: str) -> tuple[list[float], int]:
     """Each option's probability of following `lead`, and the prompt's cached tokens."""
-    spellings = [model.tokenizer.encode(f"{lead}{label})", add_special=False) for label in question.labels]
-    prompt = prompt[: model.card.context - max(map(len, spellings))]
+    spellings = [context.tokenizer.encode(f"{lead}{label})", add_special=False) for label in question.labels]
+    prompt = prompt[: context.card.context - max(map(len, spellings))]
     shares = [1.0] * len(spellings)
     cached = []
 
@@ -88,7 +88,7 @@ async def _weigh(question: Question, model: Model, prompt: list[int], lead: str)
         next_token = {option: spellings[option][len(shared)] for option in options}
         allowed = tuple(dict.fromkeys(next_token.values()))
         sampling = Sampling(max_tokens=1, temperature=0, allowed=allowed, logprobs=len(allowed), ignore_eos=True)
-        [sample] = await model.complete(prompt + shared, sampling)
+        [sample] = await context.complete(prompt + shared, sampling)
         cached.append(min(sample.cached_tokens, len(prompt)))
         for token, logprob in sample.logprobs[0].top:
             alike = [option for option in options if next_token[option] == token]

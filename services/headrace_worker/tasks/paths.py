@@ -8,7 +8,7 @@ from itertools import islice
 
 import networkx as nx
 
-from headrace.graphs import GraphProblem, Node
+from headrace.routing.graphs import GraphProblem, Node
 
 #: Time is bounded in steps (about one edge looked at), so a problem is solved or refused alike on every worker.
 MAX_STEPS = 4_000_000
@@ -82,9 +82,9 @@ class _Search:
             bound, prefix, fixed, spent = heapq.heappop(heap)
             path = self._complete(prefix, distances)
             if path is None:
-                detour = self._distances(frozenset(prefix[:-1]))
-                if prefix[-1] in detour and (path := self._complete(prefix, detour)):
-                    heapq.heappush(heap, (spent + detour[prefix[-1]], path, fixed, spent))
+                fallback_reason = self._distances(frozenset(prefix[:-1]))
+                if prefix[-1] in fallback_reason and (path := self._complete(prefix, fallback_reason)):
+                    heapq.heappush(heap, (spent + fallback_reason[prefix[-1]], path, fixed, spent))
                 continue
             yield bound, path
             used = set(path[:fixed])

@@ -7,16 +7,16 @@ import re
 from msgspec.structs import replace
 
 from headrace.audio import SPEAKING_RATE
-from headrace.edge.answer.message import MessageReader
 from headrace.messages import Choice, Job, Result
-from headrace_worker.tasks.model import Model, TaskError
+from headrace.requests.events import MessageReader
+from headrace_worker.tasks.context import TaskContext, TaskError
 
 _MOST_BYTES = 16 << 20  # of a job's audio, which is part of its answer and so lies in Redis
 _MOST_CHARACTERS = 16_384
 _MARKUP = re.compile(r"^[ \t]*(#+|[-*>])[ \t]+|\*\*|`+|(?<!\w)\*(?=\w)|(?<=\w)\*(?!\w)", re.MULTILINE)
 
 
-async def run(job: Job, model: Model) -> Result:
+async def run(job: Job, context: TaskContext) -> Result:
     given = job.given or Result([Choice(index=0, task="speech", text=job.text, finish="stop")])
     choices, size = [], 0
     for choice in given.choices:
@@ -26,7 +26,7 @@ async def run(job: Job, model: Model) -> Result:
         if len(text) > _MOST_CHARACTERS:
             raise TaskError(f"the answer has {len(text):,} characters, and {_MOST_CHARACTERS:,} can be spoken")
         if text.strip():
-            data, seconds = await _spoken(_MARKUP.sub("", text) if job.given else text, job, model)
+            data, seconds = await _spoken(_MARKUP.sub("", text) if job.given else text, job, context)
             if (size := size + len(data)) > _MOST_BYTES:
                 raise TaskError(f"the speech takes more than {_MOST_BYTES:,} bytes; ask for mp3 or opus, or less text")
             audio = {"data": base64.b64encode(data).decode(), "format": job.options["format"], "transcript": text}
@@ -36,8 +36,8 @@ async def run(job: Job, model: Model) -> Result:
     return replace(given, choices=choices)
 
 
-async def _spoken(text: str, job: Job, model: Model) -> tuple[bytes, float]:
+async def _spoken(text: str, job: Job, context: TaskContext) -> tuple[bytes, float]:
     from headrace.media.sound import encode_sound
 
-    samples, rate = await model.speak(text, job.options["voice"])
+    samples, rate = await context.speak(text, job.options["voice"])
     return await asyncio.to_thread(encode_sound, samples, rate, job.options["format"], job.options.get("speed", 1.0))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from headrace.audio import HEARING_RATE
 from headrace.messages import Choice, Job, Result, Usage
 from headrace_worker.engine.interface import Attachment
-from headrace_worker.tasks.model import Model, Sample, TaskError
+from headrace_worker.tasks.context import Sample, TaskContext, TaskError
 
 _TICKS = 50  # Whisper's time stamps in a second
 _TICK_BYTES = 2 * HEARING_RATE // _TICKS
@@ -42,9 +42,9 @@ class _Heard:
         return self.is_silence or (self.compression_ratio <= _LOOPING and self.avg_logprob >= _UNSURE)
 
 
-async def run(job: Job, model: Model) -> Result:
-    listener = _Listener(job, model)
-    choices = [await listener.transcribe(index, recording) for index, recording in enumerate(model.attachments)]
+async def run(job: Job, context: TaskContext) -> Result:
+    listener = _Listener(job, context)
+    choices = [await listener.transcribe(index, recording) for index, recording in enumerate(context.attachments)]
     return Result(choices, listener.usage)
 
 
@@ -59,14 +59,14 @@ def _until_pause(data: bytes, seek: int) -> int:
 
 
 class _Listener:
-    def __init__(self, job: Job, model: Model) -> None:
+    def __init__(self, job: Job, context: TaskContext) -> None:
         self.usage = Usage()
-        self._job, self._model = job, model
-        self._end, self._zero = model.card.eos_tokens[0], self._token("notimestamps") + 1
-        self._languages = {self._token(code): name for code, name in model.card.languages.items()}
+        self._job, self._context = job, context
+        self._end, self._zero = context.card.eos_tokens[0], self._token("notimestamps") + 1
+        self._languages = {self._token(code): name for code, name in context.card.languages.items()}
         hint = " ".join(job.options.get("prompt", "").split())
-        known = [it for it in model.tokenizer.encode(f" {hint}", add_special=False) if it < self._end]
-        known = [self._token("startofprev"), *known[2 - model.card.context // 2 :]] if hint else []
+        known = [it for it in context.tokenizer.encode(f" {hint}", add_special=False) if it < self._end]
+        known = [self._token("startofprev"), *known[2 - context.card.context // 2 :]] if hint else []
         self._prompt = [*known, self._token("startoftranscript")]
 
     async def transcribe(self, index: int, recording: Attachment) -> Choice:
@@ -91,11 +91,11 @@ class _Listener:
 
     async def _hear(self, stretch: Attachment, language: tuple[int, ...]) -> _Heard:
         """The first try that is good, or else the likeliest of those that do not loop."""
-        model, first, tries = self._model, self._job.sampling.temperature, []
+        context, first, tries = self._context, self._job.sampling.temperature, []
         for temperature in (first, *(it for it in _TEMPERATURES if it > first)):
-            length = model.card.context // 2
+            length = context.card.context // 2
             sampling = replace(self._job.sampling, max_tokens=length, temperature=temperature, allowed=language)
-            (sample,) = await model.complete(self._prompt, sampling, attachments=[stretch])
+            (sample,) = await context.complete(self._prompt, sampling, attachments=[stretch])
             self.usage += sample.usage
             text = self._text(sample.tokens).strip().encode()
             written = [it.logprob for it in sample.logprobs if not self._end < it.token < self._zero]
@@ -136,10 +136,10 @@ class _Listener:
             yield {"id": id, **times, "text": self._text(words), "tokens": words, **scores}
 
     def _text(self, tokens: list[int]) -> str:
-        return self._model.tokenizer.decode([token for token in tokens if token < self._end])
+        return self._context.tokenizer.decode([token for token in tokens if token < self._end])
 
     def _token(self, name: str) -> int:
-        token: int | None = self._model.tokenizer.backend.token_to_id(f"<|{name}|>")
+        token: int | None = self._context.tokenizer.backend.token_to_id(f"<|{name}|>")
         if token is None:
             raise TaskError(f"the speech model's tokenizer lacks <|{name}|>")
         return token

@@ -8,26 +8,26 @@ from typing import Any, Literal, get_args
 from urllib.parse import quote
 
 from headrace.broker import replies
+from headrace.broker.batch_store import BatchStore
 from headrace.broker.control import Control
-from headrace.broker.ledger import Ledger
-from headrace.broker.link import Argument, Full, Link, Unavailable
 from headrace.broker.readings import Readings
 from headrace.broker.records import (
-    Baton,
     Bounds,
     Conflict,
     Event,
+    HeartbeatReply,
     Lease,
+    LeaseTransfer,
     Listed,
     Missed,
     Notice,
-    Pulse,
     State,
     Submission,
     Survey,
     Watch,
     Write,
 )
+from headrace.broker.redis_client import Argument, Full, RedisClient, Unavailable
 from headrace.fleet import Order
 from headrace.lanes import Lane, Waiting, lane_named
 from headrace.messages import (
@@ -46,7 +46,7 @@ from headrace.messages import (
     decode,
     encode,
 )
-from headrace.metrics.counts import Addition
+from headrace.observability.metrics.counts import Addition
 from headrace.settings.common import CommonSettings
 
 log = logging.getLogger(__name__)
@@ -54,15 +54,15 @@ log = logging.getLogger(__name__)
 
 class Broker:
     def __init__(self, settings: CommonSettings) -> None:
-        self.link = Link(settings.redis_url, f"headrace:{{{settings.namespace}}}:", settings.redis_replicas)
-        self.ledger = Ledger(self.link)
-        self.control = Control(self.link)
-        self.readings = Readings(self.link)
+        self.client = RedisClient(settings.redis_url, f"headrace:{{{settings.namespace}}}:", settings.redis_replicas)
+        self.batch_store = BatchStore(self.client)
+        self.control = Control(self.client)
+        self.readings = Readings(self.client)
         self.lease_seconds = settings.lease_seconds
         self._lease_ms = round(settings.lease_seconds * 1000)
 
     async def close(self) -> None:
-        await self.link.close()
+        await self.client.close()
 
     # For gateways.
 
@@ -71,14 +71,14 @@ class Broker:
         request = submission.request
         arguments: list[Argument] = [
             *(request.uid, request.tenant, request.id, submission.digest, encode(request)),
-            *(submission.gateway, submission.watch or "", int(submission.tethered), self._lease_ms),
+            *(submission.gateway, submission.watch or "", int(submission.abort_on_disconnect), self._lease_ms),
             max(1, round(submission.deadline_seconds * 1000)) if submission.deadline_seconds else 0,
             *(bounds.jobs, bounds.bytes),
         ]
         for lane, job in submission.jobs:
             arguments += (lane.name, encode(job))
         try:
-            verdict, *details = await self.link.run("submit", *arguments, confirm=True)
+            verdict, *details = await self.client.run("submit", *arguments, confirm=True)
         except Full:
             known = await self.find(request.tenant, request.id, submission.digest)
             if known is None:
@@ -93,46 +93,46 @@ class Broker:
 
     async def find(self, tenant: str, id: str, digest: str | None = None) -> State | None:
         """The request of this id. Given a digest, raise Conflict unless it is that request's."""
-        reply = await self.link.run("find", tenant, id, confirm=True)
+        reply = await self.client.run("find", tenant, id, confirm=True)
         if reply and digest is not None and reply[0].decode() != digest:
             raise Conflict(id)
         return replies.state(reply[1]) if reply else None
 
     async def watch(self, uid: str, gateway: str, watch: Watch) -> State | None:
         """The request's state now; every later change comes to the gateway as a notice."""
-        return replies.state(await self.link.run("watch", uid, gateway, watch, confirm=True))
+        return replies.state(await self.client.run("watch", uid, gateway, watch, confirm=True))
 
     async def abort(self, uid: str) -> bool:
         """False if there was nothing left to abort."""
-        return bool(await self.link.run("abort", uid, confirm=True))
+        return bool(await self.client.run("abort", uid, confirm=True))
 
     async def requests(
         self, tenants: Iterable[str], status: Status | None, limit: int, after: str = ""
     ) -> list[Listed]:
         """Newest first, in one round trip however many tenants there are."""
         lists = (f"list:{tenant}:{each}" for tenant in tenants for each in ([status] if status else get_args(Status)))
-        return [replies.listed(row) for row in await self.link.run("newest", "request", after, limit, *lists)]
+        return [replies.listed(row) for row in await self.client.run("newest", "request", after, limit, *lists)]
 
     async def timeline(self, uid: str) -> list[Event]:
         """Oldest first. Empty for a request that is gone, and for a batch's row."""
-        key = f"{self.link.prefix}request:{uid}"
-        return replies.timeline(*await self.link.command(lambda redis: redis.hmget(key, ["listed", "timeline"])))
+        key = f"{self.client.prefix}request:{uid}"
+        return replies.timeline(*await self.client.command(lambda redis: redis.hmget(key, ["listed", "timeline"])))
 
     async def cards(self) -> dict[str, Card]:
-        payloads = await self.link.command(lambda redis: redis.hvals(self.link.prefix + "cards"))
+        payloads = await self.client.command(lambda redis: redis.hvals(self.client.prefix + "cards"))
         return {card.model: card for card in replies.readable(payloads, Card)}
 
     async def vocabulary(self, digest: str) -> Vocabulary | None:
-        payload = await self.link.command(lambda redis: redis.hget(self.link.prefix + "vocabularies", digest))
+        payload = await self.client.command(lambda redis: redis.hget(self.client.prefix + "vocabularies", digest))
         return decode(payload, Vocabulary) if payload else None
 
     async def survey(self, dead_letters: int = 20) -> Survey:
-        return replies.survey(await self.link.run("survey", dead_letters))
+        return replies.survey(await self.client.run("survey", dead_letters))
 
     # For workers.
 
     async def publish_card(self, card: Card, vocabulary: Vocabulary) -> None:
-        await self.link.run("publish_card", card.model, encode(card), card.tokenizer, encode(vocabulary))
+        await self.client.run("publish_card", card.model, encode(card), card.tokenizer, encode(vocabulary))
 
     async def take(
         self, worker: str, plan: Iterable[tuple[Lane, int]], out_of_turn: Container[Lane] = ()
@@ -142,22 +142,22 @@ class Broker:
         wanted: list[Argument] = []
         for lane, jobs in plan:
             wanted += (lane.name, jobs, int(lane not in out_of_turn)) if jobs > 0 else ()
-        backlog, taken = await self.link.run("take", worker, token, self._lease_ms, "now", *wanted)
+        backlog, taken = await self.client.run("take", worker, token, self._lease_ms, "now", *wanted)
         return await self._leases(worker, token, taken), replies.backlog(backlog)
 
     async def take_on_arrival(self, worker: str, lane: Lane, wait_seconds: float) -> list[Lease]:
         """Lease the lane's next new job as it is submitted, unless the worker holds another by then."""
         token = secrets.token_hex(8)
         arguments = (worker, token, self._lease_ms, "idle", lane.name, 1, 1)
-        _, taken = await self.link.run_on_arrival(f"lane:{lane.name}", "$", wait_seconds, "take", *arguments)
+        _, taken = await self.client.run_on_arrival(f"lane:{lane.name}", "$", wait_seconds, "take", *arguments)
         return await self._leases(worker, token, taken)
 
-    async def take_over(self, worker: str, baton: Baton, kind: Move) -> list[Lease]:
+    async def take_over(self, worker: str, transfer: LeaseTransfer, kind: Move) -> list[Lease]:
         """The lease that another worker offers; none if the job has ended or gone on since."""
         token = secrets.token_hex(8)
-        offer = (baton.holder, baton.ref, baton.token, baton.length)
+        offer = (transfer.holder, transfer.ref, transfer.token, transfer.length)
         return await self._leases(
-            worker, token, await self.link.run("hand_over", worker, token, self._lease_ms, kind, *offer)
+            worker, token, await self.client.run("hand_over", worker, token, self._lease_ms, kind, *offer)
         )
 
     async def _leases(self, worker: str, token: str, taken: list[Any]) -> list[Lease]:
@@ -185,10 +185,10 @@ class Broker:
             arguments += (f"{write.lease.lane.name} {write.served} {write.owed * 1000}", len(write.entries))
             for entry in write.entries:
                 arguments += (b"1" if entry.visible else b"0", encode(entry))
-        return [bool(verdict) for verdict in await self.link.run("write", *arguments)]
+        return [bool(verdict) for verdict in await self.client.run("write", *arguments)]
 
     async def hand_back(self, worker: str, leases: Mapping[str, str]) -> None:
-        await self.link.run("hand_back", worker, *(part for lease in leases.items() for part in lease))
+        await self.client.run("hand_back", worker, *(part for lease in leases.items() for part in lease))
 
     # For aggregators.
 
@@ -205,7 +205,9 @@ class Broker:
         `settled` is told of those, unless they are a batch's rows.
         """
         retention = "" if retention_seconds is None else round(retention_seconds * 1000)
-        last, ours, lone = await self.link.run_on_arrival("results", after, wait_seconds, "finished", after, retention)
+        last, ours, lone = await self.client.run_on_arrival(
+            "results", after, wait_seconds, "finished", after, retention
+        )
         for request in replies.readable(lone, Request):
             settled(request)
         return last.decode(), replies.pairs(ours)
@@ -213,7 +215,7 @@ class Broker:
     async def collect(self, uids: Iterable[str]) -> dict[str, State | None]:
         """None for a request that is gone. One of another format is left out."""
         uids, states = list(uids), {}
-        for uid, reply in zip(uids, await self.link.run("collect", *uids), strict=True):
+        for uid, reply in zip(uids, await self.client.run("collect", *uids), strict=True):
             try:
                 states[uid] = replies.state(reply)
             except Damaged as error:
@@ -229,34 +231,34 @@ class Broker:
         arguments: list[Argument] = [round(retention_seconds * 1000)]
         for entry, uid, answer in answers:
             arguments += (entry, uid, answer[0], encode(answer[1])) if answer else (entry, uid, "", "")
-        return int(await self.link.run("settle", *arguments))
+        return int(await self.client.run("settle", *arguments))
 
     async def sweep(self, limit: int) -> int:
-        return int(await self.link.run("sweep", limit))
+        return int(await self.client.run("sweep", limit))
 
     # For all.
 
-    async def beat(self, member: Member, counted: Addition | None = None) -> Pulse:
+    async def beat(self, member: Member, counted: Addition | None = None) -> HeartbeatReply:
         about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"))
-        held, backlog, order, drain = await self.link.run("beat", *about, *_amounts(counted))
+        held, backlog, order, drain = await self.client.run("beat", *about, *_amounts(counted))
         tokens = {ref: lease.partition(" ")[0] for ref, lease in replies.pairs(held).items()}
         orders = replies.readable(order.splitlines(), Order)
-        return Pulse(tokens, replies.backlog(backlog), next(orders, None), drain == b"1" if drain else None)
+        return HeartbeatReply(tokens, replies.backlog(backlog), next(orders, None), drain == b"1" if drain else None)
 
     async def leave(self, member: str, counted: Addition | None = None) -> None:
-        await self.link.run("leave", member, *_amounts(counted))
+        await self.client.run("leave", member, *_amounts(counted))
 
     async def members(self) -> list[Member]:
-        payloads = await self.link.command(lambda redis: redis.hvals(self.link.prefix + "about"))
+        payloads = await self.client.command(lambda redis: redis.hvals(self.client.prefix + "about"))
         return list(replies.readable(payloads, Member))
 
     async def notices(self, member: str, topic: Literal["wake", "cards"]) -> AsyncGenerator[list[Notice], None]:
         """What is sent to this member or the topic, a script's worth at a time. It outlasts outages."""
-        async with aclosing(self.link.listen([topic, f"inbox:{member}"])) as messages:
+        async with aclosing(self.client.listen([topic, f"inbox:{member}"])) as messages:
             async for message in messages:
-                if message is not None and topic == "cards" and self.link.replicas:
+                if message is not None and topic == "cards" and self.client.replicas:
                     try:
-                        await self.link.run("collect", confirm=True)  # clients hear only what a failover would keep
+                        await self.client.run("collect", confirm=True)  # clients hear only what a failover would keep
                     except Unavailable:
                         message = None
                 yield [Missed()] if message is None else list(replies.notices(message))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from headrace.broker import replies
-from headrace.broker.link import Argument, Link
+from headrace.broker.redis_client import Argument, RedisClient
 from headrace.fleet import Order, Wanted
 from headrace.messages import Member, encode
 
@@ -27,29 +27,29 @@ class Drain(TypedDict):
 
 
 class Control:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
 
     async def lead(self, controller: str, orders: Mapping[str, Order], wanted: Iterable[Wanted]) -> bool:
         """Replace all orders and advice. False, with nothing written, while another controller has its lease."""
         arguments: list[Argument] = [controller, b"\n".join(map(encode, wanted))]
         for worker, order in orders.items():
             arguments += (worker, encode(order))
-        return bool(await self._link.run("lead", *arguments))
+        return bool(await self._client.run("lead", *arguments))
 
     async def drain(self, name: str, on: bool | None = True) -> Drain | None:
         """Start or undo the drain of the worker of this name, or with None only look. None if there is no such one."""
-        payloads = await self._link.command(lambda redis: redis.hvals(self._link.prefix + "about"))
+        payloads = await self._client.command(lambda redis: redis.hvals(self._client.prefix + "about"))
         parts = [it for it in replies.readable(payloads, Member) if (it.service, it.name) == ("worker", name)]
         if not parts:
             return None
         if on is not None:
-            await self._link.run("drain", int(on), *(part.id for part in parts))  # its next heartbeat tells it
+            await self._client.run("drain", int(on), *(part.id for part in parts))  # its next heartbeat tells it
         loads = [part.load for part in parts if part.load]
         drained = on is not False and all(it.draining and not it.jobs for it in loads)
         return Drain(name=name, jobs=sum(it.jobs for it in loads), drained=drained)
 
     async def overview(self) -> Overview:
-        controller, wanted, handovers, migrations = await self._link.run("overview")
+        controller, wanted, handovers, migrations = await self._client.run("overview")
         advice = list(replies.readable(wanted.splitlines(), Wanted))
         return Overview(controller.decode(), advice, int(handovers), int(migrations))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from redis.asyncio import Redis
 from redis.exceptions import NoPermissionError, ResponseError
 
-from headrace.broker.link import Link, Refused
+from headrace.broker.redis_client import RedisClient, Refused
 
 
 class Need(NamedTuple):
@@ -54,10 +54,10 @@ class Weakness(NamedTuple):
     grave: bool = False
 
 
-async def inspect(link: Link) -> RedisFacts:
+async def inspect(client: RedisClient) -> RedisFacts:
     async def shown(send: Callable[[Redis], Awaitable[Any]]) -> Any:
         try:
-            return await link.command(send)
+            return await client.command(send)
         except ResponseError:
             return {}
         except Refused as error:
@@ -65,11 +65,11 @@ async def inspect(link: Link) -> RedisFacts:
                 return {}
             raise
 
-    if not await link.is_real():
+    if not await client.is_real():
         return RedisFacts(real=False)
     info = await shown(lambda redis: redis.info())
     config = await shown(lambda redis: redis.config_get(*_ASKED))  # type: ignore[arg-type]
-    return RedisFacts(True, info, config, link.replicas)
+    return RedisFacts(True, info, config, client.replicas)
 
 
 def too_old(redis: RedisFacts) -> str | None:
@@ -92,9 +92,9 @@ def weak_points(redis: RedisFacts) -> Iterator[Weakness]:
         yield Weakness("replicas", harm, "set it to 1")
 
 
-async def weaknesses(link: Link) -> list[str]:
+async def weaknesses(client: RedisClient) -> list[str]:
     """One sentence for each weak point. Raises Refused for a version that cannot serve."""
-    redis = await inspect(link)
+    redis = await inspect(client)
     if not redis.real:
         return []  # whoever started fakeredis has said what it means
     if old := too_old(redis):

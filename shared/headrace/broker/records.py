@@ -22,7 +22,7 @@ class Submission:
     digest: str  # of the client's body: the same id with the same digest is the same request
     gateway: str = ""
     watch: Watch | None = None
-    tethered: bool = False  # aborted when the gateway dies
+    abort_on_disconnect: bool = False  # aborted when the gateway dies
     deadline_seconds: float | None = None
 
 
@@ -80,7 +80,7 @@ class Lease:
 
 
 @dataclass(frozen=True)
-class Baton:
+class LeaseTransfer:
     """A lease that its holder offers to another worker."""
 
     holder: str
@@ -100,7 +100,7 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class HeartbeatReply:
     """The reply to a heartbeat."""
 
     held: dict[str, str]  # ref and token

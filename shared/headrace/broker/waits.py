@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from headrace.broker.link import Link
+from headrace.broker.redis_client import RedisClient
 from headrace.lanes import Lane, lane_named
 
 
@@ -14,13 +14,13 @@ class Wait(NamedTuple):
     fresh: bool  # no worker has ever taken that job
 
 
-async def waiting_lanes(link: Link) -> list[Lane]:
-    names = await link.command(lambda redis: redis.hkeys(link.prefix + "backlog"))
+async def waiting_lanes(client: RedisClient) -> list[Lane]:
+    names = await client.command(lambda redis: redis.hkeys(client.prefix + "backlog"))
     return [lane for name in names if (lane := lane_named(name.decode()))]
 
 
-async def waits_of(link: Link, uids: Iterable[str] = (), batch: str = "") -> list[Wait]:
-    rows = await link.run("awaited", batch, *uids)
+async def waits_of(client: RedisClient, uids: Iterable[str] = (), batch: str = "") -> list[Wait]:
+    rows = await client.run("awaited", batch, *uids)
     return [
         Wait(uid.decode(), lane, job, bool(fresh))
         for uid, name, job, fresh in rows

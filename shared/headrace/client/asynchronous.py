@@ -9,7 +9,7 @@ import httpx
 from headrace.client import calls
 from headrace.client.events import Events
 from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways
-from headrace.client.options import Hearing, Options, Prompt, Speaking
+from headrace.client.options import AudioConfig, Options, Prompt, Speaking
 from headrace.client.parts import Source
 from headrace.client.replies import (
     Answer,
@@ -62,7 +62,7 @@ class AsyncClient:
         """Submit and wait."""
         return await self.wait(await self.submit(prompt, **options))
 
-    async def transcribe(self, source: Source | Sound, **options: Unpack[Hearing]) -> Transcript:
+    async def transcribe(self, source: Source | Sound, **options: Unpack[AudioConfig]) -> Transcript:
         """The words in a recording. Raises HeadraceError unless its request completes."""
         receipt = await self._send(calls.transcribe(source, options))
         return read_transcript(await self.wait(receipt["id"]))

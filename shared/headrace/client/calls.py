@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from headrace.client.errors import StillRunning
-from headrace.client.options import Hearing, Options, Prompt, Speaking
+from headrace.client.options import AudioConfig, Options, Prompt, Speaking
 from headrace.client.parts import Source, sound_of
 from headrace.client.replies import Answer, Status
 from headrace.client.sound import Sound
@@ -40,7 +40,7 @@ def submit(prompt: Prompt, options: Options) -> Call:
     return Call("POST", "/v1/requests", body["request_id"], body=body)
 
 
-def transcribe(source: Source | Sound, options: Hearing) -> Call:
+def transcribe(source: Source | Sound, options: AudioConfig) -> Call:
     file, name = sound_of(source), options.get("request_id") or uuid.uuid4().hex
     body = {**options, "request_id": name}
     if isinstance(file, str):

@@ -16,7 +16,7 @@ class Routing(TypedDict, total=False):
     deadline_seconds: float
 
 
-class Hearing(Routing, total=False):
+class AudioConfig(Routing, total=False):
     language: str
     prompt: str
     temperature: float

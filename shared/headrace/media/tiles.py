@@ -2,36 +2,36 @@
 
 from PIL import Image, ImageOps
 
-from headrace.messages import Sight
+from headrace.messages import VisionConfig
 
 Grid = tuple[int, int]  # rows and columns of tiles, before the one that shows the whole picture
 WHOLE: Grid = (0, 0)
 
 
-def grid_of(sight: Sight, size: tuple[int, int], low_detail: bool) -> Grid:
-    if low_detail or not sight.tiling or not sight.tiling.splits:
+def grid_of(vision: VisionConfig, size: tuple[int, int], low_detail: bool) -> Grid:
+    if low_detail or not vision.tiling or not vision.tiling.splits:
         return WHOLE
-    width, height = _scaled(size, sight.tiling.longest)
-    along = -(-max(width, height) // sight.side)
+    width, height = _scaled(size, vision.tiling.longest)
+    along = -(-max(width, height) // vision.side)
     if along == 1:
         return WHOLE
-    stretched = along * sight.side / (width / height) if width >= height else along * sight.side * (width / height)
-    across = max(-(-int(stretched) // sight.side), 1)
+    stretched = along * vision.side / (width / height) if width >= height else along * vision.side * (width / height)
+    across = max(-(-int(stretched) // vision.side), 1)
     return (across, along) if width >= height else (along, across)
 
 
-def text_of(sight: Sight, grid: Grid) -> str:
+def text_of(vision: VisionConfig, grid: Grid) -> str:
     """What takes the place of the template's placeholder."""
-    if grid == WHOLE or not sight.tiling:
-        return sight.whole
+    if grid == WHOLE or not vision.tiling:
+        return vision.whole
     rows, columns = (range(1, count + 1) for count in grid)
-    lines = ("".join(sight.tiling.tile.format(row=row, column=column) for column in columns) for row in rows)
-    return "\n".join(lines) + "\n\n" + sight.whole
+    lines = ("".join(vision.tiling.tile.format(row=row, column=column) for column in columns) for row in rows)
+    return "\n".join(lines) + "\n\n" + vision.whole
 
 
-def cut(sight: Sight, picture: Image.Image, grid: Grid) -> list[Image.Image]:
+def cut(vision: VisionConfig, picture: Image.Image, grid: Grid) -> list[Image.Image]:
     """In the order of their tokens. A tiling model's steps of resizing are kept, since each changes the pixels."""
-    side, tiling = sight.side, sight.tiling
+    side, tiling = vision.side, vision.tiling
     if not tiling:
         return [ImageOps.pad(picture, (side, side), color="white") if side else picture]
     picture = picture.resize(_scaled(picture.size, tiling.longest), tiling.resample)

@@ -17,10 +17,9 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from headrace.messages import Card, Vocabulary
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.cache import digest_of, file_digest
-from headrace_worker.engine.cores import usable_cores
-from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, LoadError
-from headrace_worker.engine.reasons import one_line
+from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, LoadError, one_line
+from headrace_worker.engine.loading.cache import digest_of, file_digest
+from headrace_worker.engine.loading.host import usable_cores
 
 T = TypeVar("T")
 
@@ -53,7 +52,7 @@ class PiperEngine:
     def generate(self, generation: Generation) -> NoReturn:
         raise EngineError("a voice writes no text")
 
-    def crowded(self, priority: int) -> bool:
+    def kv_cache_full(self, priority: int) -> bool:
         return False
 
     def progress(self) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.messages import Logprob, Sampling
-from headrace_worker.engine.noise import Floats
+from headrace_worker.engine.sampling.draw import Floats
 
 _LATEST_START = 50  # time stamps, or one second
 

@@ -20,13 +20,11 @@ from headrace.messages import Card, Finish, Vocabulary
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.audio.network import Memory, Network
 from headrace_worker.engine.audio.rules import Rules
-from headrace_worker.engine.cache import default_cache_dir
-from headrace_worker.engine.checkpoint import locate
-from headrace_worker.engine.cores import usable_cores
-from headrace_worker.engine.devices import detect_device
-from headrace_worker.engine.interface import Delta, EngineConfig, EngineError, Generation, LoadError
-from headrace_worker.engine.portable.device import precision
-from headrace_worker.engine.reasons import one_line
+from headrace_worker.engine.backends.torch.device import precision
+from headrace_worker.engine.interface import Delta, EngineConfig, EngineError, Generation, LoadError, one_line
+from headrace_worker.engine.loading.cache import default_cache_dir
+from headrace_worker.engine.loading.checkpoint import locate
+from headrace_worker.engine.loading.host import detect_device, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +77,7 @@ class WhisperEngine:
         self._waiting.put((generation.priority, next(self._arrivals), stretch := _Stretch(generation)))
         return stretch
 
-    def crowded(self, priority: int) -> bool:
+    def kv_cache_full(self, priority: int) -> bool:
         return self._waiting.qsize() >= _WINDOW
 
     def progress(self) -> int | None:

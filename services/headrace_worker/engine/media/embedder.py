@@ -19,8 +19,8 @@ import numpy as np
 from headrace.media import BadMedia
 from headrace.messages import MediaKind
 from headrace_worker.engine.interface import Attachment, EngineError, Generation
-from headrace_worker.engine.noise import Floats
-from headrace_worker.engine.runs import Run
+from headrace_worker.engine.sampling.draw import Floats
+from headrace_worker.engine.sequence import Run
 
 _SLICE, _SHORT_SLICE = 0.05, 0.005  # seconds between steps; the latter while a higher priority is running
 _CACHED_BYTES = 128 << 20

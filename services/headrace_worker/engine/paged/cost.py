@@ -2,7 +2,7 @@
 
 import time
 
-from headrace_worker.engine.paged.model import PAGE, Model, Span
+from headrace_worker.engine.paged.runner import PAGE, ModelRunner, Span
 
 _FEW = 8  # tokens; up to here a step's time is mostly that of reading the weights
 _MEMORY = 16  # steps
@@ -16,7 +16,7 @@ class StepCost:
         self.per_token = per_token
 
     @classmethod
-    def measure(cls, model: Model) -> "StepCost":
+    def measure(cls, model: ModelRunner) -> "StepCost":
         """By trial steps, which also warm the model. Its pages must not be in use yet."""
 
         def trial(tokens: int) -> float:

@@ -7,14 +7,14 @@ from typing import Any
 
 from headrace.messages import Card, MediaKind
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.loop import ThreadedEngine
 from headrace_worker.engine.media.embedder import Embedder, Embeddings, Encoder, tokens_of
-from headrace_worker.engine.paged.model import EMBEDDED, Logits, Model, Span
+from headrace_worker.engine.paged.connector import Port
 from headrace_worker.engine.paged.pool import PagePool
-from headrace_worker.engine.paged.port import Port
+from headrace_worker.engine.paged.runner import EMBEDDED, Logits, ModelRunner, Span
 from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
 from headrace_worker.engine.paged.speculation import Speculator
-from headrace_worker.engine.runs import Branch, Run
-from headrace_worker.engine.threaded import ThreadedEngine
+from headrace_worker.engine.sequence import Branch, Run
 
 
 @dataclass(slots=True)
@@ -28,8 +28,8 @@ class PagedEngine(ThreadedEngine):
         self,
         card: Card,
         tokenizer: Tokenizer,
-        model: Model,
-        draft: Model | None = None,
+        model: ModelRunner,
+        draft: ModelRunner | None = None,
         step_tokens: int | None = None,
         cached_pages: int | None = None,
         encoders: Mapping[MediaKind, Encoder] | None = None,
@@ -108,8 +108,8 @@ class PagedEngine(ThreadedEngine):
         super().exchange()
         self.port.send()
 
-    def crowded(self, priority: int) -> bool:
-        return self._scheduler.crowded(priority) or super().crowded(priority)
+    def kv_cache_full(self, priority: int) -> bool:
+        return self._scheduler.kv_cache_full(priority) or super().kv_cache_full(priority)
 
     def progress(self) -> int | None:
         own = super().progress()

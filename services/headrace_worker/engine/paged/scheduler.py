@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from itertools import count, groupby
 
 from headrace.messages import Load
-from headrace_worker.engine.paged.model import PAGE
 from headrace_worker.engine.paged.pool import PagePool, hash_of, root_of
+from headrace_worker.engine.paged.runner import PAGE
 
 _SCORED_AT_ONCE = 128  # each takes a row of logits
 _SLICES = 16  # of the budget; each lower priority keeps one
@@ -86,7 +86,7 @@ class Scheduler:
         """For a job that moves here. Each sequence keeps a page to grow into, and one that waits goes first."""
         return pages + len(self.sequences) + self.awaited <= self.pool.available
 
-    def crowded(self, priority: int) -> bool:
+    def kv_cache_full(self, priority: int) -> bool:
         """Whether a newcomer of this priority would wait for pages."""
         blocked = self._blocked
         return blocked is not None and (blocked.priority <= priority or self._overdue(blocked))

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from headrace_worker.engine.paged.cost import StepCost
 from headrace_worker.engine.paged.lookup import Lookup, Odds
-from headrace_worker.engine.paged.model import Model, Span
+from headrace_worker.engine.paged.runner import ModelRunner, Span
 from headrace_worker.engine.paged.scheduler import Plan, Scheduler, Sequence
-from headrace_worker.engine.runs import Branch
+from headrace_worker.engine.sequence import Branch
 
 FIRST_LOOKAHEAD = 3
 _MOST = 11  # guesses for one sequence in one step
@@ -32,7 +32,7 @@ class _Follower:
 
 
 class Speculator:
-    def __init__(self, model: Model, draft: Model | None, step_tokens: int) -> None:
+    def __init__(self, model: ModelRunner, draft: ModelRunner | None, step_tokens: int) -> None:
         self.cost = StepCost.measure(model)
         self._draft = (draft, StepCost.measure(draft)) if draft else None
         self._step_tokens = step_tokens

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from headrace.messages import Card
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.cache import digest_of
 from headrace_worker.engine.interface import EngineConfig, LoadError
+from headrace_worker.engine.loading.cache import digest_of
 from headrace_worker.engine.remote import stand_in
 from headrace_worker.engine.remote.dialects import DIALECTS, GENERIC, Dialect, Json
 from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Busy, Failure, Refused, Server

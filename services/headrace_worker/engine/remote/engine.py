@@ -36,8 +36,8 @@ class RemoteEngine:
         choices = range(generation.sampling.n) if generation.so_far is None else generation.so_far
         return Replies(choices, lambda choice, deliver: self._answer(generation, choice, deliver))
 
-    def crowded(self, priority: int) -> bool:
-        return self._traffic.crowded(priority)
+    def kv_cache_full(self, priority: int) -> bool:
+        return self._traffic.kv_cache_full(priority)
 
     def progress(self) -> None:
         """Waiting for the server is no hang: each request has a timeout of its own."""

@@ -7,8 +7,7 @@ import huggingface_hub
 
 from headrace.messages import Vocabulary
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.interface import LoadError
-from headrace_worker.engine.reasons import one_line
+from headrace_worker.engine.interface import LoadError, one_line
 
 _TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 

@@ -41,7 +41,7 @@ class Traffic:
     def paused(self) -> bool:
         return asyncio.get_running_loop().time() < self._paused_until
 
-    def crowded(self, priority: int) -> bool:
+    def kv_cache_full(self, priority: int) -> bool:
         return bool(self.outage) or self.paused or any(theirs <= priority for theirs, _ in self._line)
 
     @asynccontextmanager

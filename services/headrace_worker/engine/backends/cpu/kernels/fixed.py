@@ -1,0 +1,145 @@
+"""Rows of 16-bit integers, for weights and activations alike.
+
+Each row is scaled to a length just under sqrt(2**31). By Cauchy and Schwarz the product of two such rows fits in 32
+bits, so integer sums are exact whatever their order, tile or batch. Rounding costs a tenth of bfloat16's error at a
+width of 576, and about as much as it at 30,000.
+
+A matrix is stored in strips of 16 rows. A strip holds, for each pair of columns, that pair from each row. With 8-bit
+weights a group of 32 columns starts with a factor for each row, and factor times weight is the 16-bit value.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from headrace_worker.engine.backends.cpu.kernels.functions import nearest
+from headrace_worker.engine.backends.cpu.kernels.ir import (
+    BYTE,
+    FLOAT,
+    FLOATS,
+    HALVES,
+    INT,
+    INTS,
+    LANES,
+    SHORT,
+    SHORTS,
+    Code,
+    Value,
+    vector,
+)
+from headrace_worker.engine.backends.cpu.kernels.ops import Kernel, Task, as_float
+
+GROUP = 32  # columns; every width is padded to a multiple
+GROUP_BYTES = {False: GROUP * LANES * 2, True: (GROUP + 2) * LANES}  # of a strip, by whether it has 8-bit weights
+_LENGTH = 46_340
+
+
+class StorageFormat(IntEnum):
+    """How a checkpoint holds its numbers."""
+
+    BF16 = 0
+    F16 = 1
+    F32 = 2
+
+
+def pitch_of(rows: Value) -> Value:
+    """Activations lie group by group, so a tile's rows are neighbours. An odd pitch spreads them over the cache."""
+    return (rows | 1) * (GROUP * 2)
+
+
+def _scale_for(code: Code, width: Value, read: Callable[[Value], Value], headroom: Value | float = 1.0) -> Value:
+    squares, peak = code.variable(0, FLOATS), code.variable(0, FLOATS)
+    for column in code.range(0, width, LANES):
+        values = read(column)
+        squares.value = code.math("fma", values, values, squares.value)
+        peak.value = code.larger(code.math("fabs", values), peak.value)
+    length = _LENGTH - 8 - code.math("sqrt", width.to(FLOAT)) / 2  # rounding may lengthen the row by this much
+    by_length = length / code.larger(code.math("sqrt", squares.value.total()), 1e-15)
+    return code.smaller(32_766 / peak.value.fold(code.larger), by_length) * headroom
+
+
+@Kernel
+def quantise(
+    task: Task,
+    source: Value,
+    pitch: Value,
+    width: Value,
+    gains: Value,
+    norm: Value,
+    eps: Value,
+    out: Value,
+    units: Value,
+) -> None:
+    """A row of floats, times `gains`, into integers and their unit. With `norm`, RMSNorm over so many columns."""
+    code, row = task.code, task.number
+    source += row * pitch
+
+    def read(column: Value) -> Value:
+        return code.load(FLOATS, source + column * 4) * code.load(FLOATS, gains + column * 4)
+
+    scale = _scale_for(code, width, read)
+    squares = code.variable(0, FLOATS)
+    for column in code.range(0, width, LANES):
+        values = code.load(FLOATS, source + column * 4)
+        squares.value = code.math("fma", values, values, squares.value)
+        place = (column // GROUP) * pitch_of(task.count) + (row * GROUP + column % GROUP) * 2
+        code.store(out + place, nearest(read(column) * scale).to(SHORTS))
+    root = code.math("sqrt", squares.value.total() / norm.to(FLOAT) + as_float(eps))
+    code.store(units + row * 4, 1 / code.choose(norm > 0, scale * root, scale))
+
+
+@Kernel
+def pack(task: Task, source: Value, stored: Value, width: Value, eight_bit: Value, out: Value, units: Value) -> None:
+    """A checkpoint's row into its strip."""
+    code, row = task.code, task.number
+    narrow = eight_bit > 0
+    group_bytes = code.choose(narrow, GROUP_BYTES[True], GROUP_BYTES[False])
+    out += (row // LANES) * (width // GROUP) * group_bytes
+
+    def read(column: Value) -> Value:
+        at, values = row * width + column, code.variable(0, FLOATS)
+        with code.when(stored.equals(StorageFormat.BF16)):
+            values.value = (code.load(SHORTS, source + at * 2).to(INTS) << 16).view(FLOATS)
+        with code.when(stored.equals(StorageFormat.F16)):
+            values.value = code.load(HALVES, source + at * 2).to(FLOATS)
+        with code.when(stored.equals(StorageFormat.F32)):
+            values.value = code.load(FLOATS, source + at * 4)
+        return values.value
+
+    # Rounding to 8 bits may lengthen a row by sqrt(32) / 254 of itself.
+    scale = _scale_for(code, width, read, code.choose(narrow, code.constant(FLOAT, 0.975), 1))
+    code.store(units + row * 4, 1 / scale)
+    for group in code.range(0, width // GROUP):
+        halves = [read(group * GROUP + half) * scale for half in (0, LANES)]
+        start = out + group * group_bytes
+        with code.when(eight_bit.equals(0)):
+            for half, values in enumerate(halves):
+                pairs = nearest(values).to(SHORTS).view(vector(INT, 8))
+                for pair in range(8):
+                    code.store(start + (row % LANES + (half * 8 + pair) * LANES) * 4, pairs[pair])
+        with code.when(narrow):
+            peak = code.larger(*(code.math("fabs", values) for values in halves)).fold(code.larger)
+            factor = code.larger(code.math("ceil", peak / 127), 1)
+            code.store(start + (row % LANES) * 2, factor.to(SHORT) * 0x0101)
+            for half, values in enumerate(halves):
+                pairs = nearest(values / factor).to(vector(BYTE)).view(vector(SHORT, 8))
+                for pair in range(8):
+                    code.store(start + (row % LANES + (1 + half * 8 + pair) * LANES) * 2, pairs[pair])
+
+
+@Kernel
+def embed(task: Task, weights: Value, units: Value, width: Value, eight_bit: Value, out: Value, pitch: Value) -> None:
+    """A token's row, back out of its strip. For a negative token it is already in place."""
+    code = task.code
+    token, _, _ = task.row(task.number)
+    unit = code.load(FLOAT, units + code.larger(token, 0) * 4)
+    for narrow, group_bytes in GROUP_BYTES.items():
+        with code.when(eight_bit.equals(int(narrow)) & (token >= 0)):
+            for pair in code.range(0, width // 2):
+                start = weights + ((token // LANES) * (width // GROUP) + pair // 16) * group_bytes
+                place = (pair % 16) * LANES + token % LANES
+                if narrow:
+                    factor = code.load(BYTE, start + (token % LANES) * 2).to(SHORT, signed=False)
+                    values = code.load(vector(BYTE, 2), start + (place + LANES) * 2).to(vector(SHORT, 2)) * factor
+                else:
+                    values = code.load(vector(SHORT, 2), start + place * 4)
+                code.store(out + task.number * pitch + pair * 8, values.to(vector(FLOAT, 2)) * unit)

@@ -1,0 +1,131 @@
+"""Linear layers. A task multiplies all rows by two strips: one from each half of the matrix."""
+
+import math
+from enum import IntEnum
+from typing import Any
+
+from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pitch_of
+from headrace_worker.engine.backends.cpu.kernels.functions import exp
+from headrace_worker.engine.backends.cpu.kernels.ir import (
+    BYTE,
+    FLOAT,
+    FLOATS,
+    INT,
+    INTS,
+    LANES,
+    SHORT,
+    VOID,
+    Code,
+    Value,
+    vector,
+)
+from headrace_worker.engine.backends.cpu.kernels.ops import Kernel, Task
+from headrace_worker.engine.backends.cpu.kernels.target import Target
+
+_PAIRS, _SMALL_PAIRS = vector(SHORT, 2 * LANES), vector(BYTE, 2 * LANES)
+_AHEAD = 2048  # bytes, where the weights are read only once
+
+
+class Ending(IntEnum):
+    STORE = 0
+    ADD = 1
+    SWIGLU = 2  # the matrix's first half is the gate
+    GELU = 3  # in its tanh form
+
+
+def emit_tiles(module: Any, target: Target) -> None:
+    for eight_bit in (False, True):
+        for rows in range(1, target.rows + 1):
+            _tile(Code(module, _tile_name(eight_bit, rows), 8), target, eight_bit, rows)
+
+
+def _tile_name(eight_bit: bool, rows: int) -> str:
+    return f"tile_{8 if eight_bit else 16}_{rows}"
+
+
+def _tile(code: Code, target: Target, eight_bit: bool, rows: int) -> None:
+    """Sums for `rows` rows and the target's number of strips, which lie `apart`. Meanwhile it fetches later weights."""
+    weights, apart, groups, inputs, pitch, out, fetch, fetch_step = code.arguments
+    strips = range(target.vectors)
+    sums = [[code.variable(0, target.sums) for _ in strips] for _ in range(rows)]
+    fetching = code.variable(fetch)
+    for group in code.range(0, groups):
+        starts = [weights + apart * strip + group * GROUP_BYTES[eight_bit] for strip in strips]
+        factors = [code.load(_SMALL_PAIRS, start).to(_PAIRS, signed=False) for start in starts]
+        for pair in code.range(0, GROUP // 2):
+            for strip in strips:
+                code.prefetch(fetching.value + apart * strip)
+            fetching.value += fetch_step
+            if eight_bit:
+                small = [code.load(_SMALL_PAIRS, start + (pair + 1) * 32) for start in starts]
+                columns = [values.to(_PAIRS) * factor for values, factor in zip(small, factors, strict=True)]
+            else:
+                columns = [code.load(_PAIRS, start + pair * 64) for start in starts]
+            for row in range(rows):
+                both = code.load(INT, inputs + group * pitch + pair * 4 + row * GROUP * 2).spread().view(_PAIRS)
+                for total, column in zip(sums[row], columns, strict=True):
+                    total.value = target.add_products(code, total.value, column, both)
+    for row in range(rows):
+        for strip in strips:
+            code.store(out + (row * 2 + strip) * 64, target.gather(sums[row][strip].value))
+    code.leave()
+
+
+@Kernel
+def linear(
+    task: Task,
+    weights: Value,
+    weight_units: Value,
+    bias: Value,
+    half: Value,  # strips in each half of the matrix
+    groups: Value,
+    eight_bit: Value,
+    inputs: Value,
+    input_units: Value,
+    ending: Value,
+    out: Value,
+    pitch: Value,
+) -> None:
+    code, target, rows = task.code, task.target, task.count
+    strip_bytes = groups * code.choose(eight_bit > 0, GROUP_BYTES[True], GROUP_BYTES[False])
+    weights += task.number * strip_bytes
+    columns = [task.number * 64, (task.number + half) * 64]
+    sums = code.stack(target.rows * 128)
+    tiles = (rows + (target.rows - 1)) // target.rows
+    # With several tiles, each fetches its share of the strips that this thread will most likely take next.
+    fetch_step = (strip_bytes // groups // (GROUP // 2) + tiles - 1) // tiles
+    least, longer = rows // tiles, rows % tiles
+    for tile in code.range(0, tiles):
+        first, size = tile * least + code.smaller(tile, longer), code.choose(tile < longer, least + 1, least)
+        ahead = code.choose(tiles > 1, strip_bytes + tile * fetch_step * groups * (GROUP // 2), _AHEAD)
+        for side in code.range(0, 2, target.vectors):
+            start = weights + side * half * strip_bytes
+            where = (start, half * strip_bytes, groups, inputs + first * (GROUP * 2), pitch_of(rows), sums + side * 64)
+            for narrow in (False, True):
+                with code.when(eight_bit.equals(int(narrow))):
+                    for case in code.cases(size, target.rows):
+                        code.call(_tile_name(narrow, case), VOID, *where, start + ahead, fetch_step)
+
+        units = [code.load(FLOATS, weight_units + column) for column in columns]
+        biases = [code.load(FLOATS, bias + column) for column in columns]
+        for row in code.range(0, size):
+            unit, place = code.load(FLOAT, input_units + (first + row) * 4), out + (first + row) * pitch
+            values = [
+                code.math(
+                    "fma", code.load(INTS, sums + row * 128 + side * 64).to(FLOATS), units[side] * unit, biases[side]
+                )
+                for side in (0, 1)
+            ]
+            with code.when(ending.equals(Ending.STORE)):
+                for column, value in zip(columns, values, strict=True):
+                    code.store(place + column, value)
+            with code.when(ending.equals(Ending.ADD)):
+                for column, value in zip(columns, values, strict=True):
+                    code.store(place + column, code.load(FLOATS, place + column) + value)
+            with code.when(ending.equals(Ending.SWIGLU)):
+                gate, up = values
+                code.store(place + columns[0], gate * up / (exp(0 - gate) + 1))
+            with code.when(ending.equals(Ending.GELU)):
+                for column, value in zip(columns, values, strict=True):
+                    exponent = (value * value * 0.044715 + 1) * value * -math.sqrt(8 / math.pi)
+                    code.store(place + column, value / (exp(exponent) + 1))

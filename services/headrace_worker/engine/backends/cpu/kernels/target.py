@@ -1,0 +1,62 @@
+"""What differs between processors: the size of the register tiles, and the instruction for integer products."""
+
+from dataclasses import dataclass
+
+from llvmlite import binding
+
+from headrace_worker.engine.backends.cpu.kernels.ir import INT, INTS, LANES, Code, Type, Value, vector
+from headrace_worker.engine.interface import LoadError
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    features: tuple[str, ...]
+    rows: int  # of a register tile
+    vectors: int  # of a register tile: 1 or 2
+    pairs: str = ""  # the intrinsic that multiplies 16-bit integers and adds neighbours
+    pair_lanes: int = LANES
+
+    @property
+    def sums(self) -> Type:
+        """Of an accumulator. Without such an instruction, neighbours stay apart until `gather`."""
+        return INTS if self.pairs else vector(INT, 2 * LANES)
+
+    def add_products(self, code: Code, sums: Value, left: Value, right: Value) -> Value:
+        """For 32 shorts on each side."""
+        if "avx512vnni" in self.features:  # LLVM would split its own instruction in two, for latency
+            return code.assembly("vpdpwssd $3, $2, $0", "=v,0,v,v", sums, left.view(INTS), right.view(INTS))
+        if not self.pairs:
+            return sums + left.to(self.sums) * right.to(self.sums)
+        parts = []
+        for start in range(0, 2 * LANES, 2 * self.pair_lanes):
+            lanes = range(start, start + 2 * self.pair_lanes)
+            parts.append(code.call(self.pairs, vector(INT, self.pair_lanes), left.pick(lanes), right.pick(lanes)))
+        return sums + parts[0].pick(range(LANES), parts[-1])
+
+    def gather(self, sums: Value) -> Value:
+        return sums if self.pairs else sums.pick(range(0, 2 * LANES, 2)) + sums.pick(range(1, 2 * LANES, 2))
+
+
+_X86 = (
+    Target("avx512-vnni", (*_AVX512, "avx512vnni"), 12, 2, "llvm.x86.avx512.pmaddw.d.512"),
+    Target("avx512", _AVX512, 12, 2, "llvm.x86.avx512.pmaddw.d.512"),
+    Target("avx2", _AVX2, 5, 1, "llvm.x86.avx2.pmadd.wd", 8),
+    Target("generic", _AVX2, 3, 1),  # the code that Arm runs, so that it is tested here too
+)
+_ARM = (Target("generic", (), 3, 1),)
+
+
+def targets() -> list[Target]:
+    """Those that this processor can run, the fastest first."""
+    machine = binding.get_process_triple().partition("-")[0]
+    found = list(_ARM) if machine in ("aarch64", "arm64") else []
+    if machine == "x86_64":
+        features = binding.get_host_cpu_features()
+        found = [target for target in _X86 if all(map(features.get, target.features))]
+    if not found:
+        raise LoadError("the CPU kernels need an x86-64 processor with AVX2, or a 64-bit Arm one")
+    return found

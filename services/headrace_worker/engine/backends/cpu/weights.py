@@ -1,0 +1,154 @@
+"""A files's weights, padded and packed for the kernels."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pack
+from headrace_worker.engine.backends.cpu.kernels.ir import LANES
+from headrace_worker.engine.backends.cpu.kernels.ops import Batch
+from headrace_worker.engine.backends.cpu.memory import Block
+from headrace_worker.engine.backends.cpu.team import Program, Team
+from headrace_worker.engine.models.config import LlamaShape
+from headrace_worker.engine.models.weights import WeightFiles
+
+_ROWS_AT_ONCE = 4096  # bounds what is mapped or padded at a time
+
+
+class Axis(NamedTuple):
+    """`parts` runs of `size` numbers, each padded with zeros to a multiple of `unit`."""
+
+    size: int
+    parts: int = 1
+    unit: int = GROUP
+
+    @property
+    def stored(self) -> int:
+        return self.size * self.parts
+
+    @property
+    def padded(self) -> int:
+        return (self.size + -self.size % self.unit) * self.parts
+
+    def pad(self, values: NDArray[Any], axis: int = 0) -> NDArray[Any]:
+        if self.padded == self.stored:
+            return values
+        result = np.zeros((*values.shape[:axis], self.padded, *values.shape[axis + 1 :]), values.dtype)
+        index = np.arange(self.stored)
+        np.moveaxis(result, axis, 0)[index // self.size * (self.padded // self.parts) + index % self.size] = (
+            np.moveaxis(values, axis, 0)
+        )
+        return result
+
+
+def heads_axis(shape: LlamaShape, heads: int) -> Axis:
+    """The two halves that rotate against each other are whole vectors."""
+    return Axis(shape.head_dim // 2, 2 * heads, LANES)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    rows: int
+    width: int
+    eight_bit: bool
+    strips: int  # an address, like the next two
+    units: int
+    bias: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_gains: int
+    qkv: Matrix
+    head_gains: int  # 0 where heads have no norm
+    out: Matrix
+    mlp_gains: int
+    gate_up: Matrix
+    down: Matrix
+
+
+class Packed:
+    """Weights in one block, so that all of it lies in huge pages."""
+
+    def __init__(self, files: WeightFiles, team: Team, eight_bit: bool, size: int, widest: int) -> None:
+        """`size` is an upper bound, and the rest is never touched."""
+        self._checkpoint, self._team, self._eight_bit = files, team, eight_bit
+        self._block, self._used = Block(size + 8 * widest), 0
+        self.ones = self._vector(np.ones(widest, np.float32))
+
+    def _matrix(self, columns: Axis, *parts: tuple[str, Axis]) -> Matrix:
+        """The parts' rows, one part behind the other."""
+        rows, width = sum(axis.padded for _, axis in parts), columns.padded
+        row_bytes = width // GROUP * GROUP_BYTES[self._eight_bit] // LANES
+        units, bias, strips = (self._take(rows * size) for size in (4, 4, row_bytes))
+        start = 0
+        for name, axis in parts:
+            if f"{name}.bias" in self._checkpoint:
+                self._floats_at(bias + start * 4, axis.padded)[:] = self._floats(f"{name}.bias", axis)
+            for first in range(0, axis.padded if axis.parts > 1 else axis.stored, _ROWS_AT_ONCE):
+                values, stored = self._checkpoint.raw(f"{name}.weight", axis.stored, columns.stored)
+                values = (axis.pad(values) if axis.parts > 1 else values)[first : first + _ROWS_AT_ONCE]
+                values = columns.pad(values, 1)
+                op = pack.op(
+                    Batch.ROWS,
+                    source=values.ctypes.data,
+                    stored=stored,
+                    width=width,
+                    eight_bit=self._eight_bit,
+                    out=strips + (start + first) * row_bytes,
+                    units=units + (start + first) * 4,
+                )
+                self._team.run(Program(self._team, [op]), len(values))
+            start += axis.padded
+        return Matrix(rows, width, self._eight_bit, strips, units, bias)
+
+    def _floats(self, name: str, axis: Axis) -> NDArray[np.float32]:
+        return axis.pad(self._checkpoint.floats(name, axis.stored))
+
+    def _vector(self, values: NDArray[np.float32]) -> int:
+        address = self._take(values.nbytes)
+        self._floats_at(address, len(values))[:] = values
+        return address
+
+    def _floats_at(self, address: int, count: int) -> NDArray[np.float32]:
+        start = address - self._block.address
+        return self._block.bytes[start : start + count * 4].view(np.float32)
+
+    def _take(self, size: int) -> int:
+        address = self._block.address + self._used
+        self._used += size + -size % 64
+        assert self._used <= len(self._block.bytes)
+        return address
+
+
+class Weights(Packed):
+    def __init__(self, shape: LlamaShape, files: WeightFiles, team: Team, eight_bit: bool) -> None:
+        self.hidden, self.inner, self.vocabulary = Axis(shape.hidden), Axis(shape.intermediate), Axis(shape.vocab_size)
+        self.head, self.queries, self.keys = (heads_axis(shape, heads) for heads in (1, shape.heads, shape.kv_heads))
+        widest = max(self.queries.padded, self.inner.padded)
+        rows = len(shape.windows) * (2 * self.queries.padded + 2 * self.keys.padded + 3 * self.inner.padded)
+        rows += (1 if shape.tied else 2) * self.vocabulary.padded
+        size = rows * (2 * self.hidden.padded + 64) + (len(shape.windows) << 18)
+        super().__init__(files, team, eight_bit, size, widest)
+
+        self.embedding = self._matrix(self.hidden, ("embed_tokens", self.vocabulary))
+        self.layers = [self._layer(f"layers.{index}") for index in range(len(shape.windows))]
+        self.final_gains = self._vector(self._floats("norm.weight", self.hidden))
+        self.output = self.embedding if shape.tied else self._matrix(self.hidden, ("lm_head", self.vocabulary))
+        self._floats_at(self.output.bias, self.output.rows)[shape.vocab_size :] = -np.inf  # padding is never drawn
+
+    def _layer(self, name: str) -> Layer:
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        norms = [f"{attention}.{part}_norm.weight" for part in "qk" if f"{attention}.q_norm.weight" in self._checkpoint]
+        qkv = zip((f"{attention}.{part}_proj" for part in "qkv"), (self.queries, self.keys, self.keys), strict=True)
+        return Layer(
+            self._vector(self._floats(f"{name}.input_layernorm.weight", self.hidden)),
+            self._matrix(self.hidden, *qkv),
+            self._vector(np.concatenate([self._floats(norm, self.head) for norm in norms])) if norms else 0,
+            self._matrix(self.queries, (f"{attention}.o_proj", self.hidden)),
+            self._vector(self._floats(f"{name}.post_attention_layernorm.weight", self.hidden)),
+            self._matrix(self.hidden, (f"{mlp}.gate_proj", self.inner), (f"{mlp}.up_proj", self.inner)),
+            self._matrix(self.inner, (f"{mlp}.down_proj", self.hidden)),
+        )

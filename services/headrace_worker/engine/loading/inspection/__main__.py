@@ -1,0 +1,26 @@
+"""Reads a Question from standard input, and writes ModelInfo to standard output or one line to standard error."""
+
+import os
+import sys
+
+import msgspec
+
+from headrace_worker.engine.interface import one_line
+from headrace_worker.engine.loading.model_info import Question
+
+
+def main() -> None:
+    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
+    with os.fdopen(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # libraries and a model's own code may print
+        try:
+            from headrace_worker.engine.loading.inspection.reading import inspect_model
+
+            answer.write(msgspec.json.encode(inspect_model(question)))
+        except Exception as error:
+            print(f"\n{one_line(error)}", file=sys.stderr, flush=True)
+            os._exit(1)
+    os._exit(0)  # unloading torch takes a second
+
+
+main()

@@ -1,0 +1,130 @@
+"""Reads a model's tokenizer and configuration as transformers understands them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+
+from headrace.messages import Vocabulary
+from headrace_worker.engine.interface import LoadError, Unfit
+from headrace_worker.engine.loading.inspection.audio import audio_config_of, hears
+from headrace_worker.engine.loading.inspection.family import llama_shape
+from headrace_worker.engine.loading.inspection.trial import unsupported_reasons
+from headrace_worker.engine.loading.inspection.vision import (
+    decoder_config,
+    processor_of,
+    sees,
+    template_of,
+    tower_unsupported_reason,
+    vision_config_of,
+    vision_shape,
+)
+from headrace_worker.engine.loading.model_info import NO_EARS, NO_TOWER, ModelInfo, Question
+
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
+_UNSTATED_CONTEXT = 2048
+
+
+def inspect_model(question: Question) -> ModelInfo:
+    config = _config(question)
+    text = config.get_text_config(decoder=True)
+    tokenizer, alone = _tokenizer(question), _decodes_alone(config)
+    vocabulary, vision, tower, vision_off_reason = _vocabulary(tokenizer), None, None, ""
+    if sees(config):
+        try:
+            processor = processor_of(question)
+            vision, vocabulary = (
+                vision_config_of(config, processor),
+                replace(vocabulary, chat_template=template_of(processor)),
+            )
+            tower = vision_shape(config, processor) if vision.tiling else None
+        except Unfit as error:
+            if not alone:
+                raise LoadError(f"it is a vision model, and {error}") from error
+            vision_off_reason = str(error)
+    audio_config, audio_off_reason = None, ""
+    if hears(config):
+        try:
+            processor = processor_of(question)
+            audio_config = audio_config_of(config, processor)
+            vocabulary = replace(vocabulary, chat_template=template_of(processor))
+        except Unfit as error:
+            if not (alone or vision):
+                raise LoadError(f"it is an audio model, and {error}") from error
+            audio_off_reason = str(error)
+    decoder = decoder_config(config) if tower else config
+    try:
+        shape = llama_shape(decoder)
+    except Unfit:
+        shape = None
+    lack = NO_TOWER if vision else NO_EARS
+    verdict = unsupported_reasons(decoder, question) if alone or tower else dict.fromkeys(question.passes, lack)
+    if vision and tower and "kernels" in question.passes and (why := tower_unsupported_reason(config, vision)):
+        verdict["kernels"] = why
+    return ModelInfo(
+        vocabulary=vocabulary,
+        vocab_size=text.vocab_size,
+        eos_tokens=_eos_tokens(Path(question.folder), text, tokenizer),
+        context=next((size for name in _CONTEXT_NAMES if (size := getattr(text, name, 0))), _UNSTATED_CONTEXT),
+        shape=shape,
+        unsupported_reasons=verdict,
+        vision=vision,
+        tower=tower,
+        vision_off_reason=vision_off_reason,
+        audio=audio_config,
+        audio_off_reason=audio_off_reason,
+    )
+
+
+def _config(question: Question) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(
+            question.folder, trust_remote_code=question.trust_remote_code, local_files_only=True
+        )
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise LoadError("it comes with Python code of its own; pass --trust-remote-code to run that") from error
+        raise
+    if not (_decodes_alone(config) or sees(config) or hears(config)) or getattr(config, "is_encoder_decoder", False):
+        raise LoadError(f"a {config.model_type} model is not a decoder-only language model")
+    return config
+
+
+def _decodes_alone(config: Any) -> bool:
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+
+
+def _tokenizer(question: Question) -> Any:
+    advice = "it has no tokenizer that the tokenizers library can read; add a tokenizer.json"
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            question.folder, trust_remote_code=question.trust_remote_code, local_files_only=True
+        )
+    except ValueError as error:
+        if Path(question.folder, "tokenizer.json").is_file():
+            raise
+        raise LoadError(advice) from error
+    # Without tokenizer files, transformers may make one that has only the special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise LoadError(advice)
+    return tokenizer
+
+
+def _vocabulary(tokenizer: Any) -> Vocabulary:
+    template = tokenizer.chat_template
+    return Vocabulary(
+        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+    )
+
+
+def _eos_tokens(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
+    """Chat models name the end of a turn in any of three places."""
+    file = folder / "generation_config.json"
+    generation = json.loads(file.read_bytes()) if file.is_file() else {}
+    named = (generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id)
+    tokens = [token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+    return tuple(dict.fromkeys(token for token in tokens if 0 <= token < config.vocab_size))

@@ -1,0 +1,95 @@
+"""What only transformers can say about a model. A child process works it out once, so the worker needs no torch."""
+
+import logging
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from headrace.messages import AudioConfig, VisionConfig, Vocabulary
+from headrace_worker.engine.interface import LoadError
+from headrace_worker.engine.loading.cache import digest_of, file_digest, remembered
+from headrace_worker.engine.loading.checkpoint import DESCRIPTIONS, Checkpoint
+from headrace_worker.engine.models.config import LlamaShape, VisionShape
+
+log = logging.getLogger(__name__)
+
+ForwardPass = Literal["kernels", "portable"]
+
+NO_TOWER = "its vision tower is not of the Idefics3 family"
+NO_EARS = "its audio encoder runs only on the windowed engine"
+
+_LIBRARIES = ("llvmlite", "tokenizers", "torch", "transformers")
+_SOURCES = (  # under engine/: the code on which a remembered answer depends
+    *("loading/model_info.py", "loading/inspection/*.py", "models/*.py"),
+    *("backends/parity.py", "backends/cpu/**/*.py", "backends/torch/*.py"),
+)
+
+
+class Question(Struct, frozen=True, kw_only=True):
+    folder: str
+    passes: tuple[ForwardPass, ...]  # to try against plain transformers
+    trust_remote_code: bool
+    cache_dir: str
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    vocabulary: Vocabulary
+    vocab_size: int
+    eos_tokens: tuple[int, ...]
+    context: int
+    shape: LlamaShape | None  # for the Llama family
+    unsupported_reasons: dict[ForwardPass, str]  # the verdict: why a pass that was tried must not be used
+    vision: VisionConfig | None = None
+    tower: VisionShape | None = None  # where the paged engine can supply that vision
+    vision_off_reason: str = ""  # why a vision model takes only text
+    audio: AudioConfig | None = None
+    audio_off_reason: str = ""  # why an audio model gets transcripts
+
+
+def model_info_of(
+    checkpoint: Checkpoint, passes: tuple[ForwardPass, ...], *, trust_remote_code: bool, cache_dir: Path
+) -> ModelInfo:
+    question = Question(
+        folder=str(checkpoint.folder), passes=passes, trust_remote_code=trust_remote_code, cache_dir=str(cache_dir)
+    )
+    key = digest_of(
+        _contents(checkpoint.folder, DESCRIPTIONS),
+        _contents(Path(__file__).parents[1], _SOURCES),
+        [version(library) for library in _LIBRARIES],
+        platform.machine(),
+        [name for name in ("PIL", "torchvision") if find_spec(name)],
+        passes,
+        trust_remote_code,
+    )
+
+    def inspect_model() -> ModelInfo:
+        log.info("checking %s against transformers; later starts skip this", checkpoint.name)
+        try:
+            return ask_child(question)
+        except LoadError as error:
+            raise LoadError(f"cannot load {checkpoint.name}: {error}") from error
+
+    return remembered(cache_dir / "info", key, ModelInfo, inspect_model)
+
+
+def ask_child(question: Question) -> ModelInfo:
+    command = [sys.executable, "-P", "-m", "headrace_worker.engine.loading.inspection"]
+    child = subprocess.run(command, input=msgspec.json.encode(question), capture_output=True)
+    if child.returncode:
+        said = child.stderr.decode(errors="replace").strip().splitlines()
+        raise LoadError(
+            said[-1] if said and child.returncode > 0 else f"its check ended with status {child.returncode}"
+        )
+    return msgspec.json.decode(child.stdout, type=ModelInfo)
+
+
+def _contents(folder: Path, patterns: tuple[str, ...]) -> list[tuple[str, str]]:
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return [(file.name, file_digest(file)) for file in files]

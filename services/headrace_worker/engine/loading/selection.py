@@ -1,0 +1,127 @@
+"""Chooses a device, an engine and a forward pass for a model. It needs the model's description, not its weights."""
+
+import logging
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.interface import EngineConfig, LoadError
+from headrace_worker.engine.loading.cache import default_cache_dir
+from headrace_worker.engine.loading.checkpoint import Checkpoint, locate
+from headrace_worker.engine.loading.host import detect_device, usable_cores
+from headrace_worker.engine.loading.model_info import NO_EARS, NO_TOWER, ForwardPass, ModelInfo, model_info_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    checkpoint: Checkpoint
+    info: ModelInfo
+    tokenizer: Tokenizer
+    forward: ForwardPass | None  # the best one that the verdict allows; with none, the engine is windowed
+    fallback_reason: str  # why that is not the device's fastest
+
+
+class Selection:
+    """Raises LoadError for what cannot run as it was asked for."""
+
+    def __init__(self, config: EngineConfig, *, with_weights: bool = True) -> None:
+        self.config = config
+        self.cache_dir = (config.cache_dir or default_cache_dir()).expanduser()
+        self.threads = config.threads or usable_cores()
+        self.eight_bit = config.weights == "8bit"
+        self.device = config.device
+        if self.device == "auto":
+            self.device = "cpu" if self.eight_bit else detect_device()
+        self._with_weights = with_weights
+        self.target = self._source(config.model, config.revision)
+        self.draft: Source | None = None
+        if not self.target.forward:
+            self._allow_windowed()
+        elif config.draft_model:
+            try:
+                self.draft = self._source(config.draft_model, None)
+            except LoadError as error:
+                raise LoadError(f"--draft-model: {error}") from error
+            _check_draft(self.draft, self.target)
+        self.sources = [self.target, self.draft] if self.draft else [self.target]
+        self.context = min(source.info.context for source in self.sources)
+
+    def _allow_windowed(self) -> None:
+        config = self.config
+        if config.engine == "windowed":
+            if config.draft_model:
+                raise LoadError("the windowed engine cannot use a draft model; leave out --draft-model or --engine")
+            return
+        why = f"the paged engine cannot run {config.model}: {self.target.info.unsupported_reasons['portable']}"
+        if config.engine == "paged":
+            raise LoadError(f"{why}; use --engine auto")
+        if config.draft_model:
+            raise LoadError(f"{why}; no other engine can use a draft model, so leave out --draft-model")
+        log.warning("%s; using the windowed engine", why)
+
+    def _source(self, name: str, revision: str | None) -> Source:
+        config, fallback_reason = self.config, ""
+        passes: tuple[ForwardPass, ...] = ("kernels", "portable") if self.device == "cpu" else ("portable",)
+        if config.engine == "windowed":
+            passes, fallback_reason = (), "--engine is windowed"
+        if self.eight_bit and "kernels" not in passes:
+            raise LoadError("8-bit weights need the paged engine on the CPU; use --weights 16bit")
+        if "kernels" in passes:
+            try:
+                kernels_name(self.eight_bit)
+            except LoadError as lack:  # not in the verdict, whose cache hosts may share
+                if self.eight_bit:
+                    raise LoadError(f"8-bit weights cannot run here: {lack}; use --weights 16bit") from lack
+                log.warning("%s; using the slower portable path", lack)
+                passes, fallback_reason = ("portable",), str(lack)
+        checkpoint = locate(name, revision, self.cache_dir, with_weights=self._with_weights)
+        info = model_info_of(checkpoint, passes, trust_remote_code=config.trust_remote_code, cache_dir=self.cache_dir)
+        if info.vision and not info.tower and passes:
+            if config.engine == "paged":
+                info = replace(info, vision=None, vision_off_reason=f"{NO_TOWER}, so only --engine windowed runs that")
+            else:
+                info = replace(info, unsupported_reasons=dict.fromkeys(passes, NO_TOWER))
+        if info.audio and passes:
+            if config.engine == "paged":
+                info = replace(info, audio=None, audio_off_reason=NO_EARS)
+            else:
+                info = replace(info, unsupported_reasons=dict.fromkeys(passes, NO_EARS))
+        if info.audio_off_reason:
+            log.warning("%s will get transcripts in place of recordings: %s", name, info.audio_off_reason)
+        if info.vision_off_reason:
+            log.warning("%s will take no pictures: %s", name, info.vision_off_reason)
+        if reason := info.unsupported_reasons.get("kernels"):
+            if self.eight_bit:
+                raise LoadError(
+                    f"8-bit weights need the CPU kernels, which cannot run {name}: {reason}; use --weights 16bit"
+                )
+            log.info("the CPU kernels cannot run %s: %s", name, reason)
+        forward = next((forward for forward in passes if forward not in info.unsupported_reasons), None)
+        if forward != "kernels":
+            fallback_reason = info.unsupported_reasons.get("portable") or reason or fallback_reason
+        return Source(checkpoint, info, Tokenizer(info.vocabulary), forward, fallback_reason)
+
+
+def kernels_name(eight_bit: bool) -> str:
+    """Of the CPU kernels for this processor. Raises LoadError where it has none."""
+    from headrace_worker.engine.backends.cpu.kernels.target import targets
+
+    return f"CPU kernels, {targets()[0].name}, {8 if eight_bit else 16}-bit weights"
+
+
+def _check_draft(draft: Source, target: Source) -> None:
+    name, other = draft.checkpoint.name, target.checkpoint.name
+    if draft.tokenizer.backend.get_vocab() != target.tokenizer.backend.get_vocab():
+        raise LoadError(f"the draft model {name} has another tokenizer than {other}; choose one of the same family")
+    if draft.info.vocab_size != target.info.vocab_size:
+        raise LoadError(
+            f"the draft model {name} has a vocabulary of {draft.info.vocab_size} and {other} one of "
+            f"{target.info.vocab_size}; choose a draft of the same size"
+        )
+    if not draft.forward:
+        raise LoadError(
+            f"the paged engine cannot run the draft model {name}: {draft.info.unsupported_reasons['portable']}"
+        )

@@ -1,0 +1,1 @@
+"""What a model is, apart from any back end: its description, and its weights as they are stored."""

@@ -1,0 +1,237 @@
+"""The operations on files and batches. `scripts/batches/prelude.lua` lists their keys."""
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from headrace.batches import Batch, Ending, File, Problem, Progress, Slice
+from headrace.broker.records import Bounds, Conflict, Submission
+from headrace.broker.redis_client import Argument, RedisClient
+from headrace.broker.replies import pairs
+from headrace.messages import FORMAT, UnknownFormat, Usage, decode, encode
+
+_WRITING_MS = 86_400_000  # a file that is not whole after this long is removed
+_CLAIM_MS = 3_600_000  # a claim on media lapses if its request is not submitted within this long
+_FIRST_WINDOW = 64
+_WHOLE_SLICE = 1_000_000  # as in the scripts
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A batch at one moment."""
+
+    batch: Batch
+    progress: Progress
+    problem: Problem | None
+
+
+@dataclass(frozen=True)
+class Look:
+    standing: Standing
+    next: Slice | None  # to feed from
+    fullest: int | None  # the slice that is most worth storing
+    whole: bool  # whether all that slice's rows have finished
+    aborting: bool  # whether the next look has more rows to abort
+
+
+class BatchStore:
+    """Like the broker's, each operation is atomic and safe to repeat."""
+
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
+        self.chores = f"{client.prefix}chores:{FORMAT}"
+
+    # Files.
+
+    async def reserve_file(self, id: str) -> None:
+        """Call it before writing a file's bytes. They are removed unless the file is then added."""
+        await self._run("reserve_file", id, _WRITING_MS)
+
+    async def reserve_output(self, id: str) -> None:
+        """The same for a batch's output, which a full Redis does not refuse."""
+        await self._run("reserve_output", id, _WRITING_MS)
+
+    async def add_file(self, file: File) -> bool:
+        """False if its reservation is gone."""
+        return bool(await self._run("add_file", *_file(file), confirm=True))
+
+    async def file(self, id: str) -> File | None:
+        record = pairs(await self._run("get", f"file:{id}", confirm=True)).get("record")
+        return decode(record.encode(), File) if record else None
+
+    async def files(self, tenant: str, purpose: str | None, after: str, newest_first: bool, limit: int) -> list[File]:
+        listing = f"files:{tenant}:{purpose}" if purpose else f"files:{tenant}"
+        page = await self._run("page", listing, "file", after, int(newest_first), limit)
+        return [decode(fields["record"].encode(), File) for fields in _ours(page)]
+
+    async def delete_file(self, id: str) -> None:
+        await self._run("delete_file", id, confirm=True)
+
+    async def discard_file(self, id: str) -> bool:
+        """Whether its bytes can go now."""
+        return bool(await self._run("discard_file", id, confirm=True))
+
+    # Media. A file's name is its `contents`, a dot and a fresh id.
+
+    async def claim_media(self, uid: str, contents: str, name: str = "") -> str:
+        """Keep a file until this request is gone: the one named, or else any with these contents. Returns its name."""
+        return str((await self._run("claim_media", uid, contents, name, _CLAIM_MS)).decode())
+
+    async def share_media(self, contents: str, name: str) -> None:
+        await self._run("share_media", contents, name)
+
+    async def discard_media(self, name: str) -> bool:
+        """Whether its bytes can go now."""
+        return bool(await self._run("discard_media", name.rpartition(".")[0], name, confirm=True))
+
+    # Batches, for gateways.
+
+    async def create(self, batch: Batch, name: str, digest: str) -> Standing | None:
+        """This batch, or the one that already has the name. None if its input is gone."""
+        arguments = (batch.id, batch.tenant, name, digest, batch.input.id, _ms(batch.expires), _FIRST_WINDOW)
+        return _named(await self._run("create", *arguments, encode(batch), confirm=True), name, digest)
+
+    async def named(self, tenant: str, name: str, digest: str) -> Standing | None:
+        return _named(await self._run("named", tenant, name, confirm=True), name, digest)
+
+    async def batch(self, id: str) -> Standing | None:
+        flat = await self._run("get", f"batch:{id}", confirm=True)
+        return _standing(pairs(flat)) if flat else None
+
+    async def batches(self, tenants: Iterable[str], after: str, limit: int) -> list[Standing]:
+        """Newest first."""
+        page = await self._client.run("newest", "batch", after, limit, *(f"batches:{tenant}" for tenant in tenants))
+        return [_standing(fields) for fields in _ours(page)]
+
+    async def cancel(self, id: str) -> Standing | None:
+        flat = await self._run("cancel", id, confirm=True)
+        return _standing(pairs(flat)) if flat else None
+
+    # Batches, for aggregators.
+
+    async def look(self, id: str, rest_seconds: float) -> Look | None:
+        """Also aborts rows of a batch that has stopped, and lets its chore rest until something happens."""
+        reply = await self._run("look", id, _ms(rest_seconds), confirm=True)
+        if not reply:
+            return None
+        flat, upcoming, fullest, aborting = reply
+        return Look(
+            _standing(pairs(flat)),
+            decode(upcoming, Slice) if upcoming else None,
+            int(fullest[0]) if fullest else None,
+            bool(fullest) and float(fullest[1]) >= _WHOLE_SLICE,
+            bool(aborting),
+        )
+
+    async def begin(self, id: str, slices: Sequence[Slice]) -> None:
+        await self._run("begin", id, sum(it.rows for it in slices), *map(encode, slices))
+
+    async def feed(self, look: Look, rows: Sequence[Submission | bytes], widest: int, bounds: Bounds) -> bool:
+        """Takes the rows that come next: each a request, or what to keep for a refused one. False for no room."""
+        assert look.next
+        progress = look.standing.progress
+        last = progress.fed + len(rows) == look.next.row + look.next.rows
+        arguments: list[Argument] = [look.standing.batch.id, progress.fed, progress.slice, look.next.rows, int(last)]
+        arguments += (widest, bounds.jobs, bounds.bytes)
+        for row in rows:
+            if isinstance(row, bytes):
+                arguments += ("", "", row, 0, 0)
+                continue
+            deadline = max(1, _ms(row.deadline_seconds)) if row.deadline_seconds else 0
+            arguments += (row.request.uid, row.request.id, encode(row.request), deadline, len(row.jobs))
+            for lane, job in row.jobs:
+                arguments += (lane.name, encode(job))
+        return bool(await self._run("feed", *arguments))
+
+    async def unstored(self, id: str, slice: int, room: int) -> tuple[int, list[tuple[str, bytes]]]:
+        """How many parts the batch has, and finished rows of this slice, each with its outcome."""
+        parts, rows = await self._run("unstored", id, slice, room)
+        return parts, [(outcome.decode(), row) for outcome, _, row in (it.partition(b" ") for it in rows)]
+
+    async def stored(self, id: str, slice: int, parts: int, rows: int, name: str, usage: Usage, spoilt: int) -> None:
+        """`spoilt` rows had counted as completed, and went to the error file after all."""
+        changes = msgspec.structs.asdict(usage) | {"completed": -spoilt, "failed": spoilt}
+        await self._run(
+            "stored", id, slice, parts, rows, name, *(part for change in changes.items() for part in change)
+        )
+
+    async def finalize(self, id: str) -> tuple[Standing, list[tuple[Slice, list[str]]]]:
+        """Each slice with the names of its parts."""
+        flat, slices, parts = await self._run("finalize", id)
+        found: list[tuple[Slice, list[str]]] = [(decode(it, Slice), []) for it in slices]
+        for number, name in (part.decode().split(" ") for part in parts):
+            found[int(number)][1].append(name)
+        return _standing(pairs(flat)), found
+
+    async def end(
+        self,
+        batch: Batch,
+        ending: Ending,
+        output: File | None = None,
+        errors: File | None = None,
+        problem: Problem | None = None,
+    ) -> bool:
+        """False if these files did not become the batch's."""
+        arguments: list[Argument] = [batch.id, ending, encode(problem) if problem else ""]
+        arguments += (_ms(batch.retention_seconds), int(batch.webhook is not None))
+        arguments += (file.id if file else "" for file in (output, errors))
+        arguments += (part for file in (output, errors) if file for part in _file(file))
+        return bool(await self._run("end", *arguments, confirm=True))
+
+    async def note_problem(self, id: str, problem: Problem | None) -> None:
+        await self._run("note", id, "problem", encode(problem) if problem else "")
+
+    async def note_webhook(self, id: str, status: str, attempts: int, error: str) -> None:
+        await self._run("note", id, "webhook", status, "webhook_attempts", attempts, "webhook_error", error)
+
+    async def forget(self, id: str) -> None:
+        await self._run("forget", id)
+
+    # BackgroundJobs.
+
+    async def due_background_jobs(self, limit: int) -> list[str]:
+        """By this machine's clock, as arq goes."""
+        due = await self._client.command(lambda redis: redis.zrangebyscore(self.chores, 0, _ms(time.time()), 0, limit))
+        return [chore.decode() for chore in due]
+
+    async def renew_locks(self, keys: Iterable[str], seconds: float) -> None:
+        await self._run("renew_locks", _ms(seconds), *keys)
+
+    async def transact(self, commands: Iterable[Sequence[Argument]]) -> list[Any]:
+        """One of arq's transactions, for when Redis is full."""
+        return list(await self._run("transact", *(word for words in commands for word in (len(words), *words))))
+
+    async def defer(self, chore: str, seconds: float) -> None:
+        await self._run("defer", chore, _ms(seconds))
+
+    async def _run(self, script: str, *arguments: Argument, confirm: bool = False) -> Any:
+        return await self._client.run(f"batches/{script}", *arguments, confirm=confirm)
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)
+
+
+def _file(file: File) -> tuple[Argument, ...]:
+    return file.id, file.tenant, file.purpose, _ms(file.expires), encode(file)
+
+
+def _ours(page: Iterable[list[bytes]]) -> list[dict[str, str]]:
+    return [fields for fields in map(pairs, page) if fields.get("format") == str(FORMAT)]
+
+
+def _named(reply: list[Any], name: str, digest: str) -> Standing | None:
+    if reply and reply[0].decode() != digest:
+        raise Conflict(name)
+    return _standing(pairs(reply[1])) if reply else None
+
+
+def _standing(fields: dict[str, str]) -> Standing:
+    batch, problem = decode(fields["record"].encode(), Batch), None
+    with suppress(KeyError, UnknownFormat):
+        problem = decode(fields["problem"].encode(), Problem)
+    return Standing(batch, msgspec.convert(fields, Progress, strict=False), problem)

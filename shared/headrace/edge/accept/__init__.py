@@ -1,1 +1,0 @@
-"""From a request's body to a Submission: validation, routing, tokens and constraints."""

@@ -1,1 +1,0 @@
-"""From results to OpenAI's completion objects."""

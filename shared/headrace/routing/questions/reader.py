@@ -1,0 +1,190 @@
+"""Finds the multiple-choice question that a prompt ends with."""
+
+import re
+from itertools import pairwise
+
+from headrace.routing.questions.question import Question
+
+MAX_OPTIONS = 10
+_TAIL_CHARACTERS = 30_000  # a question is looked for at the end of its prompt
+_LETTERS = "ABCDEFGHIJK"
+_SERIES = (
+    list(_LETTERS),
+    list(_LETTERS.lower()),
+    [str(number) for number in range(1, 12)],
+    ["i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix", "x", "xi"],
+)
+
+_LABEL = r"(?:[A-Ka-k]|1[01]|[1-9]|i{2,3}|iv|vi{0,3}|i?x)"
+_MARKER = re.compile(
+    rf"(?<![^\s:?])(?:[-*•] ++)?(?:Option |Choice )?(?:(?P<open>[(\[])(?P<inner>{_LABEL})[)\]][.:]?"
+    rf"|(?P<bare>{_LABEL})(?P<close>\.\)|\)|[.:](?=\s|[A-Z][a-z])|(?<=\n[A-K])[.:]|(?<=[A-K])\.(?=\d)"
+    r"| [-\u2013] ))"
+)
+_ARRAY = re.compile(r"\b(?:choices|options)\"?\s*+[:=]\s*+\[([^\[\]]{3,5000}+)\]\s*+\}?", re.IGNORECASE)
+_STRING = re.compile(r"\"([^\"]++)\"|'([^']++)'")
+# A last line's "reply with (A), (B) or (C)" asks for a letter, and is no list of its own.
+_LETTERS_ASKED = re.compile(r"\(?\bA\)?(?:(?:,? or |, ?|/)\(?[B-J]\b\)?)++")
+_SIGN_OFF = re.compile(r"\n\W*+(?:thanks|thank you)(?: in advance)?\W*+\Z", re.IGNORECASE)
+_BULLET = re.compile(r"[ \t]*+(?:[-*•○☐]|\[ \])[ \t]++(?:\[ \] )?(.+)")
+_CUE = re.compile(
+    r"multiple[- ]choice|the answer is|\b(?:options|choices|answers)\s*+:|\b(?:which|one|all|none) of (?:the following"
+    r"|these)|\b(?:choose|select|pick) (?:one\b|from\b|the (?:best|correct|right|most))|\bcorrect (?:answer|option|"
+    r"choice)|\btrue or false\b|\b(?:the|a|one|single) (?:option )?letter\b(?! to| of [^t]| for| from)",
+    re.IGNORECASE,
+)
+_ANSWER_SLOT = re.compile(
+    r"[\s#]*+(?:(?:the |final |correct |your )*+answer(?: is)?|A)\s*+[:?]?\s*+\(?\s*+", re.IGNORECASE
+)
+_NEXT_TURN = re.compile(r"\n[#\s]{0,8}+(?:response|assistant|output):\s*+\Z", re.IGNORECASE)
+_INLINE_END = re.compile(r"\s(?:Answer|ANSWER)\b")
+_ORDER = re.compile(
+    r"(?:^|[.:!?\n]\s)\s{0,4}(?:please |(?:can|could|would) you (?:please )?)?(?:write|compose|draft|create|generate|"
+    r"make|design|summari[sz]e|translate|rewrite|edit|extract|explain|describe|discuss|compare|list|rank|sort|"
+    r"order|rate|evaluate|analy[sz]e|proofread|implement|develop|plan|suggest|outline|improve|fix|convert|"
+    r"define|cover|brainstorm|(?:give me|provide) (?:an?|some)(?! answer)|tell me (?:an?|about)|"
+    r"help|answer (?:these|each|all|both|the following questions))\b"
+    r"|\b(?:each of (?:these|the following)(?! (?:is|are)\b)|pros and cons|differences? between|in common)\b"
+    r"|\btrade-?offs (?:of|between) these\b|\bwith these\?",
+    re.IGNORECASE,
+)
+_AUTHORING = re.compile(
+    r"\b(?:write|create|generate|make|compose|design|draft|translate|rewrite|proofread)\b[^.\n]{0,40}"
+    r"\b(?:questions?|quiz|exam|test|survey)\b",
+    re.IGNORECASE,
+)
+_PRESENTING = re.compile(
+    r"\b(?:here (?:are|is)|(?:following|these) (?:\w++ )?(?:data|sentences|texts|steps|points|items|rules|tasks)|steps:"
+    r"|"
+    r"requirements|agenda|my|I (?:have|need|want)|include|output|format)\b",
+    re.IGNORECASE,
+)
+_CHOOSING = re.compile(r"\b(?:which|what|who|whom|where|when|how (?:many|much|long|far|old))\b", re.IGNORECASE)
+
+
+def _last_run(text: str) -> list[re.Match[str]]:
+    """The markers of the list that ends last: A, B, C... in one style, each on its own line or all inline."""
+    runs: dict[tuple[object, ...], list[re.Match[str]]] = {}
+    best: list[re.Match[str]] = []
+    option_start = -1
+    for marker in _MARKER.finditer(text):
+        label = marker["inner"] or marker["bare"]
+        starts_line = (
+            marker.start() == 0 or text[max(0, marker.start() - 9) : marker.start()].rstrip(" \t")[-1:] == "\n"
+        )
+        initial = marker.start() == option_start and not starts_line  # as in "C. A. A. Milne"
+        option_start = marker.end() + 1 if starts_line or initial else -1
+        for number, series in enumerate(() if initial else _SERIES):
+            for own_lines in (True, False) if starts_line else (False,):
+                key = (number, marker["open"], marker["close"], own_lines)
+                if label == series[0]:
+                    runs[key] = [marker]
+                elif (run := runs.get(key)) and len(run) < len(series) and label == series[len(run)]:
+                    run.append(marker)
+                    # A list inside an option ("B. (1) heat (2) light") does not displace the list of options.
+                    inside = bool(best) and best[-1].end() <= run[0].start() and not starts_line
+                    nested = (
+                        inside
+                        and "\n" not in text[best[-1].end() : marker.start()][:400]
+                        and "?" not in (text[best[-1].end() : run[0].start()][:400])
+                    )
+                    if not nested and not (best and best[-1] is marker and len(best) >= len(run)):
+                        best = run
+    return best
+
+
+def _asks_to_choose(stem: str, options: list[str], after: str, lettered: bool) -> bool:
+    """Whether a list is offered to choose from, rather than being the matter or the steps of an instruction."""
+    stem = stem[-1_500:].strip()
+    if not all(options) or len(after) > 400 or _AUTHORING.search(stem):
+        return False
+    slot = bool(_ANSWER_SLOT.fullmatch(after.rstrip().rpartition("\n")[2]))
+    if sum(option.endswith("?") for option in options) > 1 and not (lettered and _CUE.search(stem)):
+        return False
+    if lettered and slot and "?" not in options[-1] and max(map(len, options)) <= 40:
+        return True
+    ordered = bool(_ORDER.search(stem, max(0, len(stem) - 400)))
+    if lettered and re.search(r"(?i)(?:^|[.:!?\n]\s)which\b[^.?\n]*+\?$", stem[-400:]):
+        ordered = False  # "Explain your reasoning. Which...?"
+    # "Evaluate 3 + 4." has its own matter, so bare figures after it are answers.
+    figures = len(options) > 2 and not any(re.search(r"[A-Za-z]{3}", option) for option in options)
+    if lettered and figures and re.search(r"\d[^:\n]*\.$", stem[-200:]):
+        return True
+    if _CUE.search(stem) or _CUE.search(after):
+        return not ordered or (lettered and (slot or "?" in stem[-400:] or "answer is" in stem))
+    if ordered or (sum(bool(_ORDER.match(option)) for option in options) > 1 and not stem.endswith("?")):
+        return False
+    if slot:
+        return True
+    if after.strip() and not (lettered and re.search(r"(?i)\byour answer\b", after)):
+        asked = stem.endswith("?") and re.search(r"(?i)\b(?:answer|explain|reason|think)", after)
+        return lettered and bool(asked or re.match(r"(?i)\s*+which\b", after))
+    if stem.endswith("?"):
+        return lettered or bool(_CHOOSING.search(re.split(r"[.\n] ?", stem[-300:])[-1]))
+    unfinished = "__" in stem or re.search(r"(?:\b(?:is|are|was|were|by|of|in|to|as|called|the)|=):?$|\.\.\.$", stem)
+    if unfinished or "?" in stem[-100:]:
+        return lettered
+    # Otherwise a stem that the options complete, unless it presents them as material.
+    brief = max(map(len, options)) <= 40
+    return lettered and bool(stem) and (brief or len(options) > 2) and not _PRESENTING.search(stem[-200:])
+
+
+def _labelled(text: str) -> Question | None:
+    run = _last_run(text)
+    if not 2 <= len(run) <= MAX_OPTIONS:
+        return None
+    last, _, after = text[run[-1].end() :].lstrip().partition("\n")
+    if end := _INLINE_END.search(last):
+        last, after = last[: end.start()], f"{last[end.start() :]}\n{after}"
+    texts = [text[one.end() : following.start()] for one, following in pairwise(run)]
+    options = [" ".join(option.split()).rstrip(",;").removesuffix(" or").rstrip(",") for option in (*texts, last)]
+    labels = tuple(marker["inner"] or marker["bare"] for marker in run)
+    lettered = labels[0] in ("A", "a")
+    stem = text[: run[0].start()]
+    if "\n" not in text[run[0].start() : run[-1].end()] and options[-1].endswith("?") and _CHOOSING.search(stem[-200:]):
+        stem, options[-1] = stem + "?", options[-1][:-1]
+    # After a worked example, a last question without options is an open one.
+    if re.match(r"(?is)\s*+(?:answer|A):\s*+\S.*?\n\s*+(?:question|Q):", after[:400]):
+        return None
+    if not _asks_to_choose(stem, options, after, lettered):
+        return None
+    return Question(tuple(map(str.upper, labels)) if lettered else labels, tuple(options))
+
+
+def _bulleted(text: str) -> Question | None:
+    lines = text.rstrip().split("\n")
+    end = next((at for at in range(len(lines), max(0, len(lines) - 5), -1) if _BULLET.match(lines[at - 1])), 0)
+    start = end
+    options: list[str] = []
+    while start and (found := _BULLET.match(lines[start - 1])):
+        options.append(found[1].strip())
+        start -= 1
+    if not 2 <= len(options) <= MAX_OPTIONS:
+        return None
+    if not _asks_to_choose("\n".join(lines[:start]), options, "\n".join(lines[end:]), lettered=False):
+        return None
+    return Question(tuple(_LETTERS[: len(options)]), tuple(reversed(options)))
+
+
+def _arrayed(text: str) -> Question | None:
+    """Options as data sets store them: Choices: ['tin', 'wax']."""
+    *_, found = None, *_ARRAY.finditer(text)
+    if found is None or _STRING.sub("", found[1]).strip(", \n"):
+        return None
+    options = [double or single for double, single in _STRING.findall(found[1])]
+    stem, after = text[: found.start()], text[found.end() :]
+    if not 2 <= len(options) <= MAX_OPTIONS or not (_ANSWER_SLOT.fullmatch(after) if after else "?" in stem[-50:]):
+        return None
+    if not _asks_to_choose(f"{stem}Options:", options, after, lettered=False):
+        return None
+    return Question(tuple(_LETTERS[: len(options)]), tuple(options))
+
+
+def read_question(prompt: str) -> Question | None:
+    """The multiple-choice question that `prompt` ends with, if it does."""
+    text = prompt[-_TAIL_CHARACTERS:].replace("**", "").replace("\r", "")
+    body, end, last = _NEXT_TURN.sub("", _SIGN_OFF.sub("", text)).rstrip().rpartition("\n")
+    if body and not _MARKER.search(_LETTERS_ASKED.sub("", last)):
+        last = _LETTERS_ASKED.sub("a letter", last)
+    text = body + end + last
+    return _labelled(text) or _bulleted(text) or _arrayed(text)

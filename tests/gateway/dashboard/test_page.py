@@ -1,0 +1,273 @@
+"""The dashboard in Chromium, against real services and the toy engine."""
+
+import re
+import threading
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+import httpx
+from playwright.sync_api import Locator, Page, expect
+
+from rig.deployment import PREFIX, read
+from rig.stack import wait_for
+from rig.toy import MODEL, TEXT, toy_text
+
+GRAPH = "Edges: A -> B: 1. What is the shortest path from A to B?"
+Visit = Callable[..., Page]
+
+
+def panel(page: Page, title: str) -> Locator:
+    return page.get_by_role("region", name=title, exact=True)
+
+
+def button(within: Page | Locator, name: str) -> Locator:
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def test_a_key_is_asked_for_and_a_tenant_sees_only_its_own(site: Any, visit: Visit) -> None:
+    site.wait(site.submit(request_id="of-acme"))
+    page = visit(None)
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type("not-the-key-at-all\n")
+    expect(page.get_by_role("alert")).to_have_text("The gateway did not accept that key.")
+
+    page.get_by_label("API key").fill(site.ACME)
+    button(page, "Sign in").click()
+    expect(panel(page, "Requests")).to_contain_text("of-acme")
+    expect(panel(page, "Workers")).to_have_count(0)
+    kept = "[Object.values(sessionStorage), localStorage.length, document.cookie, location.search + location.hash]"
+    assert page.evaluate(kept) == [[site.ACME], 0, "", ""]
+
+    button(page, "Sign out").click()
+    page.get_by_label("API key").fill(site.ZENITH)
+    assert page.evaluate("sessionStorage.length") == 0
+    page.keyboard.press("Enter")
+    expect(panel(page, "Requests")).to_contain_text("No requests yet")
+    page.goto(f"{site.gateway.url}/#request=of-acme&tenant=acme")
+    expect(page.get_by_role("dialog")).to_contain_text("needs a key from --operator-keys")
+
+
+def test_an_operator_watches_and_cancels_a_batch_and_aborts_a_request_that_has_no_worker(
+    site: Any, visit: Visit
+) -> None:
+    site.mill.gate.hold(2)
+    batch = site.batch(10, metadata={"<i>": site.MARKUP})
+    stranded = site.client.submit(GRAPH)
+    page = visit()
+    expect(panel(page, "Workers").get_by_role("row").last).to_contain_text(site.MARKUP)
+    expect(panel(page, "Workers")).to_contain_text("4 of 4")
+    lane = panel(page, "Queues").get_by_role("row").filter(has_text="completion").filter(has_text="low")
+    expect(lane.locator(".number")).to_have_text(["6", "4", re.compile(r"\d+ s"), "1"])
+    expect(page.get_by_text("No worker takes graph.")).to_be_visible()
+
+    item = panel(page, "Batches").get_by_role("listitem").filter(has_text=batch)
+    expect(item).to_contain_text("0 of 10 rows")
+    expect(item).to_contain_text(f"acme · <i>: {site.MARKUP}")
+    page.set_viewport_size({"width": 340, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    button(item, "Cancel").click()
+    assert site.client.batches()[0]["status"] == "in_progress"
+    button(item, "Really cancel?").press("Enter")
+    expect(item).to_contain_text(re.compile("cancell(ing|ed)"))
+
+    page.get_by_label("Request id").fill(stranded)
+    page.keyboard.press("Enter")
+    drawer = page.get_by_role("dialog")
+    expect(drawer).to_contain_text("No worker is running for the graph task")
+    button(drawer, "Abort").click()
+    expect(drawer.get_by_role("listitem")).to_have_text([re.compile("Queued"), re.compile("Aborted")])
+    assert site.wait(stranded).status == "aborted"
+    expect(button(drawer, "Abort")).to_have_count(0)
+    expect(page.get_by_text("No worker takes graph.")).to_have_count(0)
+
+
+def test_a_tenant_hears_that_there_is_no_worker_and_leaves_nothing_running(site: Any, visit: Visit) -> None:
+    batch, warning = site.batch(1, {"prompt": GRAPH}), "No worker is running for the graph task"
+    page = visit(site.ACME)
+    expect(panel(page, "Batches").get_by_role("listitem").filter(has_text=batch)).to_contain_text(warning)
+    site.client.abort(batch)
+
+    page.get_by_role("link", name="Playground", exact=True).click()
+    button(page, "Routed prompt").click()
+    with page.expect_response("**/v1/requests") as receipt:
+        page.get_by_role("button", name="A shortest path").click()
+    expect(page.locator(".answer")).to_contain_text(warning)
+    request = receipt.value.json()["id"]
+    button(page, "Sign out").click()
+    assert site.wait(request).status == "aborted"
+
+
+def test_of_a_thousand_lanes_the_most_pressing_are_drawn(site: Any, visit: Visit) -> None:
+    lane = {"task": "chat", "model": MODEL, "priority": "normal", "waiting": 1, "running": 0}
+    lanes = [lane | {"tenant": f"t{n:03}", "oldest_seconds": n, "workers": min(n, 1)} for n in range(1000)]
+    page = visit()
+    page.route("**/v1/status", lambda route: route.fulfill(json=route.fetch().json() | {"queues": lanes}))
+    expect(panel(page, "Queues").locator("td.tenant")).to_have_text([f"t{n:03}" for n in (0, *range(901, 1000))])
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_dead_letter_leads_to_a_timeline_that_shows_a_retry(site: Any, visit: Visit) -> None:
+    site.mill.gate.hold(10)
+    request = site.submit()
+    read(site.client.stream(request), 10)
+    site.replace_worker()
+    with site.redis.client() as redis:  # a real one takes several more deaths, and has a fixed reason
+        [lane] = site.keys("lane:*:normal:completion:*")
+        letter = {"tenant": "acme", "id": request, "index": 0, "lane": lane.removeprefix("lane:")}
+        redis.xadd(f"{PREFIX}dead", {"format": 1, "reason": site.MARKUP} | letter)
+
+    page = visit()
+    expect(panel(page, "Dead letters")).to_contain_text(site.MARKUP)
+    link = panel(page, "Dead letters").get_by_role("link", name=request)
+    link.press("Enter")
+    steps = page.get_by_role("dialog").get_by_role("listitem").locator("p")
+    expect(steps.nth(3)).to_have_text(f"Retried after losing {site.MARKUP}")
+    site.mill.gate.open()
+    names = ["Queued", "Started", "First token", "Retried", "Started", "Finished", "Completed"]
+    expect(steps.locator(".strong")).to_have_text(names)
+    assert site.wait(request).text == TEXT
+    page.keyboard.press("Escape")
+    expect(link).to_be_focused()
+    expect(page).not_to_have_url(re.compile("request="))
+
+
+def test_the_playground_routes_streams_and_stops(site: Any, visit: Visit) -> None:
+    page = visit(site.ACME, "#view=playground")
+    button(page, "Routed prompt").click()
+    page.get_by_label("Max tokens").fill("30")
+    page.get_by_role("button", name="Multiple choice").click()
+    expect(page.locator(".about")).to_contain_text(re.compile("mmlu.*votes"))
+
+    button(page, "Chat").click()
+    site.mill.gate.hold(12)
+    page.get_by_label("Prompt").fill(site.MARKUP)
+    page.keyboard.press("Enter")
+    expect(page.locator(".asked")).to_have_text(site.MARKUP)
+    text = toy_text(f"[user]{site.MARKUP}[assistant]", 30)
+    expect(page.locator(".answer")).to_have_text(text[:12])
+    site.gateway.kill()
+    expect(page.locator(".answer")).to_contain_text("will go on when the gateway is back")
+    site.mill.gate.hold(20)
+    site.gateway.start()
+    expect(page.locator(".answer")).to_have_text(text[:20])
+    button(page, "Stop").click()
+    expect(page.locator(".about")).to_contain_text(re.compile(r"chat.*first token \d.*tokens/s.*20 tokens.*stopped"))
+    page.get_by_role("link", name="Timeline").click()
+    expect(page.get_by_role("dialog").get_by_role("status")).to_have_text("aborted")
+    page.go_back()
+
+    page.get_by_label("Max tokens").fill("999999")
+    page.get_by_label("Prompt").fill("more")
+    with page.expect_request("**/v1/requests") as sent:
+        button(page, "Send").click()
+    assert [turn["content"] for turn in sent.value.post_data_json["messages"]] == [site.MARKUP, text[:20], "more"]
+    expect(page.locator(".answer").last).to_contain_text(re.compile("No answer. max_tokens .*999,?999"))
+    expect(page.get_by_label("Prompt")).to_have_value("more")
+
+    # The toy engine writes only letters.
+    events = httpx.Response(200, json={"choices": [{"delta": {"content": site.MARKUP}, "finish_reason": "stop"}]}).text
+    page.route("**/v1/requests", lambda route: route.fulfill(json={"id": "marked-up"}))
+    page.route("**/marked-up/events", lambda route: route.fulfill(body=f"data: {events}\n\ndata: [DONE]\n\n"))
+    button(page, "Send").click()
+    expect(page.locator(".answer").last).to_have_text(site.MARKUP)
+
+
+def test_a_refresh_draws_the_charts_and_keeps_focus_selection_and_scroll(site: Any, visit: Visit) -> None:
+    site.wait(site.submit(request_id="selected"))
+    page = visit(viewport={"width": 1200, "height": 400})
+    link = page.get_by_role("link", name="selected")
+    link.focus()
+    link.select_text()
+    where = "[document.activeElement.textContent, String(getSelection()).trim(), scrollY > 0]"
+    assert page.evaluate(where) == ["selected", "selected", True]
+    expect(panel(page, "Requests")).to_contain_text("Paused")
+
+    expect(panel(page, "Workers")).to_contain_text(MODEL)
+    site.wait(site.submit(request_id="newer"))
+    expect(panel(page, "Throughput").locator(".value")).to_have_text(re.compile("[1-9]"))
+    expect(panel(page, "Time to first token").locator(".value")).to_have_text(re.compile(r"\d m?s"))
+    assert page.evaluate(where) == ["selected", "selected", True]
+    expect(page.get_by_role("link", name="newer")).to_have_count(0)
+
+    for _ in range(10):  # a page of them
+        site.submit()
+    page.clock.fast_forward(20_000)
+    expect(panel(page, "Requests").get_by_role("link").nth(10)).to_have_text("selected")
+    assert page.evaluate(where) == ["selected", "selected", True]
+
+
+def test_rates_and_percentiles_survive_a_reset(visit: Visit) -> None:
+    def totals(time: int, tokens: int, counts: list[int]) -> dict[str, Any]:
+        counters = dict.fromkeys(["completion_tokens", "prompt_tokens", "cached_tokens", "jobs"], tokens)
+        names = ["first_token_seconds", "token_gap_seconds", "queue_wait_seconds"]
+        return {"time": time} | counters | {name: {"bounds": [1, 3], "counts": counts} for name in names}
+
+    samples = [totals(0, 500, [9, 0, 0]), totals(2, 600, [9, 4, 0]), totals(3, 0, [0, 0, 0]), totals(4, 7, [0, 0, 1])]
+    script = """async (samples) => {
+        const history = new (await import("./dashboard/history.js")).History();
+        samples.forEach((it) => history.add(it));
+        return history.points.map((it) => [it.completion_tokens, it.token_gap_seconds?.p50]);
+    }"""
+    assert visit(None).evaluate(script, samples) == [[50, 2], [None, None], [7, 3]]
+
+
+def test_a_hidden_tab_asks_nothing_and_an_outage_passes(site: Any, visit: Visit) -> None:
+    page = visit()
+    expect(panel(page, "Workers")).to_contain_text(MODEL)
+    hide = """(hidden) => {
+        Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
+        const real = window.real ??= fetch;
+        window.calls = 0;
+        window.fetch = (...all) => (window.calls++, real(...all));
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    page.evaluate(hide, True)
+    page.clock.run_for(60_000)
+    assert page.evaluate("calls") == 0
+
+    site.gateway.kill()
+    page.evaluate(hide, False)
+    expect(page.get_by_text("The gateway does not answer.")).to_be_visible()
+    expect(panel(page, "Workers")).to_contain_text(MODEL)
+    site.gateway.start()
+    site.gateway.ready()
+    wait_for(lambda: page.clock.run_for(3000) or page.get_by_text("Live", exact=True).count(), "the page to recover")
+
+
+def test_the_theme_follows_the_system_until_it_is_switched(visit: Visit) -> None:
+    def is_dark(page: Page) -> bool:
+        ground, ink = page.evaluate("['backgroundColor', 'color'].map((it) => getComputedStyle(document.body)[it])")
+        ground, ink = (sum(map(int, re.findall(r"\d+", colour))) for colour in (ground, ink))
+        assert abs(ground - ink) > 500
+        return ground < ink
+
+    page = visit(None, color_scheme="dark")
+    assert is_dark(page)
+    page.emulate_media(color_scheme="light")
+    assert not is_dark(page)
+    button(page, "Switch between light and dark").click()
+    page.reload()
+    assert is_dark(page)
+
+
+def test_it_works_under_a_proxys_path(site: Any, visit: Visit) -> None:
+    """`visit` fails on any call that leaves the path."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            reply = http.get(site.gateway.url + self.path.removeprefix("/llm"), headers=dict(self.headers))
+            self.send_response_only(reply.status_code)
+            for name, value in reply.headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+    with httpx.Client(trust_env=False) as http, ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.05,)).start()
+        try:
+            page = visit(url=f"http://127.0.0.1:{proxy.server_port}/llm/")
+            expect(panel(page, "Workers")).to_contain_text(MODEL)
+            page.close()
+        finally:
+            proxy.shutdown()

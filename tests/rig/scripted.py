@@ -1,0 +1,182 @@
+"""An engine with no model. Its tokens are characters, and follow from the seed, call, choice and position alone."""
+
+import asyncio
+import json
+import math
+import random
+import string
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.broker.records import Lease, Write
+from headrace.lanes import Lane
+from headrace.messages import Card, Entry, Job, Logprob, Sampling, Vocabulary, decode, encode
+from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.interface import Delta, EngineError, Generation
+from headrace_worker.engine.sequence import Inbox
+from headrace_worker.jobs import run_job, writer_of
+from headrace_worker.journal import Journal
+
+EOS = 0
+TEMPLATE = "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}[assistant]"
+_MODEL = {"type": "BPE", "vocab": {chr(code): code for code in range(128)}, "merges": []}
+TOKENIZER = Tokenizer(
+    Vocabulary(tokenizer_json=json.dumps({"model": _MODEL, "decoder": {"type": "Fuse"}}), chat_template=TEMPLATE)
+)
+
+#: The whole text of one choice of a generation, after which it ends. It may raise EngineError.
+Script = Callable[[Generation, int], str]
+
+
+def babble(generation: Generation, choice: int) -> str:
+    """Letters, up to max_tokens."""
+    noise = random.Random(f"{generation.sampling.seed} {generation.call} {choice}")
+    return "".join(noise.choices(string.ascii_lowercase + "    ", k=generation.sampling.max_tokens))
+
+
+def saying(*calls: str | Sequence[str]) -> Script:
+    """For each call in turn, its text or the texts of its choices."""
+
+    def script(generation: Generation, choice: int) -> str:
+        call = calls[generation.call]
+        return call if isinstance(call, str) else call[choice]
+
+    return script
+
+
+def job(text: str = "Hello", first_choice: int = 0, options: dict[str, Any] | None = None, **sampling: Any) -> Job:
+    return Job(
+        first_choice=first_choice,
+        text=text,
+        tokens=TOKENIZER.encode(text),
+        tokenizer=TOKENIZER.digest,
+        sampling=Sampling(**{"max_tokens": 8} | sampling),
+        options=options or {},
+    )
+
+
+@dataclass
+class _Run:
+    generation: Generation
+    positions: dict[int, int]  # of each choice that has not finished
+    texts: dict[int, str] = field(default_factory=dict)
+
+
+class ScriptedEngine:
+    """Steps once in each turn of the event loop, or every `pause` seconds. With `manual`, only `step()` does.
+
+    With `shuffle`, a seed, choices advance unevenly and arrive in any order. Where sampling has `allowed`, the
+    script's next character gets nine tenths of the probability.
+    """
+
+    def __init__(
+        self,
+        script: Script = babble,
+        *,
+        manual: bool = False,
+        pause: float = 0,
+        shuffle: int | None = None,
+        revision: str = "r1",
+        context: int = 8192,
+    ) -> None:
+        self.tokenizer = TOKENIZER
+        self.card = Card(
+            model="scripted",
+            revision=revision,
+            context=context,
+            vocab_size=128,
+            eos_tokens=(EOS,),
+            tokenizer=TOKENIZER.digest,
+            engine="scripted",
+        )
+        self.generations: list[Generation] = []  # all that were asked for
+        self.generated: list[tuple[int, int, int]] = []  # each token's call, choice and position
+        self.batches: list[int] = []  # the generations in each step
+        self.runs: dict[Inbox, _Run] = {}
+        self.is_full = False
+        self._script, self._manual, self._pause = script, manual, pause
+        self._noise = None if shuffle is None else random.Random(shuffle)
+        self._stepping: asyncio.Task[None] | None = None
+
+    def generate(self, generation: Generation) -> Inbox:
+        so_far = dict.fromkeys(range(generation.sampling.n), ()) if generation.so_far is None else generation.so_far
+        inbox = Inbox(self.runs.pop)
+        self.generations.append(generation)
+        self.runs[inbox] = _Run(generation, {choice: len(tokens) for choice, tokens in so_far.items()})
+        if not self._manual and (self._stepping is None or self._stepping.done()):
+            self._stepping = asyncio.create_task(self._keep_stepping())
+        return inbox
+
+    def step(self) -> None:
+        self.batches.append(len(self.runs))
+        for inbox, run in list(self.runs.items()):
+            choices = list(run.positions)
+            if self._noise:
+                choices = self._noise.sample(choices, self._noise.randint(1, len(choices)))
+            try:
+                deltas, end = [self._advance(run, c) for c in choices], None if run.positions else StopAsyncIteration()
+            except EngineError as error:
+                deltas, end = [], error
+            inbox.deliver(deltas, end)
+            if end:
+                del self.runs[inbox]
+
+    def kv_cache_full(self, priority: int) -> bool:
+        return self.is_full
+
+    def progress(self) -> int | None:
+        return len(self.batches) if self.runs else None
+
+    def figures(self) -> dict[str, Any]:
+        return {"engine": "scripted", "tokens": len(self.generated)}
+
+    def close(self) -> None:
+        pass
+
+    async def _keep_stepping(self) -> None:
+        while self.runs:
+            await asyncio.sleep(self._pause)
+            if self.runs:
+                self.step()
+
+    def _advance(self, run: _Run, choice: int) -> Delta:
+        generation, position = run.generation, run.positions[choice]
+        sampling = generation.sampling
+        if choice not in run.texts:
+            run.texts[choice] = self._script(generation, choice) + chr(EOS)
+            so_far = (generation.so_far or {}).get(choice, ())
+            assert run.texts[choice].startswith("".join(map(chr, so_far))), "resumed from tokens that are not its own"
+        self.generated.append((generation.call, choice, position))
+        limit = min(sampling.max_tokens, self.card.context - len(generation.prompt))
+        token = ord(run.texts[choice][position])
+        if sampling.allowed and token not in sampling.allowed:
+            token = sampling.allowed[0]
+        delta = Delta(choice, token, "" if token == EOS else chr(token)) if limit else Delta(choice, None, "")
+        delta.finish = "stop" if delta.token == EOS else "length" if position + 1 >= limit else None
+        if sampling.logprobs is not None and limit:
+            others = [other for other in sampling.allowed if other != token]
+            top = [(token, math.log(0.9)), *((other, math.log(0.1 / len(others))) for other in others)]
+            delta.logprob = Logprob(token, top[0][1], top[: sampling.logprobs])
+        if sampling.prompt_logprobs and (choice, position) == (0, 0):
+            delta.prompt_logprobs = [Logprob(token, -1.0, []) for token in generation.prompt[1:]]
+        run.positions[choice] += 1
+        if delta.finish:
+            del run.positions[choice]
+        return delta
+
+
+def journal_of(job: Job, task: str, engine: ScriptedEngine | None, past: Sequence[Entry] = (), **more: Any) -> Journal:
+    """A job's journal with no Redis behind it. `past` goes through the stored form."""
+    lane = Lane(task, 1, "scripted", "r1", "normal", "acme")
+    lease = Lease("uid:0", "token", lane, job, [decode(encode(it), Entry) for it in past], more.get("alone", False))
+    return Journal(lease, writer_of(task, engine), more.get("stream_interval", 1), lambda journal: None)
+
+
+async def answered(
+    job: Job, task: str, engine: ScriptedEngine | None, past: Sequence[Entry] = (), **more: Any
+) -> Write:
+    """Runs the job. Returns its new entries and its end."""
+    journal = journal_of(job, task, engine, past, **more)
+    await run_job(journal, engine, "auto")
+    return journal.unwritten()

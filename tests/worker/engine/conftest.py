@@ -1,0 +1,36 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from headrace_worker.engine.interface import Engine, EngineConfig
+from headrace_worker.engine.loading import model_info
+from headrace_worker.engine.loading.inspection.reading import inspect_model
+from headrace_worker.main import load_engine
+
+torch.set_num_threads(1)  # tiny models only lose by more
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def loaded(cache_dir: Path) -> Callable:
+    """`with loaded(model, **settings) as engine`. The model is examined in this process, which saves seconds."""
+
+    @contextmanager
+    def load(model: Path | str, **settings: object) -> Iterator[Engine]:
+        settings = {"device": "cpu", "threads": 1, "kv_cache_mb": 2, "cache_dir": cache_dir} | settings
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(model_info, "ask_child", inspect_model)
+            engine = load_engine(EngineConfig(str(model), **settings))
+        try:
+            yield engine
+        finally:
+            engine.close()
+
+    return load

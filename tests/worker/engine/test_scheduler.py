@@ -1,0 +1,133 @@
+"""What each step computes, with no weights."""
+
+from collections import Counter
+
+from headrace_worker.engine.paged.pool import PagePool
+from headrace_worker.engine.paged.runner import PAGE
+from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
+
+HIGH, NORMAL, LOW = range(3)
+
+
+class Bench(Scheduler):
+    def __init__(self, pages=1000, budget=128, **more):
+        super().__init__(PagePool(pages), budget, **more)
+        self._prompts = 0
+
+    def arrive(self, length, priority=NORMAL, like=None, salt=""):
+        self._prompts += 1
+        self.add(sequence := Sequence((like.tokens if like else [self._prompts] * length)[:length], priority, salt))
+        return sequence
+
+    def streams(self, number, priority=NORMAL):
+        sequences = [self.arrive(1, priority) for _ in range(number)]
+        self.step()
+        return sequences
+
+    def step(self):
+        counts = self.plan().counts
+        for sequence, tokens in counts.items():
+            self.advance(sequence, tokens)
+            if sequence.computed == len(sequence.tokens):
+                sequence.tokens.append(0)
+        return counts
+
+    def step_by_priority(self):
+        return Counter(sequence.priority for sequence in Counter(self.step()).elements())
+
+
+def test_streams_go_on_while_a_long_prompt_is_read_in_chunks():
+    bench = Bench()
+    long, stream = bench.arrive(400), bench.arrive(1)
+    assert [bench.step() for _ in range(4)][-1] == {long: 16, stream: 1}
+    later = bench.arrive(300)
+    assert [bench.step() for _ in range(3)] == [{long: 1, stream: 1, later: tokens} for tokens in (126, 126, 48)]
+
+
+def test_prompts_that_arrive_together_compute_their_common_pages_once_within_a_salt():
+    bench = Bench()
+    first = bench.arrive(40)
+    same, salted = bench.arrive(40, like=first), bench.arrive(40, like=first, salt="other")
+    assert bench.step() == {first: 40, same: 8, salted: 40}
+
+
+def test_a_prefix_is_reused_to_the_token():
+    bench = Bench()
+    first = bench.arrive(2 * PAGE)
+    bench.step()
+    second = bench.arrive(PAGE + 6, like=first)
+    plan = bench.plan()
+    assert (plan.counts[second], plan.copies) == (1, [(first.pages[1], second.pages[1])])
+
+
+def test_the_newest_gives_way_when_pages_run_out_and_resumes_from_the_cache():
+    bench = Bench(pages=4)
+    older, newer = bench.arrive(PAGE), bench.arrive(3 * PAGE - 1)
+    bench.step()
+    assert (bench.step(), bench.preemptions, bench.kv_cache_full(NORMAL)) == ({older: 1}, 1, True)
+    bench.remove(older)
+    assert (bench.step(), bench.kv_cache_full(NORMAL)) == ({newer: PAGE}, False)
+
+
+def test_a_small_prompt_does_not_overtake_a_large_one_that_waits_for_pages():
+    bench = Bench(pages=4)
+    [stream] = bench.streams(1)
+    bench.arrive(4 * PAGE), bench.arrive(1)
+    assert bench.step() == {stream: 1}
+
+
+def test_lower_work_alone_has_the_whole_budget():
+    bench = Bench()
+    bench.arrive(999, LOW)
+    assert bench.step_by_priority() == {LOW: 128}
+
+
+def test_a_higher_prompt_shares_its_steps_with_no_more_than_a_slice_of_lower_streams():
+    bench = Bench()
+    bench.streams(32, LOW)
+    bench.arrive(150)
+    steps = [bench.step_by_priority() for _ in range(3)]
+    assert steps == [{NORMAL: 120, LOW: 8}, {NORMAL: 30, LOW: 8}, {NORMAL: 1, LOW: 32}]
+
+
+def test_each_lower_priority_keeps_its_slice_under_any_load():
+    bench = Bench()
+    for priority in (LOW, NORMAL, HIGH):
+        bench.arrive(999, priority)
+    assert bench.step_by_priority() == {HIGH: 112, NORMAL: 8, LOW: 8}
+
+
+def test_steps_stay_short_while_higher_work_runs_and_for_a_while_after():
+    bench = Bench()
+    [chat] = bench.streams(1)
+    bench.arrive(999, LOW)
+    assert bench.step_by_priority() == {NORMAL: 1, LOW: 63}
+    bench.remove(chat)
+    assert bench.step_by_priority() == {LOW: 64}
+    for _ in range(2048):
+        bench.step()
+    bench.arrive(999, LOW)
+    assert bench.step_by_priority() == {LOW: 128}
+
+
+def test_higher_work_takes_only_the_pages_that_it_needs_from_the_newest_lower_work():
+    bench = Bench(pages=4)
+    *kept, second, first = bench.streams(4, LOW)
+    chat = bench.arrive(PAGE + 1)
+    assert list(bench.step()) == [chat, *kept]
+    assert (first.pages, second.pages, bench.kv_cache_full(NORMAL), bench.kv_cache_full(LOW)) == ([], [], False, True)
+
+
+def test_lower_work_finishes_under_higher_work_that_would_take_every_page_for_ever():
+    bench = Bench(pages=8, patience=10)
+    low = bench.arrive(5 * PAGE, LOW)
+    for _ in range(100):
+        while len(bench.sequences) < 5:
+            bench.arrive(2 * PAGE, HIGH)
+        bench.step()
+        for sequence in list(bench.sequences):
+            if sequence is not low and len(sequence.tokens) > 2 * PAGE + 5:
+                bench.remove(sequence)
+        if len(low.tokens) == 7 * PAGE:
+            break
+    assert len(low.tokens) == 7 * PAGE
