@@ -20,11 +20,11 @@ import torch
 import transformers
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
-from headrace_worker.engine.backends.cuda.choice import model_for
+from headrace_worker.engine.backends.cuda.choice import runner_for
 from headrace_worker.engine.backends.torch.device import precision, release_memory
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE, Span
-from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
+from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
 from headrace_worker.engine.sampling.draw import Draw, key_for
 
 SIZES = (
@@ -54,7 +54,7 @@ def headrace(decoder: Any, options: argparse.Namespace) -> Iterator[tuple[str, G
     def generate(prompts: list[list[int]]) -> int:
         scheduler = Scheduler(PagePool(model.pages), model.step_tokens)
         for prompt in prompts:
-            scheduler.add(Sequence(list(prompt)))
+            scheduler.add(SequenceState(list(prompt)))
         made = 0
         while scheduler.sequences:
             plan = scheduler.plan()
@@ -63,19 +63,28 @@ def headrace(decoder: Any, options: argparse.Namespace) -> Iterator[tuple[str, G
             spans, level = [], []
             for sequence, count in plan.counts.items():
                 start, end = sequence.computed, sequence.computed + count
-                spans.append(Span(sequence.tokens[start:end], start, sequence.pages, int(end == len(sequence.tokens))))
+                spans.append(
+                    Span(
+                        sequence.rank[1],
+                        sequence.tokens[start:end],
+                        start,
+                        sequence.pages,
+                        int(end == len(sequence.tokens)),
+                    )
+                )
                 level += [sequence] * spans[-1].outputs
                 scheduler.advance(sequence, count)
-            logits = model.step(spans)
-            draws = [Draw(key_for(it.arrival, 0, 0, it.computed), TEMPERATURE) for it in level]
-            for sequence, token in zip(level, logits.draw(range(len(draws)), draws) if draws else (), strict=True):
+            step = model.launch(spans)
+            draws = [Draw(key_for(it.rank[1], 0, 0, it.computed), TEMPERATURE) for it in level]
+            step.sample([(output, draw, None) for output, draw in enumerate(draws)])
+            for sequence, (token, _) in zip(level, step.collect(), strict=True):
                 sequence.tokens.append(token)
                 made += 1
                 if len(sequence.tokens) == options.prompt + options.output:
                     scheduler.remove(sequence)
         return made
 
-    with closing(model_for(decoder)) as model:
+    with closing(runner_for(decoder)) as model:
         model.allocate(cache_tokens(options) // PAGE)
         yield f"Headrace ({model.name})", generate
 

@@ -22,7 +22,7 @@ from timed_runner import PAGES, STEP_TOKENS, TIMES
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from headrace_worker.engine.paged.pool import PagePool
-from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
+from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
 from headrace_worker.engine.remote.tokenizer_files import read_tokenizer
 from rig.stack import MODEL, Stack
 
@@ -35,7 +35,7 @@ def runner_rate(times, requests, options):
 
     def arrive():
         if (number := next(numbers)) < requests:
-            scheduler.add(Sequence([number] * options.prompt))
+            scheduler.add(SequenceState([number] * options.prompt))
 
     for _ in range(options.users):
         arrive()

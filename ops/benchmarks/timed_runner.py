@@ -8,7 +8,9 @@ from typing import NamedTuple
 from headrace.messages import Card
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.flags import export_flags, load
-from headrace_worker.engine.paged.engine import PagedEngine
+from headrace_worker.engine.loop import EngineLoop
+from headrace_worker.engine.paged.core import PagedCore
+from headrace_worker.engine.paged.runner import PageTables
 from headrace_worker.engine.remote.tokenizer_files import read_tokenizer
 from headrace_worker.main import run
 
@@ -33,27 +35,44 @@ TIMES = {"8B": StepTimes(5.9, 0.025, 0.000068), "0.6B": StepTimes(1.3, 0.003, 0.
 
 
 class TimedRunner:
+    """Keeps a device's clock: a step begins once it is launched and the one before has ended."""
+
     name = layout = "timed"
+    overlaps = True
     pages, page_bytes, step_tokens, layers = PAGES, 1, STEP_TOKENS, 1
 
     def __init__(self, times, vocab_size):
-        self._times, self._vocab_size = times, vocab_size
+        self.vocab_size, self.free_at = vocab_size, 0.0
+        self._times, self._tables = times, PageTables()
 
-    def step(self, spans):
-        time.sleep(self._times.seconds([(span.start, len(span.tokens)) for span in spans]))
-        return self
-
-    def row(self, index):
-        pass
-
-    def draw(self, rows, draws):
-        return [draw.key % self._vocab_size for draw in draws]
+    def launch(self, spans):
+        self._tables.update(spans)
+        seconds = self._times.seconds([(span.start, len(span.tokens)) for span in spans])
+        self.free_at = max(self.free_at, time.perf_counter()) + seconds
+        return TimedStep(self)
 
     def progress(self):
         return 0
 
     def close(self):
         pass
+
+
+class TimedStep:
+    def __init__(self, runner):
+        self._runner = runner
+
+    def sample(self, requests):
+        self._sampled = [(draw.key % self._runner.vocab_size, None) for _, draw, _ in requests]
+        self._ends_at = self._runner.free_at = max(self._runner.free_at, time.perf_counter())
+
+    def collect(self):
+        time.sleep(max(self._ends_at - time.perf_counter(), 0))
+        return self._sampled
+
+    def logits(self, output):
+        self.sample([])
+        self.collect()
 
 
 def main():
@@ -69,9 +88,8 @@ def main():
             tokenizer=tokenizer.digest,
             engine="paged",
         )
-        engine = PagedEngine(card, tokenizer, TimedRunner(TIMES[sys.argv[1]], size))
-        engine.hold_seconds = config.stream_hold_ms / 1000
-        return engine
+        core = PagedCore(TimedRunner(TIMES[sys.argv[1]], size))
+        return EngineLoop(card, tokenizer, core, config.stream_hold_ms / 1000)
 
     export_flags(ArgumentParser(), sys.argv[3:], WorkerSettings)
     run(load(WorkerSettings), timed)

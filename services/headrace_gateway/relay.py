@@ -11,7 +11,9 @@ from headrace.requests.errors import RETRY_SOON, ApiError
 
 News = State | Wrote | Settled
 
-BACKLOG = 512  # notices kept for a reader that is not reading; beyond that it reads the state again
+BACKLOG = (
+    128  # messages from Redis that are kept for a client that is not reading; beyond that it reads the state again
+)
 
 
 class Stopping(ApiError):
@@ -28,6 +30,7 @@ class Relay:
         self._broker = broker
         self._member = member
         self._outage = asyncio.Lock()
+        self._messages = 0
 
     @property
     def clients(self) -> int:
@@ -35,10 +38,11 @@ class Relay:
 
     async def run(self, cards_changed: Callable[[], None]) -> None:
         async for notices in self._broker.notices(self._member, "cards"):
+            self._messages += 1
             for notice in notices:
                 if isinstance(notice, Wrote | Settled):
                     for follower in self.followers.get(notice.uid, ()):
-                        follower.hear(notice)
+                        follower.hear(notice, self._messages)
                 elif isinstance(notice, CardChanged | Missed):
                     cards_changed()
                     if isinstance(notice, Missed):
@@ -95,25 +99,28 @@ class Follower:
         self._uid = uid
         self._watch: Watch = watch
         self._news: list[News] = []
+        self._messages: set[int] = set()  # that the news came in
         self._stale = relay.stopping
         self._heard = False
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(relay.quiet_seconds, self._check)
 
-    def hear(self, notice: Wrote | Settled) -> None:
+    def hear(self, notice: Wrote | Settled, message: int) -> None:
+        """Keep a notice. One message can have any number for a request, so only messages count as falling behind."""
         self._heard = True
         self.over = self.over or isinstance(notice, Settled)
         if self._stale or (self._watch == "waiting" and isinstance(notice, Wrote)):
             return
-        if len(self._news) < BACKLOG:
+        self._messages.add(message)
+        if len(self._messages) <= BACKLOG:
             self._news.append(notice)
             self._wake()
         else:
             self.resync()
 
     def resync(self) -> None:
-        self._news.clear()
+        self._news, self._messages = [], set()
         self._stale = True
         self._wake()
 
@@ -136,7 +143,7 @@ class Follower:
             self._stale = False
             news: list[News] = [await self._relay.state(self._uid, self._watch)]
         else:
-            news, self._news = self._news, []
+            news, self._news, self._messages = self._news, [], set()
         self._owed = self._owed or (self._watch == "reading" and any(map(_shows, news)))
         return news
 

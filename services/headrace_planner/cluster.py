@@ -14,7 +14,7 @@ from headrace_planner.outcome import Outcome
 from headrace_planner.trace import Arrival, Unplannable
 from headrace_planner.worker import RANK, Worker, World
 from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import Sequence
+from headrace_worker.engine.paged.scheduler import SequenceState
 
 Layout = Literal["mixed", "migrating", "split"]  # all but the first have a controller
 ROLES: dict[Layout, tuple[Role, ...]] = {"mixed": ("mixed",), "migrating": ("mixed",), "split": ("prefill", "decode")}
@@ -72,7 +72,7 @@ class _Run:
     def _arrive(self, number: int, arrival: Arrival) -> None:
         """Every worker with room hears of it, and the race among them is anybody's."""
         queue = self._world.queue
-        queue.append(Job(str(number), arrival, Sequence([number] * arrival.prompt, RANK)))  # no two share a prefix
+        queue.append(Job(str(number), arrival, SequenceState([number] * arrival.prompt, RANK)))  # no two share a prefix
         rivals = [worker for worker in self._world.workers.values() if worker.has_room]
         while queue and rivals:
             rivals.pop(self._chance.randrange(len(rivals))).take()

@@ -11,7 +11,7 @@ from headrace_planner.outcome import Outcome
 from headrace_planner.trace import Arrival
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
+from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
 
 LONGEST_STRIDE = 32
 
@@ -20,7 +20,7 @@ LONGEST_STRIDE = 32
 class Job:
     ref: str
     arrival: Arrival
-    sequence: Sequence
+    sequence: SequenceState
     made: int = 0
     last_token_at: float = 0.0
     moved_at: float | None = None
@@ -30,7 +30,7 @@ class Job:
 class _Stride:
     """Steps that only decode have one plan until a sequence comes or goes, so several are one event."""
 
-    counts: dict[Sequence, int]
+    counts: dict[SequenceState, int]
     start: float
     each: float  # seconds
     steps: int
@@ -39,10 +39,10 @@ class _Stride:
 class Engine:
     def __init__(self, device: Device, clock: Clock, outcome: Outcome, between: Callable[[list[Job]], None]) -> None:
         """`between` is called between steps, with the jobs that have just finished."""
-        self.scheduler = Scheduler(PagePool(device.pages), device.step_tokens)
-        self.jobs: dict[Sequence, Job] = {}
+        self.scheduler = Scheduler[SequenceState](PagePool(device.pages), device.step_tokens)
+        self.jobs: dict[SequenceState, Job] = {}
         self.watched = False  # somebody needs `between` after every step
-        self.on_plan: Callable[[dict[Sequence, int]], None] = lambda counts: None
+        self.on_plan: Callable[[dict[SequenceState, int]], None] = lambda counts: None
         self._costs, self._clock, self._outcome, self._between = device.costs, clock, outcome, between
         self._stride: _Stride | None = None
         self._awake = False
@@ -75,7 +75,7 @@ class Engine:
         each = self._costs.of([(it.computed + (steps - 1) / 2, tokens) for it, tokens in counts.items()])
         self._launch(_Stride(counts, self._clock.now, each, steps))
 
-    def _repeats(self, counts: dict[Sequence, int]) -> int:
+    def _repeats(self, counts: dict[SequenceState, int]) -> int:
         """How many steps this plan is sure to hold for, if nothing arrives. It gets the pages for them."""
         if self.watched or any(it.computed + 1 < len(it.tokens) for it in counts):
             return 1

@@ -26,11 +26,11 @@ def measure(model: ModelRunner, step_tokens: int, rounds: int, clock: Callable[[
 
     def timed(spans: Spans) -> float:
         batch = [
-            Span([0] * tokens, start, range(at * _TABLE, at * _TABLE + -(-(start + tokens) // PAGE)), 1)
+            Span(at, [0] * tokens, start, range(at * _TABLE, at * _TABLE + -(-(start + tokens) // PAGE)), 1)
             for at, (start, tokens) in enumerate(spans)
         ]
         began = clock()
-        model.step(batch).row(0)  # which waits for a GPU
+        model.launch(batch).logits(0)  # which waits for a GPU
         return clock() - began
 
     timed(((0, PAGE),))

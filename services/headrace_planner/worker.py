@@ -14,10 +14,9 @@ from headrace_planner.device import Device
 from headrace_planner.engine import Engine, Job
 from headrace_planner.outcome import Outcome
 from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import Sequence
+from headrace_worker.engine.paged.scheduler import SequenceState
 from headrace_worker.migration.placement import Candidate, destination, migrants
-from headrace_worker.policy import plan
-from headrace_worker.quotas import Quotas
+from headrace_worker.policy import Quotas, plan
 
 _LANE, _QUOTAS = Lane("completion", 1, "model", "revision", "normal", "tenant"), Quotas()
 RANK = _LANE.rank
@@ -52,7 +51,7 @@ class Worker:
         self.engine.on_plan = self._see_off
         self._peers: dict[str, Load] = {}
         self._defers = False  # to the prefill workers
-        self._leaving: set[Sequence] = set()  # they are offered to a peer once they are in a step
+        self._leaving: set[SequenceState] = set()  # they are offered to a peer once they are in a step
         self._copies: dict[Job, _Copy] = {}
         self._expected = 0  # jobs on their way here
         self._link_free_at = 0.0
@@ -98,7 +97,7 @@ class Worker:
                 self._copy(jobs[ref], target, "migration")
         self.engine.wake()
 
-    def _see_off(self, planned: Mapping[Sequence, int]) -> None:
+    def _see_off(self, planned: Mapping[SequenceState, int]) -> None:
         for sequence in [it for it in planned if it in self._leaving] if self._leaving else ():
             self._leaving.remove(sequence)
             if name := destination(self._peers, draining=False):
@@ -125,9 +124,10 @@ class Worker:
             if job in finished:
                 copy.target._unreserve(self._copies.pop(job).pages)
             elif world.clock.now >= copy.done_at and (streaming or (copy.kind == "migration" and not sequence.pages)):
-                computed, root = sequence.computed, sequence.hashes[:1]
+                arriving = SequenceState(sequence.tokens, RANK)
+                arriving.computed = sequence.computed
                 self.engine.remove(job)
-                job.sequence = Sequence(sequence.tokens, RANK, computed=computed, hashes=root)
+                job.sequence = arriving
                 world.clock.at(world.clock.now + _PAUSE_SECONDS, partial(copy.target._welcome, job, copy))
                 del self._copies[job]
         self.engine.watched = bool(self._copies)

@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from headrace.broker import Broker, Unavailable, persist
-from headrace.broker.records import HeartbeatReply, Lease, LeaseTransfer, Missed, Queued, Revoked
+from headrace.broker.records import HeartbeatReply, Lease, LeaseTransfer, Missed, Queued, Revoked, Streamed
 from headrace.eligibility import serves
 from headrace.lanes import Lane
 from headrace.messages import PRIORITIES, Member, Move
@@ -19,13 +19,11 @@ from headrace.settings.worker import WorkerSettings, numbers_by_tenant
 from headrace_worker.backlog import Backlog
 from headrace_worker.engine.interface import Engine
 from headrace_worker.jobs import run_job, writer_of
-from headrace_worker.journal import Journal
+from headrace_worker.journal import Journal, JournalWriter
 from headrace_worker.meters import Meters
 from headrace_worker.migration.migrator import Migrator
-from headrace_worker.policy import plan
+from headrace_worker.policy import Quotas, plan
 from headrace_worker.priority_gate import PriorityGate
-from headrace_worker.quotas import Quotas
-from headrace_worker.scribe import Scribe
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +53,10 @@ class Intake:
         self._quotas = Quotas(numbers_by_tenant(settings.tenant_weights), numbers_by_tenant(settings.tenant_rates))
         self._backlog = Backlog(member, settings.adopt_seconds)
         self._meters = Meters(self.heartbeat.counts, member.model)
-        self._scribe = Scribe(broker, member.id, self._drop)
-        self._scribe.wrote = self._wake_if_needed
+        self._writer = JournalWriter(broker, member.id, self._drop, self._wake_if_needed)
         self._held: dict[str, _Held] = {}
+        self._running: Counter[Lane] = Counter()  # those jobs by lane
+        self._suspect: Journal | None = None  # the one among them that was given to run alone
         self._migrator = Migrator(broker, settings, member, engine, self._take_over, self._drop)
         self._stir = asyncio.Event()
         self._latest: Lane | None = None  # of its own lanes with no rate limit, the one that it last took from
@@ -73,7 +72,7 @@ class Intake:
                 self._stand_by(),
                 self._keep_beating(),
                 self._listen(),
-                self._scribe.run(),
+                self._writer.run(),
                 self._migrator.run(),
             )
         except asyncio.CancelledError:
@@ -120,20 +119,13 @@ class Intake:
                     self._start(leases)
 
     def _plan(self) -> list[tuple[Lane, int]]:
-        journals = [held.journal for held in self._held.values()]
-        if any(journal.lease.alone and not journal.advanced for journal in journals):
+        """How many jobs to take from each lane. It runs after every write, so its work must not grow with the jobs."""
+        if self._suspect and self._suspect.on_trial:
             return []
-        engine = self._engine if journals else None
-        kv_cache_full = [priority for rank, priority in enumerate(PRIORITIES) if engine and engine.kv_cache_full(rank)]
-        running = Counter(journal.lease.lane for journal in journals)
-        return plan(
-            self._migrator.may_take(self._backlog.lanes),
-            running,
-            self._size,
-            self._quotas,
-            kv_cache_full,
-            self._backlog.overdue,
-        )
+        engine = self._engine if self._held else None
+        cache_full = [priority for rank, priority in enumerate(PRIORITIES) if engine and engine.kv_cache_full(rank)]
+        lanes = self._migrator.may_take(self._backlog.lanes)
+        return plan(lanes, self._running, self._size, self._quotas, cache_full, self._backlog.overdue)
 
     def _wake_if_needed(self) -> None:
         if self._backlog.lanes:
@@ -148,8 +140,10 @@ class Intake:
             asyncio.get_running_loop().call_later(self._settings.batch_window_ms / 1000, self._window.set)
         for lease in leases:
             writer, meter = writer_of(lease.lane.task, self._engine), self._meters.job(lease)
-            journal = Journal(lease, writer, self._settings.stream_interval, self._scribe.due, self._quotas, meter)
+            journal = Journal(lease, writer, self._settings.stream_interval, self._writer.due, self._quotas, meter)
             self._held[lease.ref] = _Held(journal, asyncio.create_task(self._run(journal, self._window)))
+            self._running[lease.lane] += 1
+            self._suspect = journal if lease.alone else self._suspect
             self._migrator.started(journal, moved)
             if serves(self._member, lease.lane) and not self._quotas.rate(lease.lane.tenant):
                 self._latest = lease.lane
@@ -167,6 +161,8 @@ class Intake:
         held = self._held.get(lease.ref)
         if held and held.journal.lease is lease:
             del self._held[lease.ref]
+            self._running -= Counter([lease.lane])
+            self._suspect = None if self._suspect is held.journal else self._suspect
             held.task.cancel()
             self._migrator.dropped(lease.ref)
             self._backlog.owe(lease.lane.tenant, held.journal.owed)
@@ -181,6 +177,8 @@ class Intake:
                     self._wake_if_needed()
                 elif isinstance(notice, Revoked) and notice.ref in self._held:
                     self._drop(self._held[notice.ref].journal.lease)
+                elif isinstance(notice, Streamed) and notice.ref in self._held:
+                    self._held[notice.ref].journal.set_streamed()
                 elif isinstance(notice, Missed):
                     await self._beat()
                     with suppress(Unavailable):
@@ -226,9 +224,9 @@ class Intake:
     async def _hand_back(self) -> None:
         for held in self._held.values():
             held.task.cancel()
-            held.journal.seal()
+            held.journal.flush()
         with suppress(Unavailable, TimeoutError):
-            await asyncio.wait_for(self._scribe.flush(), 2)
+            await asyncio.wait_for(self._writer.write(), 2)
         await self.heartbeat.leave()
 
     def _describe(self) -> Member:

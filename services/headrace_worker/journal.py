@@ -1,17 +1,19 @@
-"""A job's journal on the worker: what was generated before, and what has yet to reach Redis."""
+"""A job's journal on the worker, and the writer that takes all of a worker's journals to Redis in one round trip."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from headrace.broker.records import Lease, Write
-from headrace.messages import FORMAT, Entry, Result, Stage
-from headrace_worker.engine.interface import Delta
+from msgspec.structs import replace
+
+from headrace.broker import Broker, persist
+from headrace.broker.records import Lease, Verdict, Write
+from headrace.messages import FORMAT, Chunk, Entry, Result, Stage
 from headrace_worker.meters import JobMeter
-from headrace_worker.quotas import Quotas
-from headrace_worker.stages import onward
+from headrace_worker.policy import Quotas
 
-_HIDDEN_INTERVAL = 16  # tokens an entry where no client reads them; a crash repeats at most so many
+UNREAD_SECONDS = 0.5  # that tokens which nobody streams wait to be stored; a crash repeats at most so much work
+
 _EQUAL = Quotas()
 
 
@@ -20,44 +22,48 @@ class ForeignJournal(Exception):
 
 
 class Journal:
+    """What a job generated before this lease, and what it has generated since that Redis does not have yet."""
+
     def __init__(
         self,
         lease: Lease,
         writer: str,
         stream_interval: int,
-        due: Callable[["Journal"], None],
+        due: Callable[["Journal", bool], None],
         quotas: Quotas = _EQUAL,
         meter: JobMeter | None = None,
     ) -> None:
+        """`due` is told when there is something to store, and whether that is urgent."""
         self.lease = lease
         self.stored = len(lease.journal)
+        self.streamed = lease.streamed  # a client is reading its text
         self.end: Result | Stage | str | None = None
         self.owed = 0.0  # the seconds of its tenant's rate limit that Redis has counted under this lease
         self._writer = writer
-        self._stream_interval = stream_interval
+        self._interval = stream_interval
         self._due = due
         self._quotas = quotas
         self._meter = meter
-        self._served = self._owed = 0.0  # not yet in Redis
-        self._open: dict[tuple[int, int], Entry] = {}
+        self._served = self._owed = 0.0  # what has yet to be counted against its tenant
+        self._open: dict[tuple[int, int], Entry] = {}  # by call and choice; they may still grow
         self._sealed: list[Entry] = []
         self._lengths: dict[tuple[int, int], tuple[int, int]] = defaultdict(lambda: (0, 0))  # tokens, characters
-        self._fresh = True
         self._caught_up: asyncio.Event | None = None
 
         # Hidden work of another kind of worker is dropped, and the task starts again behind it.
         own = lease.journal[lease.job.journalled :]
         past = own[max((at for at, entry in enumerate(own) if entry.writer), default=0) :]
         self._past = past if past and past[0].writer == writer else []
+        self._empty = not self._past
         seen = not self._past and any(entry.visible for entry in past)
         self._foreign = (past[0].writer or "another kind of worker") if seen else None
         for entry in self._past:
             self._lengths[entry.call, entry.choice] = entry.position + len(entry.tokens), entry.offset + len(entry.text)
 
     @property
-    def advanced(self) -> bool:
-        """Whether Redis holds anything that was generated under this lease."""
-        return self.stored > len(self.lease.journal)
+    def on_trial(self) -> bool:
+        """Whether it is suspected of killing workers, and has stored nothing yet to clear it."""
+        return self.lease.alone and self.stored == len(self.lease.journal)
 
     @property
     def tokens(self) -> int:
@@ -71,52 +77,45 @@ class Journal:
                 " with it; send the prompt again"
             )
 
-    def replay(self, call: int) -> Iterator[Delta]:
-        """The call's deltas, as the engine once gave them."""
-        for entry in self._past:
-            if entry.call == call:
-                last = len(entry.texts) - 1
-                for at, text in enumerate(entry.texts):
-                    yield Delta(
-                        entry.choice,
-                        entry.tokens[at] if at < len(entry.tokens) else None,
-                        text,
-                        entry.finish if at == last else None,
-                        entry.logprobs[at] if at < len(entry.logprobs) else None,
-                        entry.prompt_logprobs if at == 0 else [],
-                        entry.cached_tokens if at == 0 else 0,
-                        entry.usage if at == last else None,
-                    )
+    def replay(self, call: int) -> list[Entry]:
+        """The call's chunks from earlier leases."""
+        return [entry for entry in self._past if entry.call == call]
 
-    def add(self, call: int, delta: Delta, visible: bool) -> None:
-        key = call, delta.choice
-        entry = self._open.get(key)
-        if entry is None:
+    def add(self, call: int, chunk: Chunk, visible: bool) -> None:
+        key = call, chunk.choice
+        if (entry := self._open.get(key)) is None:
             if self._meter:
                 self._meter.generated(key)
             position, offset = self._lengths[key]
             entry = self._open[key] = Entry(
                 format=FORMAT,
                 call=call,
-                choice=delta.choice,
+                choice=chunk.choice,
                 position=position,
                 offset=offset,
-                prompt_logprobs=delta.prompt_logprobs,
-                cached_tokens=delta.cached_tokens,
                 visible=visible,
+                interval=self._interval,
             )
-        if delta.token is not None:
-            entry.tokens.append(delta.token)
-        if delta.logprob:
-            entry.logprobs.append(delta.logprob)
-        entry.texts.append(delta.text)
-        entry.finish, entry.usage = delta.finish, delta.usage
-        if delta.usage:  # the tokens that came several to a delta
-            self.charge(0, max(delta.usage.completion_tokens - entry.position - len(entry.tokens), 0))
-        interval = self._stream_interval if visible else _HIDDEN_INTERVAL
-        # A suspect's tokens do not wait: the first ends its time alone, and the last marks where it kills a worker.
-        if delta.finish or len(entry.tokens) >= interval or self.lease.alone:
+        entry.extend(chunk)
+        if chunk.usage:  # a remote server may send several tokens as one
+            self.charge(0, max(chunk.usage.completion_tokens - entry.position - len(entry.tokens), 0))
+        if self.lease.alone or (visible and self.streamed and chunk.finish):
+            self._seal(key)  # a suspect's tokens never wait: the first clears it, and the last marks where it kills
+        elif not (visible and self.streamed):
+            if not self._empty:  # the timeline and the metrics tell when the first token came
+                return self._due(self, False)
             self._seal(key)
+        elif len(entry.tokens) < self._interval:
+            return None
+        elif rest := len(entry.tokens) % self._interval:
+            tail = Chunk(choice=entry.choice, tokens=entry.tokens[-rest:], texts=entry.texts[-rest:])
+            tail.logprobs = entry.logprobs[-rest:]
+            del entry.tokens[-rest:], entry.texts[-rest:], entry.logprobs[-rest:]
+            self._seal(key)
+            self.add(call, tail, visible)
+        else:
+            self._seal(key)
+        self._due(self, True)
 
     def charge(self, read: int, made: int = 0) -> None:
         """Count tokens against the job's tenant, with the next write. Those that `add` is given count by themselves."""
@@ -124,22 +123,38 @@ class Journal:
         self._owed += self._quotas.owed(self.lease.lane.tenant, read + made)
 
     def seal(self) -> None:
-        """Queue all that is pending. A later call may depend on it, so it has to be stored first."""
+        """Close the open entries, so that whatever is added later is stored behind them."""
         for key in list(self._open):
             self._seal(key)
 
+    def flush(self) -> None:
+        """Have all its tokens stored now."""
+        self.seal()
+        if self._sealed:
+            self._due(self, True)
+
+    def set_streamed(self) -> None:
+        if not self.streamed:
+            self.streamed = True
+            self.flush()
+
     async def flushed(self) -> int:
-        """Wait until Redis has all that is sealed. Returns the journal's length there."""
+        """Wait until Redis has all its tokens. Returns the journal's length there."""
+        self.flush()
         if self._sealed:
             self._caught_up = asyncio.Event()
             await self._caught_up.wait()
         return self.stored
 
     def finish(self, end: Result | str) -> None:
-        if isinstance(end, str) or self.lease.job.then:
-            self.seal()
-        self.end = end if isinstance(end, str) else onward(self.lease.job, end, self.stored + len(self._sealed))
-        self._due(self)
+        """End with a result or with why it failed. A job that has a later stage goes on to that, with the result."""
+        self.seal()
+        self.end = end
+        if isinstance(end, Result) and self.lease.job.then:
+            stage, *later = self.lease.job.then
+            job = replace(stage.job, given=end, then=later, journalled=self.stored + len(self._sealed))
+            self.end = Stage(stage.lane, job)
+        self._due(self, True)
 
     def unwritten(self) -> Write:
         return Write(self.lease, self.stored, list(self._sealed), self.end, self._served, self._owed)
@@ -157,10 +172,58 @@ class Journal:
 
     def _seal(self, key: tuple[int, int]) -> None:
         entry = self._open.pop(key)
-        if self._fresh and not self._past:
-            entry.writer = self._writer
-        self._fresh = False
+        if self._empty:
+            entry.writer, self._empty = self._writer, False
         self._lengths[key] = entry.position + len(entry.tokens), entry.offset + len(entry.text)
         self._sealed.append(entry)
         self.charge(0, len(entry.tokens))
-        self._due(self)
+
+
+class JournalWriter:
+    """Writes while the engine is already on its next step. What comes meanwhile goes with the next write."""
+
+    def __init__(self, broker: Broker, worker: str, over: Callable[[Lease], None], wrote: Callable[[], None]) -> None:
+        """`over` is told of each job that has ended or whose write was refused, and `wrote` of each round trip."""
+        self._broker, self._worker, self._over, self._wrote = broker, worker, over, wrote
+        self._due: dict[Journal, None] = {}
+        self._unread: dict[Journal, None] = {}
+        self._writing: list[Journal] = []
+        self._stir = asyncio.Event()
+
+    def due(self, journal: Journal, urgent: bool) -> None:
+        if urgent:
+            self._due[journal] = None
+            self._stir.set()
+        else:
+            if not self._unread:
+                asyncio.get_running_loop().call_later(UNREAD_SECONDS, self._flush_unread)
+            self._unread[journal] = None
+
+    async def run(self) -> None:
+        while True:
+            await self._stir.wait()
+            self._stir.clear()
+            await persist(self.write)
+
+    async def write(self) -> None:
+        """Store what is due. Safe to repeat after it failed or was cancelled: Redis skips the entries that it has."""
+        self._writing = list(dict.fromkeys([*self._writing, *self._due]))
+        self._due.clear()
+        writes = [journal.unwritten() for journal in self._writing]
+        if not writes:
+            return
+        verdicts = await self._broker.write(self._worker, writes)
+        journals, self._writing = self._writing, []
+        for journal, write, verdict in zip(journals, writes, verdicts, strict=True):
+            if verdict:
+                journal.written(write)
+            if write.end is not None or not verdict:
+                self._over(write.lease)
+            elif verdict is Verdict.STREAMED:
+                journal.set_streamed()
+        self._wrote()
+
+    def _flush_unread(self) -> None:
+        journals, self._unread = self._unread, {}
+        for journal in journals:
+            journal.flush()

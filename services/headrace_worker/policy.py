@@ -1,14 +1,41 @@
-"""Which lanes a worker takes from, and in what order. Pure: no I/O and no clock."""
+"""Which lanes a worker takes from and in what order, by the tenants' quotas. Pure: no I/O and no clock."""
 
 import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
 
 from headrace.lanes import Lane, Waiting
 from headrace.messages import PRIORITIES, Priority
-from headrace_worker.quotas import Quotas
+
+OTHERS = "*"
+_OUTPUT_COST = 2  # in input tokens, which are computed many to a step
+
+
+@dataclass(frozen=True)
+class Quotas:
+    """What each tenant is entitled to, and what its tokens count for."""
+
+    weights: Mapping[str, float] = field(default_factory=dict)
+    rates: Mapping[str, float] = field(default_factory=dict)  # tokens a minute
+
+    def weight(self, tenant: str) -> float:
+        return self.weights.get(tenant) or self.weights.get(OTHERS, 1.0)
+
+    def rate(self, tenant: str) -> float | None:
+        return self.rates.get(tenant) or self.rates.get(OTHERS)
+
+    def served(self, tenant: str, read: int, made: int) -> float:
+        """What so many tokens of input and of output add to the tenant's counter."""
+        return (read + _OUTPUT_COST * made) / self.weight(tenant)
+
+    def owed(self, tenant: str, tokens: int) -> float:
+        """The seconds that the tenant's rate takes to pay for them."""
+        rate = self.rate(tenant)
+        return 60 * tokens / rate if rate else 0.0
+
 
 _SHARES = 16  # of a worker's places; each lower priority keeps one
 _JOB_TOKENS = 256  # what a running job is expected to use yet, since tokens are counted only once they are stored

@@ -2,17 +2,9 @@
 
 from msgspec.structs import replace
 
-from headrace.messages import Job, Result, Stage
+from headrace.messages import Job
 from headrace_worker.engine.interface import Engine
 from headrace_worker.tasks.context import TaskError
-
-
-def onward(job: Job, result: Result, journalled: int) -> Result | Stage:
-    """How a job with this result ends. `journalled` is its journal's length."""
-    if not job.then:
-        return result
-    stage, *later = job.then
-    return Stage(stage.lane, replace(stage.job, given=result, then=later, journalled=journalled))
 
 
 def with_transcripts(job: Job, engine: Engine) -> Job:

@@ -119,27 +119,41 @@ class Request(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
 
 
-class Entry(Struct, omit_defaults=True, kw_only=True):
-    """A line of a job's journal: consecutive tokens of one choice of one call."""
+class Chunk(Struct, omit_defaults=True, kw_only=True):
+    """Consecutive tokens of one choice, as an engine gives them."""
 
-    format: int
-    writer: str = ""  # on the first entry: the task version and model revision that the journal is good for
-    call: int = 0
     choice: int = 0  # within the call
-    position: int = 0  # tokens of this choice before these
-    offset: int = 0  # characters of this choice before these
     tokens: list[int] = []
-    texts: list[str] = []  # the text that each token released
+    texts: list[str] = []  # the text that each token released, and one more for a finish that no token brought
     logprobs: list[Logprob] = []
-    prompt_logprobs: list[Logprob] = []  # from the second prompt token on; with choice 0's first entry
-    cached_tokens: int = 0
+    prompt_logprobs: list[Logprob] = []  # from the second prompt token on; with choice 0's first chunk
+    cached_tokens: int = 0  # with each choice's first chunk
     finish: Finish | None = None
-    visible: bool = False  # whether the text belongs to the job's answer
     usage: "Usage | None" = None  # with the finish, from an engine whose tokens do not tell it
 
     @property
     def text(self) -> str:
         return "".join(self.texts)
+
+    def extend(self, later: "Chunk") -> None:
+        if not self.texts:
+            self.prompt_logprobs, self.cached_tokens = later.prompt_logprobs, later.cached_tokens
+        self.tokens += later.tokens
+        self.texts += later.texts
+        self.logprobs += later.logprobs
+        self.finish, self.usage = later.finish, later.usage
+
+
+class Entry(Chunk, kw_only=True):
+    """A line of a job's journal: a chunk, and where it belongs."""
+
+    format: int
+    writer: str = ""  # on the first entry: the task version and model revision that the journal is good for
+    call: int = 0
+    position: int = 0  # tokens of this choice before these
+    offset: int = 0  # characters of this choice before these
+    visible: bool = False  # whether the text belongs to the job's answer
+    interval: int = 1  # tokens in each event of a stream
 
 
 class Usage(Struct, frozen=True):

@@ -60,6 +60,11 @@ class Tokenizer:
         return self.encode(prompt, add_special=False)
 
     @cached_property
+    def is_byte_level(self) -> bool:
+        """Whether a text is nothing but its tokens' bytes, end to end."""
+        return isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+
+    @cached_property
     def _template(self) -> jinja2.Template:
         if self.vocabulary.chat_template is None:
             raise TemplateError("the model has no chat template; use /v1/completions")

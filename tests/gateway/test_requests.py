@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from collections import Counter, defaultdict
 
 import pytest
 
-from headrace.broker import Unavailable
+from headrace.broker import Broker, Unavailable
 from headrace.broker.records import State, Wrote
 from headrace_gateway import relay
+from headrace_worker import intake, journal
 from rig.queueing import entry, submit
 from rig.scripted import ScriptedEngine
 from rig.stack import until
@@ -131,9 +133,9 @@ async def test_a_stream_is_whole_whatever_notices_it_misses(deployment, monkeypa
     expected = (await client.ask(**BODY))["choices"][0]["text"]
     hear = relay.Follower.hear
 
-    def deaf(follower, notice):
+    def deaf(follower, notice, message):
         if loss == "some" and getattr(getattr(notice, "record", None), "position", 1) % 5:
-            hear(follower, notice)
+            hear(follower, notice, message)
 
     if loss == "overflow":
         monkeypatch.setattr(relay, "BACKLOG", 0)
@@ -146,7 +148,7 @@ async def test_a_reader_that_stops_reading_holds_only_a_bounded_backlog(deployme
     uid, kept = await submit(deployment.broker, "a"), []
     with relay.Relay(deployment.broker, "gateway", quiet_seconds=600).follow(uid, "reading") as follower:
         for position in range(3 * relay.BACKLOG):
-            follower.hear(Wrote(uid, 0, entry("x", position)))
+            follower.hear(Wrote(uid, 0, entry("x", position)), position)
             kept.append(len(follower._news))
         assert (max(kept), kept[-1]) == (relay.BACKLOG, 0)
         assert [type(news) for news in await follower.news()] == [State]
@@ -238,3 +240,67 @@ async def test_waiting_clients_share_connections_and_outlast_an_outage(on_real_r
     for reader, writer in connections:
         assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
         writer.close()
+
+
+async def test_a_reader_of_many_choices_gets_an_event_a_token_and_never_reads_the_journals_again(
+    deployment, monkeypatch
+):
+    client, resyncs = await deployment.whole(ScriptedEngine(lambda *_: "abc", shuffle=1)), []
+    monkeypatch.setattr(relay.Follower, "resync", lambda follower: resyncs.append(follower))
+    events = await client.events(**BODY | {"prompt": ["a"] * 8, "n": 128, "max_tokens": 3})
+    texts = Counter(data["choices"][0]["text"] for _, data in events)
+    assert (texts, resyncs) == (dict.fromkeys(["a", "b", "c", ""], 1024), [])
+
+
+@pytest.mark.parametrize("room", [True, False], ids=["short ids", "no room for trails"])
+async def test_a_stream_of_many_choices_resumes_from_any_id_on_another_gateway(deployment, monkeypatch, room):
+    async def refuse(*_):
+        return False
+
+    if not room:
+        monkeypatch.setattr(Broker, "keep_trail", refuse)
+    client, other = await deployment.whole(ScriptedEngine(shuffle=1)), await deployment.gateway()
+    body = BODY | {"request_id": "wide", "n": 64, "max_tokens": 30}
+    events = await client.events(**body)
+
+    def texts(events):
+        found = defaultdict(str)
+        for _, data in events:
+            [choice] = data["choices"]
+            found[choice["index"]] += choice["text"] + "$" * bool(choice["finish_reason"])
+        return found
+
+    assert (max(len(id) for id, _ in events) <= 96) == room
+    for at in range(0, len(events), 97):
+        assert texts(events[: at + 1] + await other.events(last=events[at][0], **body)) == texts(events)
+    short = next((id for id, _ in events if "-" in id), "t0123456789ab-9")
+    for wrong in (f"{short}000", "t0123456789ab-9"):
+        assert (await other.get("/v1/requests/wide/events", headers={"Last-Event-ID": wrong})).status_code == 400
+
+
+@pytest.mark.parametrize("notice", [True, False], ids=["told at once", "told by its next write"])
+async def test_tokens_that_nobody_reads_are_stored_seldom_until_a_reader_comes(deployment, monkeypatch, notice):
+    monkeypatch.setattr(journal, "UNREAD_SECONDS", 3600 if notice else 1)
+    if not notice:
+        monkeypatch.setattr(intake, "Streamed", type(None))
+    engine = ScriptedEngine(lambda *_: "abcdefgh", manual=True)
+    client = await deployment.whole(engine)
+    await client.post("/v1/requests", json=BODY | {"request_id": "a"})
+    uid = (await deployment.broker.find("default", "a")).request.uid
+
+    async def entries():
+        return [entry.text for entry in (await deployment.broker.collect([uid]))[uid].journals.get(0, ())]
+
+    await until(lambda: engine.runs, "the job")
+    engine.step()
+    await until(entries, "the first token")
+    for _ in range(4):
+        engine.step()
+    async with client.stream("GET", "/v1/requests/a/events") as reply:
+        lines = reply.aiter_lines()
+        assert [await text_of(lines) for _ in range(5)] == list("abcde")
+        monkeypatch.setattr(journal, "UNREAD_SECONDS", 3600)
+        for letter in "fg":
+            engine.step()
+            assert await text_of(lines) == letter
+    assert await entries() == ["a", "bcde", "f", "g"]

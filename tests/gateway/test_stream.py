@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 
 from headrace.broker.records import Settled, State, Wrote
 from headrace.messages import FORMAT, Choice, Entry, Logprob, Outline, Request, Result
-from headrace.protocols.openai.choices import Form
-from headrace.protocols.openai.whole import completion
-from headrace.requests.events import MessageReader
+from headrace.protocols.openai.reply import CompletionReply
+from headrace.requests.events import ChoiceReader, End, Reasoning, Text, ToolCall
 from headrace.requests.shape import Echo, Shape
 from headrace_gateway.answer.position import Position
-from headrace_gateway.answer.stream import DONE, Gap, Stream
+from headrace_gateway.answer.stream import Gap, Stream
 
 
 def call(name, arguments):
@@ -64,7 +63,7 @@ def added(total, piece):
 def joined(events):
     choices, usages = defaultdict(dict), 0
     for event in events:
-        if event != DONE:
+        if event != b"data: [DONE]\n\n":
             data = json.loads(event.partition(b"\ndata: ")[2])
             usages += "usage" in data
             for choice in data["choices"]:
@@ -80,22 +79,23 @@ def histories(draw):
     shape = draw(st.sampled_from(SHAPES))
     outlines = [Outline("chat", 0, 2, 2), Outline("chat", 2, 2, 2)]
     request = Request(uid="u", id="i", tenant="t", created=0, outlines=outlines, edge=msgspec.to_builtins(shape))
-    runs, choices = {}, []
+    runs, choices, interval = {}, [], draw(st.sampled_from([1, 1, 2]))
     for index in range(4):
         text, entries, offset = draw(st.sampled_from(TEXTS)), [], 0
         scored = [Logprob(98 + index, -1.0, [])] if shape.echoes and index % 2 == 0 else []
         while not entries or offset < len(text):
             piece, position = text[offset : offset + draw(st.sampled_from([9, 1, 0, 3, 40]))], len(entries)
-            entry = Entry(
-                format=FORMAT, choice=index % 2, position=position, offset=offset, texts=[piece], visible=True
-            )
+            entry = Entry(format=FORMAT, choice=index % 2, position=position, offset=offset, texts=[piece])
+            entry.visible, entry.interval = True, interval
             entry.logprobs = [Logprob(65 + position, -0.5, [(66, -0.1)])] if shape.tokenizer else []
             entry.prompt_logprobs = [] if entries else scored
             entries.append(entry)
             offset += len(piece)
         entries[-1].finish = "stop"
-        runs[index] = entries
         logprobs = [it for entry in entries for it in entry.logprobs]
+        runs[index] = entries[:1]
+        for entry in entries[1:]:
+            runs[index][-1].extend(entry) if draw(st.booleans()) else runs[index].append(entry)
         choices.append(
             Choice(index=index, task="chat", text=text, finish="stop", logprobs=logprobs, prompt_logprobs=scored)
         )
@@ -107,7 +107,7 @@ def histories(draw):
             del runs[index]
             if index ^ 1 not in runs:
                 writes.append(Wrote("u", index // 2, Result(choices[index & 2 :][:2])))
-    return Form(request, shape, spell if shape.tokenizer else None), writes, Result(choices)
+    return CompletionReply(request, shape, spell if shape.tokenizer else None), writes, Result(choices)
 
 
 def state_after(form, writes):
@@ -145,7 +145,7 @@ def test_any_cut_and_any_loss_adds_up_to_the_whole_answer(history, data):
     last = seen[-1].partition(b"\n")[0].removeprefix(b"id: ").decode()
     rest = read(history, last, data.draw(places), data.draw(st.sets(places)))
 
-    whole = completion(form, answer)["choices"]
+    whole = form.completion(answer)["choices"]
     for choice in whole:
         if message := choice.pop("message", None):
             del message["refusal"]
@@ -167,9 +167,10 @@ def test_any_cut_and_any_loss_adds_up_to_the_whole_answer(history, data):
     ],
 )
 def test_a_reply_is_split_into_its_parts(thinking, calls, text, expected):
-    reader = MessageReader(thinking, calls)
-    parts = reader.read(text, last=True)
-    assert (parts.thinking, parts.content, [(it.name, it.arguments) for it in parts.calls], reader.called) == expected
+    events = ChoiceReader(thinking, calls).read(text, end=End("stop"))
+    reasoning, said = ("".join(it.text for it in events if isinstance(it, kind)) for kind in (Reasoning, Text))
+    called = [(it.name, it.arguments) for it in events if isinstance(it, ToolCall)]
+    assert (reasoning, said, called, events[-1].cause == "tool_calls") == expected
 
 
 def test_offsets_leave_out_a_bos_that_the_echo_lacks():
@@ -177,16 +178,15 @@ def test_offsets_leave_out_a_bos_that_the_echo_lacks():
     request = Request(uid="u", id="i", tenant="t", created=0, outlines=[Outline("completion", 0, 1, 3)])
     a, b, c = (Logprob(ord(letter), -1.0, []) for letter in "abc")
     choice = Choice(index=0, task="completion", text="c", finish="length", logprobs=[c], prompt_logprobs=[a, b])
-    [written] = completion(Form(request, shape, spell), Result([choice]))["choices"]
+    [written] = CompletionReply(request, shape, spell).completion(Result([choice]))["choices"]
     assert (written["text"], written["logprobs"]["text_offset"]) == ("abc", [0, 0, 1, 2])
 
 
 def test_an_id_stays_short_in_a_large_request():
     position = Position()
-    for choice in range(1, 2000):
-        position.finish(choice)
-    position.advance(0, 120, 0)
-    assert len(position.id()) < 520
-    assert Position.read(position.id().decode(), 2048).of(0) == (120, 0)
-    position.finish(0)
-    assert position.id() == b"2000"
+    ids = [position.finish(choice) for choice in range(1, 2000)] + [position.advance(0, 120, 0)]
+    assert max(map(len, ids)) <= 96
+    spelled = position.spell_out(b"id: " + ids[-1]).removeprefix(b"id: ").decode()
+    resumed = Position.read(spelled, 2048)
+    assert (resumed.of(0), resumed.has_finished(1999), resumed.has_finished(2000)) == ((120, 0), True, False)
+    assert position.finish(0) == b"2000"

@@ -22,6 +22,7 @@ from headrace_worker.engine.interface import Attachment, EngineError, Generation
 from headrace_worker.engine.loading.inspection import reading
 from headrace_worker.engine.media import embedder
 from rig.pictures import noise, tiny_seeing_model
+from rig.tokens import Tokens
 
 GREEDY = Sampling(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
 WIDE, TALL, OTHER = noise(1, (90, 30)), noise(2, (50, 70)), noise(3, (90, 30))
@@ -51,7 +52,7 @@ async def asking(engine, *content, detail=None, sampling=GREEDY, **fields):
 
 
 async def answers(engine, *generations):
-    running = [engine.generate(generation) for generation in generations]
+    running = [Tokens(engine, generation) for generation in generations]
     return [[delta async for delta in deltas] for deltas in running]
 
 
@@ -133,14 +134,14 @@ async def test_a_job_with_a_picture_moves_and_nothing_is_encoded_or_computed_aga
     generation = await asking(engine, WIDE, "What?", job="job")
     expected = scores(*await answers(engine, replace(generation, salt="another")))
     with loaded(models["idefics3"]) as target:
-        departure, arrival = engine.port.depart("job", after_prompt=True), target.port.arrive("job")
+        departure, arrival = engine.connector.depart("job", after_prompt=True), target.connector.arrive("job")
         departure.stopping = True
-        deltas, pages = engine.generate(generation), {}
-        while not (cargo := await departure.cargo.get()).final:
-            pages |= cargo.pages
-        pages |= cargo.pages
+        deltas, pages = Tokens(engine, generation), {}
+        while not (batch := await departure.batches.get()).final:
+            pages |= batch.pages
+        pages |= batch.pages
         labels = msgspec.msgpack.decode(msgspec.msgpack.encode([*pages]), type=list[Label])  # as on the wire
-        layers = range(target.port.model.layers)
+        layers = range(target.connector.runner.layers)
         await arrival.reserve(labels, 0)
         arrival.write(labels, layers, bytes(departure.read([*pages.values()], layers)))
         moved = replace(generation, so_far={0: [(await anext(deltas)).token]})
@@ -174,7 +175,7 @@ async def test_streams_go_on_while_a_picture_is_encoded_and_an_abort_ends_that(e
             loop.call_soon_threadsafe(dropped.set)
 
     monkeypatch.setattr(engine._embedder._encoders["image"], "encode", endless)
-    stuck = engine.generate(await asking(engine, WIDE))
+    stuck = Tokens(engine, await asking(engine, WIDE))
     await started.wait()
     assert len(*await answers(engine, await asking(engine, "Only text"))) == GREEDY.max_tokens
     stuck.close()
@@ -183,7 +184,7 @@ async def test_streams_go_on_while_a_picture_is_encoded_and_an_abort_ends_that(e
 
 async def test_a_file_that_the_worker_cannot_decode_fails_alone(engine):
     bad, good = await asking(engine, WIDE), await asking(engine, TALL)
-    failing = engine.generate(replace(bad, attachments=[replace(bad.attachments[0], data=WIDE[:99])]))
+    failing = Tokens(engine, replace(bad, attachments=[replace(bad.attachments[0], data=WIDE[:99])]))
     assert len(*await answers(engine, good)) == GREEDY.max_tokens
     with pytest.raises(EngineError, match="damaged"):
         await anext(failing)

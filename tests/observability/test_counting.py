@@ -14,7 +14,7 @@ from headrace.observability.metrics.totals import Totals
 from headrace.service import Heartbeat
 from headrace_worker import meters
 from headrace_worker.engine.interface import EngineError, Generation
-from headrace_worker.engine.loop import ThreadedEngine
+from headrace_worker.engine.loop import EngineCore, EngineLoop
 from rig.queueing import LANE, entry, member, outlive, submit, take
 from rig.scripted import TOKENIZER, ScriptedEngine
 
@@ -127,13 +127,13 @@ def test_an_engines_figures_count_once_even_if_they_waver():
 
 @pytest.mark.parametrize(("error", "out_of_memory"), [(MemoryError, 2), (ValueError, 0)])
 async def test_each_step_that_runs_out_of_memory_is_counted(error, out_of_memory):
-    class Failing(ThreadedEngine):
-        admit = drop = reset = lambda *_: None
+    class Failing(EngineCore):
+        add = remove = reset = progress = lambda *_: None
 
-        def step(self) -> None:
+        def step(self, exchange) -> None:
             raise error
 
-    engine, counts = Failing(ScriptedEngine().card, TOKENIZER), Counts()
+    engine, counts = EngineLoop(ScriptedEngine().card, TOKENIZER, Failing()), Counts()
     with pytest.raises(EngineError):
         await anext(engine.generate(Generation([1], Sampling(max_tokens=1))))
     engine.close()

@@ -7,7 +7,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace_worker.engine.interface import Delta, Deltas, Engine, Generation
+from headrace.messages import Chunk
+from headrace_worker.engine.interface import Chunks, Engine, Generation
+from rig.tokens import split
 
 _NEVER = 1 << 30
 
@@ -58,8 +60,8 @@ class GatedEngine:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
-    def generate(self, generation: Generation) -> Deltas:
-        return _GatedDeltas(self, generation, self._engine.generate(generation))
+    def generate(self, generation: Generation) -> Chunks:
+        return _GatedChunks(self, generation, self._engine.generate(generation))
 
     def progress(self) -> int | None:
         if not self.held:
@@ -70,26 +72,32 @@ class GatedEngine:
         return {**self._engine.figures(), "held": self.held}
 
 
-class _GatedDeltas:
-    def __init__(self, engine: GatedEngine, generation: Generation, deltas: Deltas) -> None:
-        self._engine, self._generation, self._deltas = engine, generation, deltas
-        self._positions = Counter({choice: len(tokens) for choice, tokens in (generation.so_far or {}).items()})
+class _GatedChunks:
+    def __init__(self, engine: GatedEngine, generation: Generation, chunks: Chunks) -> None:
+        self._engine, self._generation, self._chunks = engine, generation, chunks
+        self._unread: list[Chunk] = []
+        self._positions = Counter({choice: len(tokens) for choice, tokens in generation.choices.items()})
 
-    def __aiter__(self) -> "_GatedDeltas":
+    def __aiter__(self) -> "_GatedChunks":
         return self
 
-    async def __anext__(self) -> Delta:
-        delta = await anext(self._deltas)
-        call, position = self._generation.call, self._positions[delta.choice]
+    async def __anext__(self) -> Chunk:
+        if not self._unread:
+            self._unread += split(await anext(self._chunks))
+        chunk = self._unread.pop(0)
+        call, position = self._generation.call, self._positions[chunk.choice]
         self._engine.held += 1
         try:
             while (call, position) >= self._engine.gate.setting()[0]:
                 await asyncio.sleep(0.02)
         finally:
             self._engine.held -= 1
-        self._positions[delta.choice] += 1
-        print([self._generation.sampling.seed, call, delta.choice, position, delta.token], file=self._engine.trace)
-        return delta
+        self._positions[chunk.choice] += 1
+        print(
+            [self._generation.sampling.seed, call, chunk.choice, position, (chunk.tokens or [None])[0]],
+            file=self._engine.trace,
+        )
+        return chunk
 
     def close(self) -> None:
-        self._deltas.close()
+        self._chunks.close()

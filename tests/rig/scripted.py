@@ -7,14 +7,14 @@ import random
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from headrace.broker.records import Lease, Write
 from headrace.lanes import Lane
-from headrace.messages import Card, Entry, Job, Logprob, Sampling, Vocabulary, decode, encode
+from headrace.messages import Card, Chunk, Entry, Job, Logprob, Sampling, Vocabulary, decode, encode
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.interface import Delta, EngineError, Generation
-from headrace_worker.engine.sequence import Inbox
+from headrace_worker.engine.interface import EngineError, Generation, Inbox
 from headrace_worker.jobs import run_job, writer_of
 from headrace_worker.journal import Journal
 
@@ -66,9 +66,11 @@ class _Run:
 class ScriptedEngine:
     """Steps once in each turn of the event loop, or every `pause` seconds. With `manual`, only `step()` does.
 
-    With `shuffle`, a seed, choices advance unevenly and arrive in any order. Where sampling has `allowed`, the
-    script's next character gets nine tenths of the probability.
+    With `shuffle`, a seed, choices advance unevenly, several tokens to a chunk, and arrive in any order. Where
+    sampling has `allowed`, the script's next character gets nine tenths of the probability.
     """
+
+    connector = None
 
     def __init__(
         self,
@@ -100,10 +102,9 @@ class ScriptedEngine:
         self._stepping: asyncio.Task[None] | None = None
 
     def generate(self, generation: Generation) -> Inbox:
-        so_far = dict.fromkeys(range(generation.sampling.n), ()) if generation.so_far is None else generation.so_far
         inbox = Inbox(self.runs.pop)
         self.generations.append(generation)
-        self.runs[inbox] = _Run(generation, {choice: len(tokens) for choice, tokens in so_far.items()})
+        self.runs[inbox] = _Run(generation, {choice: len(tokens) for choice, tokens in generation.choices.items()})
         if not self._manual and (self._stepping is None or self._stepping.done()):
             self._stepping = asyncio.create_task(self._keep_stepping())
         return inbox
@@ -115,10 +116,10 @@ class ScriptedEngine:
             if self._noise:
                 choices = self._noise.sample(choices, self._noise.randint(1, len(choices)))
             try:
-                deltas, end = [self._advance(run, c) for c in choices], None if run.positions else StopAsyncIteration()
+                chunks, end = [self._chunk(run, c) for c in choices], None if run.positions else StopAsyncIteration()
             except EngineError as error:
-                deltas, end = [], error
-            inbox.deliver(deltas, end)
+                chunks, end = [], error
+            inbox.deliver(chunks, end)
             if end:
                 del self.runs[inbox]
 
@@ -140,37 +141,51 @@ class ScriptedEngine:
             if self.runs:
                 self.step()
 
-    def _advance(self, run: _Run, choice: int) -> Delta:
+    def _chunk(self, run: _Run, choice: int) -> Chunk:
+        chunk = Chunk(choice=choice)
+        for _ in range(self._noise.randint(1, 3) if self._noise else 1):
+            if not chunk.finish:
+                chunk.extend(self._advance(run, choice))
+        return chunk
+
+    def _advance(self, run: _Run, choice: int) -> Chunk:
         generation, position = run.generation, run.positions[choice]
         sampling = generation.sampling
         if choice not in run.texts:
             run.texts[choice] = self._script(generation, choice) + chr(EOS)
-            so_far = (generation.so_far or {}).get(choice, ())
+            so_far = generation.choices[choice]
             assert run.texts[choice].startswith("".join(map(chr, so_far))), "resumed from tokens that are not its own"
         self.generated.append((generation.call, choice, position))
         limit = min(sampling.max_tokens, self.card.context - len(generation.prompt))
         token = ord(run.texts[choice][position])
         if sampling.allowed and token not in sampling.allowed:
             token = sampling.allowed[0]
-        delta = Delta(choice, token, "" if token == EOS else chr(token)) if limit else Delta(choice, None, "")
-        delta.finish = "stop" if delta.token == EOS else "length" if position + 1 >= limit else None
+        chunk = Chunk(tokens=[token], texts=["" if token == EOS else chr(token)]) if limit else Chunk(texts=[""])
+        chunk.finish = "stop" if chunk.tokens == [EOS] else "length" if position + 1 >= limit else None
         if sampling.logprobs is not None and limit:
             others = [other for other in sampling.allowed if other != token]
             top = [(token, math.log(0.9)), *((other, math.log(0.1 / len(others))) for other in others)]
-            delta.logprob = Logprob(token, top[0][1], top[: sampling.logprobs])
+            chunk.logprobs = [Logprob(token, top[0][1], top[: sampling.logprobs])]
         if sampling.prompt_logprobs and (choice, position) == (0, 0):
-            delta.prompt_logprobs = [Logprob(token, -1.0, []) for token in generation.prompt[1:]]
+            chunk.prompt_logprobs = [Logprob(token, -1.0, []) for token in generation.prompt[1:]]
         run.positions[choice] += 1
-        if delta.finish:
+        if chunk.finish:
             del run.positions[choice]
-        return delta
+        return chunk
 
 
 def journal_of(job: Job, task: str, engine: ScriptedEngine | None, past: Sequence[Entry] = (), **more: Any) -> Journal:
     """A job's journal with no Redis behind it. `past` goes through the stored form."""
     lane = Lane(task, 1, "scripted", "r1", "normal", "acme")
-    lease = Lease("uid:0", "token", lane, job, [decode(encode(it), Entry) for it in past], more.get("alone", False))
-    return Journal(lease, writer_of(task, engine), more.get("stream_interval", 1), lambda journal: None)
+    past, streamed = [decode(encode(it), Entry) for it in past], more.get("streamed", True)
+    lease = Lease("uid:0", "token", lane, job, past, more.get("alone", False), streamed=streamed)
+    unread = count(1)
+
+    def due(journal: Journal, urgent: bool) -> None:
+        if not urgent and next(unread) % more.get("unread_chunks", 5) == 0:  # in place of the writer's timer
+            journal.seal()
+
+    return Journal(lease, writer_of(task, engine), more.get("stream_interval", 1), due)
 
 
 async def answered(

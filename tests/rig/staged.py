@@ -42,21 +42,22 @@ class Script:
 def main() -> None:
     from headrace.service import Heartbeat
     from headrace_cli.main import main as headrace
-    from headrace_worker.engine.paged.engine import PagedEngine
+    from headrace_worker.engine.paged.core import PagedCore
     from headrace_worker.migration.wire import Channel, Cut, Message, Pages, Reply
 
     script = Script(Path(sys.argv[1]))
-    step, send, receive, make_heartbeat = PagedEngine.step, Channel.send, Channel.receive, Heartbeat.__init__
+    step, send, receive, make_heartbeat = PagedCore.step, Channel.send, Channel.receive, Heartbeat.__init__
 
-    def limited_step(engine: PagedEngine) -> None:
+    def limited_step(core: PagedCore, exchange: Any) -> bool:
         limit = script.get("tokens")
-        held = [it for it, owner in engine._owners.items() if len(owner.branch.tokens) >= limit and not it.paused]
+        held = [it for it in core.scheduler.sequences if it.generated >= limit and not it.paused]
         for sequence in held:
             sequence.paused = True
         time.sleep(script.get("step_seconds"))
-        step(engine)
+        stepped = step(core, exchange)
         for sequence in held:
             sequence.paused = False
+        return stepped
 
     async def staged_receive(channel: Any) -> tuple[Message, bytes]:
         message, payload = await receive(channel)
@@ -78,7 +79,7 @@ def main() -> None:
         make_heartbeat(heartbeat, *arguments)
         heartbeat.interval = 0.05
 
-    PagedEngine.step, Channel.send, Channel.receive = limited_step, staged_send, staged_receive
+    PagedCore.step, Channel.send, Channel.receive = limited_step, staged_send, staged_receive
     Heartbeat.__init__ = quick_heartbeat
     headrace(sys.argv[2:])
 

@@ -6,11 +6,9 @@ from itertools import count
 import pytest
 
 from headrace.broker import Unavailable
-from headrace.messages import Entry, Result
-from headrace_worker.engine.interface import Delta
+from headrace.messages import Chunk, Entry, Result
 from headrace_worker.jobs import run_job
-from headrace_worker.journal import Journal
-from headrace_worker.scribe import Scribe
+from headrace_worker.journal import Journal, JournalWriter
 from rig.scripted import ScriptedEngine, answered, babble, job, journal_of, saying
 
 QUESTION = "Which is a fruit?\nA. stone\nB. apple\nC. chair\nD. cloud\nAnswer:"
@@ -107,14 +105,22 @@ async def test_all_that_led_to_a_call_is_stored_before_it(case):
     ("task", "more", "sizes"),
     [
         ("completion", {"stream_interval": 8}, [8, 8, 4]),
-        ("infobench", {"stream_interval": 8}, [16, 4]),
+        ("completion", {"streamed": False, "unread_chunks": 16}, [1, 16, 3]),
+        ("infobench", {"stream_interval": 8, "unread_chunks": 16}, [1, 16, 3]),
         ("infobench", {"alone": True}, [1] * 20),
     ],
-    ids=["visible", "hidden", "suspect"],
+    ids=["streamed", "unread", "hidden", "suspect"],
 )
 async def test_tokens_to_an_entry(task, more, sizes):
     write = await answered(job(max_tokens=20, options={"refine": False}), task, ScriptedEngine(), **more)
     assert [len(entry.tokens) for entry in write.entries] == sizes
+
+
+async def test_chunks_of_any_size_are_stored_in_whole_stream_intervals():
+    it = job(max_tokens=50, logprobs=0)
+    *entries, last = (await answered(it, "completion", ScriptedEngine(shuffle=1), stream_interval=2)).entries
+    assert {(len(it.tokens) % 2, len(it.logprobs) % 2, it.interval) for it in entries} == {(0, 0, 2)}
+    assert last.position + len(last.tokens) == 50
 
 
 async def test_another_revision_never_continues_visible_text():
@@ -129,13 +135,13 @@ async def test_another_revision_starts_hidden_work_again_and_can_itself_be_conti
     it = job(max_tokens=50, options={"refine": False})
     old, new = saying("The first revision's words, all of them."), saying("Other words, from the second revision.")
     journal = (await answered(it, "infobench", ScriptedEngine(old))).entries[:1]
-    journal += (await answered(it, "infobench", ScriptedEngine(new, revision="r2"), journal)).entries[:1]
+    journal += (await answered(it, "infobench", ScriptedEngine(new, revision="r2"), journal)).entries[:2]
     engine = ScriptedEngine(new, revision="r2")
     write = await answered(it, "infobench", engine, journal)
-    assert (write.end.choices[0].text, engine.generated[0]) == ("Other words, from the second revision.", (0, 0, 16))
+    assert (write.end.choices[0].text, engine.generated[0]) == ("Other words, from the second revision.", (0, 0, 6))
 
 
-async def test_the_scribe_sends_all_journals_together_and_repeats_what_was_not_confirmed():
+async def test_the_writer_sends_all_journals_together_and_repeats_what_was_not_confirmed():
     sent, over = [], []
 
     class Flaky:
@@ -145,14 +151,14 @@ async def test_the_scribe_sends_all_journals_together_and_repeats_what_was_not_c
                 raise Unavailable
             return [True, False][: len(writes)]
 
-    scribe = Scribe(Flaky(), "w", over.append)
-    kept, fenced = (Journal(journal_of(job(text), "chat", None).lease, "", 1, scribe.due) for text in "ab")
-    kept.add(0, Delta(0, 1, "a"), visible=True)
-    fenced.add(0, Delta(0, 1, "x"), visible=True)
+    writer = JournalWriter(Flaky(), "w", over.append, lambda: None)
+    kept, fenced = (Journal(journal_of(job(text), "chat", None).lease, "", 1, writer.due) for text in "ab")
+    kept.add(0, Chunk(tokens=[1], texts=["a"]), visible=True)
+    fenced.add(0, Chunk(tokens=[1], texts=["x"]), visible=True)
     with pytest.raises(Unavailable):
-        await scribe.flush()
+        await writer.write()
     for text in "bc":
-        kept.add(0, Delta(0, 1, text), visible=True)
-        await scribe.flush()
+        kept.add(0, Chunk(tokens=[1], texts=[text]), visible=True)
+        await writer.write()
     assert sent == [[(0, "a"), (0, "x")], [(0, "ab"), (0, "x")], [(2, "c")]]
     assert over == [fenced.lease]

@@ -8,8 +8,7 @@ from headrace.lanes import Waiting, lane_named
 from headrace.messages import PRIORITIES, Member
 from headrace.settings.worker import WorkerSettings
 from headrace_worker.backlog import Backlog
-from headrace_worker.policy import plan
-from headrace_worker.quotas import Quotas
+from headrace_worker.policy import Quotas, plan
 from rig.queueing import LANE
 
 HIGH, LOW, OTHER = replace(LANE, priority="high"), replace(LANE, priority="low"), replace(LANE, tenant="other")

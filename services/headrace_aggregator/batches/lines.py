@@ -10,8 +10,7 @@ import msgspec
 from headrace.batches import BATCH_ID, Batch
 from headrace.files import StoreError
 from headrace.messages import Request, Result, encode
-from headrace.protocols.openai.choices import Form
-from headrace.protocols.openai.whole import encoded, failure
+from headrace.protocols.openai.reply import CompletionReply, failure
 from headrace.requests.errors import EXPECTED, ApiError
 from headrace.requests.models import Models
 
@@ -58,7 +57,7 @@ async def answered(
     if outcome == "completed":
         try:
             with contained(batch, number):
-                body = msgspec.Raw(await encoded(await Form.of(request, models), answer))
+                body = msgspec.Raw(await (await CompletionReply.of(request, models)).whole(answer))
         except ApiError as cause:
             return refused(batch, number, custom_id, cause, request.id)
         return _line(batch, number, custom_id, {"status_code": 200, "request_id": request.id, "body": body}, None)

@@ -29,12 +29,11 @@ def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     from headrace_planner.trace import Unplannable
     from headrace_worker.engine.interface import EngineConfig, LoadError
     from headrace_worker.engine.loading.factory import load_engine
-    from headrace_worker.engine.paged.engine import PagedEngine
 
     try:
         engine = load_engine(EngineConfig.of(settings))
-        assert isinstance(engine, PagedEngine)
-        model = engine.port.model
+        assert engine.connector
+        model = engine.connector.runner
         step_tokens = settings.step_tokens or model.step_tokens
         costs = timing.measure(model, step_tokens, _ROUNDS)
     except (LoadError, Unplannable) as error:

@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 
 from headrace.broker.records import Event, State
 from headrace.messages import Status
-from headrace.protocols.openai.whole import usage
+from headrace.protocols.openai.reply import usage
 from headrace.requests.shape import shape_of
 from headrace_gateway.answer.formats import Json
 

@@ -8,13 +8,12 @@ from fastapi import APIRouter, Request, Response
 from headrace.broker import Unavailable
 from headrace.broker.records import State, Watch
 from headrace.protocols.openai.bodies import AnyBody, Body, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
-from headrace.protocols.openai.choices import Form
 from headrace.protocols.openai.parsing import Parsed, parse
+from headrace.protocols.openai.reply import CompletionReply
 from headrace.requests.errors import unsupported
 from headrace.requests.offload import SMALL, computed
 from headrace.requests.submission import prepare
 from headrace_gateway.answer.formats import Completion, Receipt, Transcript
-from headrace_gateway.answer.stream import Stream
 from headrace_gateway.delivery import deliver_stream, deliver_whole
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
@@ -81,17 +80,17 @@ async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str
     body, named = parsed.body, parsed.name is not None
     watch: Watch = "reading" if isinstance(body, Body) and body.stream else "waiting"
 
-    async def deliver(follower: Follower, form: Form, last_event: str | None = None) -> None:
+    async def deliver(follower: Follower, form: CompletionReply, last_event: str | None = None) -> None:
         if not (isinstance(body, Body) and body.stream):
             return await deliver_whole(wire, follower, form)
-        stream = Stream(form, bool(body.stream_options and body.stream_options.include_usage), last_event)
-        await deliver_stream(wire, follower, stream, form.request.id, gateway.settings.keep_alive_seconds)
+        with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        await deliver_stream(gateway, wire, follower, form, with_usage, last_event)
 
     known = await _known(gateway, tenant, parsed)
     if known is None:
         submission = await prepare(parsed, tenant, gateway.settings, gateway.models, gateway.media)
         submission = replace(submission, gateway=gateway.id, watch=watch, abort_on_disconnect=not named)
-        uid, form = submission.request.uid, await Form.of(submission.request, gateway.models)
+        uid, form = submission.request.uid, await CompletionReply.of(submission.request, gateway.models)
         with gateway.relay.follow(uid, watch, submission.request.outlines) as follower:
             if await gateway.submit(submission, named) == uid:
                 try:
@@ -104,7 +103,7 @@ async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str
             raise Unavailable("a request was lost as it was stored")
     with gateway.relay.follow(known.request.uid, watch, known.request.outlines) as follower:
         follower.resync()
-        await deliver(follower, await Form.of(known.request, gateway.models), last_event)
+        await deliver(follower, await CompletionReply.of(known.request, gateway.models), last_event)
 
 
 async def _parsed(request: Request, gateway: Gateway, kind: type[AnyBody] | None) -> Parsed:

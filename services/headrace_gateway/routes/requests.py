@@ -9,12 +9,10 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from headrace.broker.records import State
 from headrace.messages import Status
 from headrace.protocols.openai.bodies import AbortBody
-from headrace.protocols.openai.choices import Form
 from headrace.protocols.openai.parsing import is_request_id
-from headrace.protocols.openai.whole import encoded
+from headrace.protocols.openai.reply import CompletionReply
 from headrace.requests.errors import ApiError, shown
 from headrace_gateway.answer.formats import Outcome, Page, Receipt
-from headrace_gateway.answer.stream import Stream
 from headrace_gateway.answer.timeline import Timeline, timeline_of
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
@@ -68,7 +66,7 @@ async def get_request(
                 except TimeoutError:
                     state = await _found(gateway, tenant, id)
                     status, answer = state.status, state.answer
-        result = answer and msgspec.Raw(await encoded(await Form.of(state.request, gateway.models), answer))
+        result = answer and msgspec.Raw(await (await CompletionReply.of(state.request, gateway.models)).whole(answer))
         outcome = {"id": id, "status": status, "result": result}
         warning = None if answer else await gateway.no_worker.of([state.request.uid])
         await wire.reply(json_response(outcome | {"warning": warning} if warning else outcome))
@@ -82,13 +80,12 @@ async def stream_request(request: Request, id: str, last_event_id: Annotated[str
     gateway, tenant = admit(request)
     if not gateway.settings.streaming:
         raise switched_off("streaming", "streaming")
-    form = await Form.of((await _found(gateway, tenant, id)).request, gateway.models)
-    stream = Stream(form, form.shape.usage, last_event_id)
+    reply = await CompletionReply.of((await _found(gateway, tenant, id)).request, gateway.models)
 
     async def conduct(wire: Wire) -> None:
-        with gateway.relay.follow(form.request.uid, "reading") as follower:
+        with gateway.relay.follow(reply.request.uid, "reading") as follower:
             follower.resync()
-            await deliver_stream(wire, follower, stream, id, gateway.settings.keep_alive_seconds, reconnects=True)
+            await deliver_stream(gateway, wire, follower, reply, reply.shape.usage, last_event_id, reconnects=True)
 
     return Exchange(conduct)
 

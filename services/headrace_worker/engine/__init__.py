@@ -1,8 +1,6 @@
-"""Engines turn generations into deltas. Start at `interface.py`; `factory.py` chooses one.
+"""Engines turn generations into chunks of tokens. Start at `interface.py`; `loading/` chooses and builds one.
 
-`paged/` is the usual one, and `windowed.py` takes the models that it cannot. Both run on the thread of `threaded.py`,
-and keep each generation in `runs.py`. `remote/` calls another server, and `audio/` hears and speaks.
-
-`paged/` schedules, and leaves the arithmetic to a forward pass: `cpu/` (our kernels), `portable/` (torch) or `cuda/`.
-`examine/` finds out which of those a model can have, and `media/` turns pictures and sound into their inputs.
+`loop.py` runs a local model on a thread, and owns a core: `paged/`, or `windowed.py` for models that it cannot take.
+The paged core schedules each step, and launches it on a model runner from `backends/`.
+`remote/` calls another server, `audio/` hears and speaks, and `media/` turns pictures and sound into embeddings.
 """

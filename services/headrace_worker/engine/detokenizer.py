@@ -1,6 +1,7 @@
 """Turns one choice's tokens into text that is safe to send. Its state follows from the tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 
 from headrace.tokenizer import Tokenizer
 
@@ -9,24 +10,36 @@ _CONTEXT = 4  # tokens; some tokenizers spell a token by what precedes it
 _LONGEST_WAIT = 16  # tokens without a whole character; beyond that the bytes are simply invalid
 
 
+@lru_cache(maxsize=8)
+def _pieces(tokenizer: Tokenizer, keep_special: bool) -> Callable[[int], str]:
+    """Gives a token's text where that is the same after any whole character, and otherwise nothing."""
+
+    @cache
+    def piece(token: int) -> str:
+        text = tokenizer.decode([token], keep_special=keep_special) if tokenizer.is_byte_level else ""
+        return "" if _BROKEN in text else text
+
+    return piece
+
+
 class Detokenizer:
     """Holds back half a character, and whatever may yet become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: "Stops", keep_special: bool) -> None:
-        self._tokenizer = tokenizer
-        self._stops = stops
-        self._keep_special = keep_special
+        self.stops = stops
+        self._decode = partial(tokenizer.decode, keep_special=keep_special)
+        self._piece = _pieces(tokenizer, keep_special)
         self._window = list(prompt[-_CONTEXT:])
-        if self._decode(self._window).endswith(_BROKEN):
-            self._window = []
+        if (text := self._decode(self._window)).endswith(_BROKEN):
+            self._window, text = [], ""
         self._context = len(self._window)  # tokens of the window that were there when it last ended on a character
-        self._read = len(self._decode(self._window))  # characters of the window already taken
-
-    @property
-    def stopped(self) -> bool:
-        return self._stops.stopped
+        self._read = len(text)  # characters of the window already taken
 
     def add(self, token: int, may_stop: bool = True) -> str:
+        """The text that this token releases. A character that is never completed is dropped."""
+        if len(self._window) == self._context and (piece := self._piece(token)):  # as below, without decoding
+            self._window, self._context, self._read = [token], 1, len(piece)
+            return self.stops.release(piece, may_stop)
         window = self._window
         window.append(token)
         text = self._decode(window)
@@ -40,14 +53,7 @@ class Detokenizer:
             if len(window) - self._context >= _LONGEST_WAIT:  # a run of tokens that spell nothing
                 del window[self._context :]
                 self._read = len(self._decode(window))
-        return self._stops.release(fresh, may_stop)
-
-    def flush(self) -> str:
-        """The rest, once no token follows. A character that was cut short is dropped."""
-        return self._stops.flush()
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, keep_special=self._keep_special)
+        return self.stops.release(fresh, may_stop)
 
 
 class Stops:

@@ -1,14 +1,18 @@
 """What every engine offers."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
-from headrace.messages import Card, Finish, Logprob, Media, Sampling, Usage
+from headrace.messages import Card, Chunk, Media, Sampling
 
 if TYPE_CHECKING:  # a graph worker is installed without a tokenizer
     from headrace.tokenizer import Tokenizer
+    from headrace_worker.engine.paged.connector import KVConnector
 
 UNNAMED = -1  # the token of a piece of text whose id a remote server did not give
 
@@ -83,37 +87,69 @@ class Generation:
     job: str = ""  # by this name its pages are moved
     attachments: Sequence[Attachment] = ()  # their spans say which tokens of the prompt they stand for
 
-
-@dataclass(slots=True)
-class Delta:
-    """One token of one choice."""
-
-    choice: int
-    token: int | None  # None only with the finish, where no token brings that
-    text: str  # what this token releases: nothing, while it may be part of a character or a stop string
-    finish: Finish | None = None
-    logprob: Logprob | None = None
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # with choice 0's first token
-    cached_tokens: int = 0  # with each choice's first token
-    usage: Usage | None = None  # with the finish, from an engine whose tokens do not tell it
+    @property
+    def choices(self) -> Mapping[int, Sequence[int]]:
+        """Each choice that is to run, with the tokens that it already has."""
+        return dict.fromkeys(range(self.sampling.n), ()) if self.so_far is None else self.so_far
 
 
-class Deltas(Protocol):
+class Chunks(Protocol):
     """A running generation, which ends when all its choices have finished."""
 
-    def __aiter__(self) -> "Deltas": ...
+    def __aiter__(self) -> "Chunks": ...
 
-    async def __anext__(self) -> Delta: ...
+    async def __anext__(self) -> Chunk: ...
 
     def close(self) -> None:
         """Abort what is left, within a step."""
 
 
+class Inbox:
+    """The chunks of a generation, which an engine delivers on the event loop."""
+
+    def __init__(self, abort: Callable[["Inbox"], object]) -> None:
+        self._abort = abort
+        self._chunks: deque[Chunk] = deque()
+        self._end: BaseException | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+
+    def deliver(self, chunks: list[Chunk], end: BaseException | None = None) -> None:
+        """`end` is raised once the chunks are read: StopAsyncIteration, or why the generation failed."""
+        self._chunks += chunks
+        self._end = self._end or end
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def close(self) -> None:
+        if self._end is None:
+            self._abort(self)
+            self.deliver([], StopAsyncIteration())
+
+    def __aiter__(self) -> "Inbox":
+        return self
+
+    async def __anext__(self) -> Chunk:
+        while not self._chunks:
+            if self._end:
+                raise self._end
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        return self._chunks.popleft()
+
+
+def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
+    """Have the event loop run a callback, from another thread, unless the loop has closed."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *arguments)
+
+
 class Engine(Protocol):
     card: Card
     tokenizer: "Tokenizer"
+    connector: "KVConnector | None"  # None where its jobs cannot move with their pages
 
-    def generate(self, generation: Generation) -> Deltas:
+    def generate(self, generation: Generation) -> Chunks:
         """Start at once. Generations that start in one turn of the event loop are batched together."""
 
     def kv_cache_full(self, priority: int) -> bool:

@@ -1,4 +1,4 @@
-"""The engine thread that `paged` and `windowed` share: arrivals, aborts, delivery, and recovery from a failed step."""
+"""The engine of a local model: a thread that takes commands, steps its core, and sends back chunks of tokens."""
 
 import asyncio
 import gc
@@ -10,208 +10,256 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from headrace.messages import Card
+from headrace.messages import Card, Chunk
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.interface import Delta, EngineError, Generation
+from headrace_worker.engine.interface import EngineError, Generation, Inbox, post
+from headrace_worker.engine.paged.connector import KVConnector
 from headrace_worker.engine.sampling.grammar import Grammars
-from headrace_worker.engine.sequence import Inbox, Run
+from headrace_worker.engine.sequence import SequenceGroup
 
 log = logging.getLogger(__name__)
 
-_Order = tuple[Inbox, Generation | None]  # None aborts
-_Orders = list[_Order] | Callable[[], None] | None  # a function is an errand, and None closes the engine
-_Parcel = tuple[Inbox, list[Delta], Exception | None]
+Command = Callable[[], None]  # runs on the engine's thread, between two steps
+_OutputBatch = list[tuple[Inbox, list[Chunk], Exception | None]]
+
 _FAILURES_BEFORE_ALONE = 2
 _REST_SECONDS = 0.02
+# What a flush costs the worker, Redis and a gateway together, in processor time. It hardly depends on the tokens.
+_FLUSH_SECONDS, _FLUSH_SECONDS_A_SEQUENCE = 0.0009, 0.0001
+SPARE_CORES = 0.25  # that flushes may take where the model leaves a core free
 
 
-class ThreadedEngine(ABC):
-    """Subclasses supply `admit`, `drop`, `step` and `reset`, which run on the engine thread alone."""
+class EngineCore(ABC):
+    """Computes the tokens of the groups that it is given. Only the last three methods are for other threads."""
 
-    def __init__(self, card: Card, tokenizer: Tokenizer) -> None:
-        self.card = card
-        self.tokenizer = tokenizer
-        self.setup: dict[str, Any] = {}  # how it was loaded, for `headrace doctor`; the factory fills it in
+    def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.steps_by_size: Counter[int] = Counter()  # by how many sequences they ran
+        self.busy = False  # a step is in flight, so `step` has work even with no group
+        self._steps_by_size: Counter[int] = Counter()
         self._busy_seconds = 0.0
-        self._grammars = Grammars(card, tokenizer)
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._unsent: list[_Order] = []
-        self._orders: queue.SimpleQueue[_Orders] = queue.SimpleQueue()
-        self._runs: dict[Inbox, Run] = {}
-        self._admitted: set[Run] = set()
-        self.hold_seconds = 0.0
-        self._exchanged_at = self._released_at = 0.0
-        self._exchanges = 0
-        self.waiting = False  # the last step only waited for another thread, which is no progress
-        self._idle = True
-        self._closing = False
-        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
-        self._thread.start()
 
     @abstractmethod
-    def admit(self, run: Run) -> None:
-        """Add the run's live branches to the batch, each with the tokens that it already has."""
+    def add(self, group: SequenceGroup) -> None:
+        """Add the group's live sequences to the batch, each with the tokens that it already has."""
 
     @abstractmethod
-    def drop(self, run: Run) -> None:
-        """Forget an admitted run that has no live branch left."""
+    def remove(self, group: SequenceGroup) -> None:
+        """Forget a group that has no live sequence left."""
 
     @abstractmethod
-    def step(self) -> None:
-        """Advance some branches. A long step calls `exchange` as it goes."""
+    def step(self, exchange: Command) -> bool:
+        """Advance some sequences. False if none can until a command comes. A long step calls `exchange` as it goes."""
 
     @abstractmethod
     def reset(self) -> None:
-        """After a step raised: forget every run, and free caches."""
+        """Forget every group and free the caches, after a step has raised."""
+
+    def connect(self, send: Callable[[Command], None]) -> KVConnector | None:
+        """The way in and out for its KV pages, if it has any that can move."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds, once the thread has ended."""
+
+    def count_step(self, sequences: int, seconds: float) -> None:
+        self.counts["steps"] += 1
+        self._steps_by_size[sequences] += 1
+        self._busy_seconds += seconds
+
+    @abstractmethod
+    def progress(self) -> int:
+        """A number that keeps changing while it works, also within a slow step."""
+
+    def kv_cache_full(self, priority: int) -> bool:
+        return False
+
+    def figures(self) -> dict[str, Any]:
+        work = {"busy_seconds": round(self._busy_seconds, 3), "steps_by_size": dict(self._steps_by_size)}
+        return {**self.counts.copy(), **work}
+
+
+class EngineLoop:
+    def __init__(
+        self,
+        card: Card,
+        tokenizer: Tokenizer,
+        core: EngineCore,
+        hold_seconds: float = 0,
+        spare_cores: float = SPARE_CORES,
+    ) -> None:
+        """Tokens wait for others, at most `hold_seconds`, so that sending them takes no more than `spare_cores`."""
+        self.card, self.tokenizer, self.core = card, tokenizer, core
+        self.setup: dict[str, Any] = {}  # how it was loaded, for `headrace doctor`
+        self._hold_seconds, self._spare_cores = hold_seconds, spare_cores
+        self._grammars = Grammars(card, tokenizer)
+        self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
+        self.connector = core.connect(lambda command: self._commands.put([command]))
+        # The event loop's side.
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._unsent: list[Command] = []
+        # The thread's side.
+        self._groups: dict[Inbox, SequenceGroup] = {}
+        self._waiting: dict[SequenceGroup, None] = {}  # the core does not have them
+        self._urgent: dict[SequenceGroup, None] = {}
+        self._suspects: dict[SequenceGroup, None] = {}  # of making steps fail, so they run one at a time
+        self._sequences = 0
+        self._exchanged_at = self._flushed_at = 0.0
+        self._idle, self._closing = True, False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
 
     def generate(self, generation: Generation) -> Inbox:
         self._loop = asyncio.get_running_loop()
-        inbox = Inbox(lambda inbox: self._order(inbox, None))
-        self._order(inbox, generation)
+        inbox = Inbox(lambda inbox: self._send(partial(self._abort, inbox)))
+        self._send(partial(self._start, inbox, generation))
         return inbox
 
-    def errand(self, work: Callable[[], None]) -> None:
-        """From any thread: have the engine thread run this between two steps."""
-        self._orders.put(work)
-
-    def rest(self) -> None:
-        """For a step with nothing to compute, until an order changes that."""
-        with suppress(queue.Empty):
-            self._obey(self._orders.get(timeout=_REST_SECONDS))
-
     def kv_cache_full(self, priority: int) -> bool:
-        runs = list(self._runs.values())  # at once, since the engine thread changes them
-        return any(run not in self._admitted and run.generation.priority <= priority for run in runs)
+        waiting = list(self._waiting)  # in one go, since the engine's thread changes it
+        return self.core.kv_cache_full(priority) or any(group.generation.priority <= priority for group in waiting)
 
     def progress(self) -> int | None:
-        return None if self._idle else self._exchanges
-
-    def stepped(self, sequences: int, seconds: float) -> None:
-        """Count one run of the model."""
-        self.counts["steps"] += 1
-        self.steps_by_size[sequences] += 1
-        self._busy_seconds += seconds
+        return None if self._idle else self.core.progress()
 
     def figures(self) -> dict[str, Any]:
-        work = {"busy_seconds": round(self._busy_seconds, 3), "steps_by_size": dict(self.steps_by_size)}
-        return {"engine": self.card.engine, "setup": self.setup, **self.counts.copy(), **work}
+        return {"engine": self.card.engine, "setup": self.setup, **self.core.figures()}
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put([self._stop])
         self._thread.join()
+        self.core.close()
 
-    def exchange(self) -> None:
-        """Take arrivals and aborts, deliver what was generated, and drop the runs that are over."""
-        self._exchanges += not self.waiting
-        parcels: list[_Parcel] = []
-        while not self._orders.empty():
-            self._obey(self._orders.get())
-        # Storing and sending costs nearly as much for one token as for ten, on cores that the next step needs.
-        # So tokens wait while another step like the last would still end in time. First and last ones never do.
-        now = time.monotonic()
-        release = (now - self._released_at) + (now - self._exchanged_at) >= self.hold_seconds
-        self._exchanged_at = now
-        if release:
-            self._released_at = now
-        for inbox, run in list(self._runs.items()):
-            end = None if run.live else run.error or StopAsyncIteration()
-            if end or run.urgent or (release and run.outbox):
-                self.counts["tokens"] += len(run.outbox)
-                parcels.append((inbox, run.outbox, end))
-                run.outbox, run.urgent = [], False
-            if end:
-                del self._runs[inbox]
-                if run in self._admitted:
-                    self._admitted.remove(run)
-                    self.drop(run)
-        self._send(parcels)
+    def _send(self, command: Command) -> None:
+        """Queue a command with the others of this turn of the event loop, so that they start in the same step."""
 
-    def _order(self, inbox: Inbox, generation: Generation | None) -> None:
+        def send_all() -> None:
+            self._commands.put(self._unsent)
+            self._unsent = []
+
         assert self._loop
         if not self._unsent:
-            self._loop.call_soon(self._send_orders)
-        self._unsent.append((inbox, generation))
+            self._loop.call_soon(send_all)
+        self._unsent.append(command)
 
-    def _send_orders(self) -> None:
-        self._orders.put(self._unsent)
-        self._unsent = []
-
-    def _send(self, parcels: list[_Parcel]) -> None:
-        if parcels and self._loop:
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(_deliver, parcels)
-
-    def _obey(self, orders: _Orders) -> None:
-        if callable(orders):
-            return orders()
-        if orders is None:
-            self._closing = True
-            for run in self._runs.values():
-                run.error = EngineError("the engine was closed")
-        for inbox, generation in orders or ():
-            if generation is None:
-                if inbox in self._runs:
-                    self._runs[inbox].aborted = True
-                continue
-            try:
-                self._runs[inbox] = Run(generation, self.card, self.tokenizer, self._grammars)
-            except Exception as error:
-                self._send([(inbox, [], _for_client(error))])
-
-    def _work(self) -> None:
+    def _run(self) -> None:
         while not self._closing:
-            if not self._runs:
+            if not (self._groups or self.core.busy):
                 self._idle = True
-                orders = self._orders.get()
+                commands = self._commands.get()
                 self._idle = False
-                self._obey(orders)
-            failure = None
-            try:
-                self._admit_waiting()
-                if self._admitted:
-                    self.step()
-            except Exception as error:
-                failure = _for_client(error)
-                self.counts["out_of_memory"] += _out_of_memory(error)
-                log.warning("a step failed with %s", "no memory" if _out_of_memory(error) else type(error).__name__)
-                log.debug("the cause of that failure", exc_info=True)  # its text may quote a prompt
-            if failure:  # outside the handler, whose traceback keeps the step's tensors alive
+                _obey(commands)
+            if failure := self._step():  # recovery waits until here, since a traceback keeps the step's tensors alive
                 self._recover(failure)
-            self.exchange()
+            self._exchange()
 
-    def _admit_waiting(self) -> None:
-        if len(self._admitted) == len(self._runs):
-            return
-        runs = list(self._runs.values())
-        suspects = [run for run in runs if run.failures >= _FAILURES_BEFORE_ALONE]
-        for run in suspects[:1] or runs:
-            if run not in self._admitted and run.live:
-                self._admitted.add(run)
-                self.admit(run)
+    def _step(self) -> EngineError | None:
+        try:
+            self._admit()
+            if (len(self._groups) > len(self._waiting) or self.core.busy) and not self.core.step(self._in_mid_step):
+                with suppress(queue.Empty):
+                    _obey(self._commands.get(timeout=_REST_SECONDS))
+        except Exception as error:
+            self.core.counts["out_of_memory"] += _out_of_memory(error)
+            log.warning("a step failed with %s", "no memory" if _out_of_memory(error) else type(error).__name__)
+            log.debug("the cause of that failure", exc_info=True)  # its text may quote a prompt
+            return _for_client(error)
+        return None
+
+    def _exchange(self) -> None:
+        """Obey the commands that have come, and send the tokens that are due and the end of each group that is over."""
+        while not self._commands.empty():
+            _obey(self._commands.get())
+        due = list(self._groups.values() if self._flush_is_due() else self._urgent)
+        self._urgent.clear()
+        outputs: _OutputBatch = []
+        for group in due:
+            end = None if group.unfinished else group.error or StopAsyncIteration()
+            if (chunks := group.take_chunks()) or end:
+                outputs.append((group.inbox, chunks, end))
+            if end:
+                self._forget(group)
+        self._deliver(outputs)
+
+    def _in_mid_step(self) -> None:
+        self._exchange()
+        self._admit()
+
+    def _flush_is_due(self) -> bool:
+        """False while another step like the last would still end within the time that tokens may wait."""
+        cost = _FLUSH_SECONDS + _FLUSH_SECONDS_A_SEQUENCE * self._sequences
+        now = time.monotonic()
+        step, self._exchanged_at = now - self._exchanged_at, now
+        if now - self._flushed_at + step < min(self._hold_seconds, cost / self._spare_cores):
+            return False
+        self._flushed_at = now
+        return True
+
+    def _deliver(self, outputs: _OutputBatch) -> None:
+        def deliver() -> None:
+            for inbox, chunks, end in outputs:
+                inbox.deliver(chunks, end)
+
+        if outputs and self._loop:
+            post(self._loop, deliver)
+
+    def _start(self, inbox: Inbox, generation: Generation) -> None:
+        try:
+            group = SequenceGroup(generation, inbox, self.card, self.tokenizer, self._grammars, self._urgent.setdefault)
+        except Exception as error:
+            return self._deliver([(inbox, [], _for_client(error))])
+        self._groups[inbox], self._waiting[group] = group, None
+        self._sequences += len(group.sequences)
+
+    def _abort(self, inbox: Inbox) -> None:
+        if inbox in self._groups:
+            self._groups[inbox].end()
+
+    def _stop(self) -> None:
+        self._closing = True
+        for group in self._groups.values():
+            group.end(EngineError("the engine was closed"))
+
+    def _admit(self) -> None:
+        for group in [next(iter(self._suspects))] if self._suspects else list(self._waiting):
+            if group in self._waiting and group.unfinished:
+                del self._waiting[group]
+                self.core.add(group)
+
+    def _forget(self, group: SequenceGroup) -> None:
+        del self._groups[group.inbox]
+        self._suspects.pop(group, None)
+        self._sequences -= len(group.sequences)
+        if group in self._waiting:
+            del self._waiting[group]
+        else:
+            self.core.remove(group)
+        group.sequences = []  # which ends a cycle, so that their grammars are freed now
 
     def _recover(self, failure: EngineError) -> None:
-        """The batch is tried once more, and then its runs one at a time. Only a run that fails alone fails."""
-        self.counts["failed_steps"] += 1
-        for run in self._admitted:
-            run.failures += 1
-            if run.failures >= _FAILURES_BEFORE_ALONE and len(self._admitted) == 1:
-                run.error = failure
-        self._admitted.clear()
+        """Try the batch once more, and then its groups one at a time. Only a group that fails alone fails."""
+        self.core.counts["failed_steps"] += 1
+        batch = [group for group in self._groups.values() if group not in self._waiting]
+        for group in batch:
+            group.failures += 1
+            if group.failures >= _FAILURES_BEFORE_ALONE:
+                self._suspects[group] = None
+                if len(batch) == 1 and group.unfinished:
+                    group.end(failure)
+        self._waiting = dict.fromkeys(self._groups.values())
         gc.collect()
-        self.reset()
+        self.core.reset()
 
 
-def _deliver(parcels: list[_Parcel]) -> None:
-    for inbox, deltas, end in parcels:
-        inbox.deliver(deltas, end)
+def _obey(commands: list[Command]) -> None:
+    for command in commands:
+        command()
 
 
 def _out_of_memory(error: Exception) -> bool:
-    # torch reports the host's and MPS's as a plain RuntimeError.
+    # torch reports a lack of the host's memory, and of MPS's, as a plain RuntimeError.
     said = str(error).lower()
     return isinstance(error, MemoryError) or "out of memory" in said or "can't allocate memory" in said
 

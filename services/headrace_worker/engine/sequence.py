@@ -1,140 +1,153 @@
-"""A generation inside an engine. It holds all that was generated, so an engine may drop its own state at any time."""
+"""A generation inside an engine: a group with a sequence for each choice.
 
-import asyncio
-from collections import deque
-from collections.abc import Callable, Sequence
+A sequence holds all that it has generated, so a core may drop its own state at any time and start again from that.
+"""
 
-from headrace.messages import Card, Finish, Logprob
+from collections.abc import Callable, Iterable
+
+from headrace.messages import Card, Chunk, Finish, Logprob
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.detokenizer import Detokenizer, Stops
-from headrace_worker.engine.interface import Delta, EngineError, Generation
-from headrace_worker.engine.sampling.draw import Floats
+from headrace_worker.engine.interface import EngineError, Generation, Inbox
+from headrace_worker.engine.paged.lookup import Lookup
+from headrace_worker.engine.paged.scheduler import SequenceState
+from headrace_worker.engine.sampling.draw import Draw
 from headrace_worker.engine.sampling.grammar import Grammars
-from headrace_worker.engine.sampling.sampler import Sampler, logprob_of
+from headrace_worker.engine.sampling.sampler import Sampler
 
 
-class Inbox:
-    """The event loop's end of a run."""
-
-    def __init__(self, abort: Callable[["Inbox"], None]) -> None:
-        self._abort = abort
-        self._deltas: deque[Delta] = deque()
-        self._end: Exception | None = None
-        self._waiter: asyncio.Future[None] | None = None
-
-    def deliver(self, deltas: list[Delta], end: Exception | None) -> None:
-        self._deltas += deltas
-        self._end = self._end or end
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def close(self) -> None:
-        if self._end is None:
-            self._abort(self)
-            self.deliver([], StopAsyncIteration())
-
-    def __aiter__(self) -> "Inbox":
-        return self
-
-    async def __anext__(self) -> Delta:
-        while not self._deltas:
-            if self._end:
-                raise self._end
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        return self._deltas.popleft()
-
-
-class Run:
-    """The engine thread's end."""
-
-    def __init__(self, generation: Generation, card: Card, tokenizer: Tokenizer, grammars: Grammars) -> None:
+class SequenceGroup:
+    def __init__(
+        self,
+        generation: Generation,
+        inbox: Inbox,
+        card: Card,
+        tokenizer: Tokenizer,
+        grammars: Grammars,
+        urgent: Callable[["SequenceGroup"], None],
+    ) -> None:
+        """`urgent` is called when the group has something that must not wait for the next flush."""
         _check(generation, card)
-        self.generation = generation
-        self.eos = frozenset(card.eos_tokens)
-        self.context = card.context
-        self.outbox: list[Delta] = []
-        self.urgent = False  # the outbox has the first or last token of a choice
+        self.generation, self.inbox, self.urgent = generation, inbox, urgent
         self.error: EngineError | None = None
-        self.aborted = False
         self.failures = 0  # steps that raised while it was in the batch
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] = []
-        so_far = generation.so_far
-        if so_far is None:
-            so_far = dict.fromkeys(range(generation.sampling.n), ())
-        self.branches = [Branch(self, choice, tokens, tokenizer, grammars) for choice, tokens in so_far.items()]
+        so_far = generation.choices
+        self.sequences = [Sequence(self, *choice, card, tokenizer, grammars) for choice in so_far.items()]
+        self.unfinished = len(self.sequences)
         self._scores_prompt = generation.sampling.prompt_logprobs and 0 in so_far and not so_far[0]
 
     @property
-    def live(self) -> list["Branch"]:
-        return [] if self.aborted or self.error else [branch for branch in self.branches if not branch.finished]
+    def live(self) -> list["Sequence"]:
+        return [sequence for sequence in self.sequences if not sequence.finished]
 
     @property
     def unscored(self) -> int | None:
-        """The first prompt position whose logits `score` still needs."""
+        """The first position of the prompt whose logits are still needed for `prompt_logprobs`."""
         done = len(self.prompt_logprobs)
         return done if self._scores_prompt and done < len(self.generation.prompt) - 1 else None
 
-    def score(self, logits: Floats) -> None:
-        """Take the logits at position `unscored`."""
-        token = self.generation.prompt[len(self.prompt_logprobs) + 1]
-        self.prompt_logprobs.append(logprob_of(token, logits, self.generation.sampling.logprobs or 0))
+    def scoring(self, position: int) -> Draw:
+        """The draw that gives the logprob of the prompt's token after `position`."""
+        return Draw(logprobs=self.generation.sampling.logprobs or 0, forced=self.generation.prompt[position + 1])
+
+    def end(self, error: EngineError | None = None) -> None:
+        """Abort the sequences that are left, or fail them."""
+        self.error, self.unfinished = self.error or error, 0
+        for sequence in self.sequences:
+            sequence.finished = True
+        self.urgent(self)
+
+    def take_chunks(self) -> list[Chunk]:
+        return [sequence.take_chunk() for sequence in self.sequences if sequence.unsent_texts]
 
 
-class Branch:
-    """One choice of a run."""
+class Sequence(SequenceState):
+    """One choice: its tokens and pages, its sampler, and the text that it has yet to send."""
 
-    def __init__(self, run: Run, choice: int, so_far: Sequence[int], tokenizer: Tokenizer, grammars: Grammars) -> None:
-        generation, sampling = run.generation, run.generation.sampling
-        self.run = run
-        self.choice = choice
-        self.tokens = list(so_far)
+    def __init__(
+        self,
+        group: SequenceGroup,
+        choice: int,
+        so_far: Iterable[int],
+        card: Card,
+        tokenizer: Tokenizer,
+        grammars: Grammars,
+    ) -> None:
+        generation, sampling = group.generation, group.generation.sampling
+        super().__init__([*generation.prompt, *so_far], generation.priority, generation.salt)
+        self.group, self.choice = group, choice
+        self.prompt_length = len(generation.prompt)
+        self.generated = len(self.tokens) - self.prompt_length  # a pending token does not count
+        self.limit = min(sampling.max_tokens, card.context - self.prompt_length)
         self.finished = False
-        self.limit = min(sampling.max_tokens, run.context - len(generation.prompt))
-        stops = Stops(sampling.stop, sampling.include_stop_str_in_output)
-        self._detokenizer = Detokenizer(tokenizer, generation.prompt, stops, sampling.keep_special)
-        # A grammar that is complete allows nothing but the end.
-        eos = run.eos if sampling.grammar or not sampling.ignore_eos else frozenset()
+        self.row: int | None = None  # in the runner's tables, while the scheduler has it
+        self.forks: list[Sequence] = []  # the choices that start from its pages once it has computed the prompt
+        self.lookup: Lookup | None = None  # only if it speculates
+        self.unsent_texts: list[str] = []
+        self._unsent_logprobs: list[Logprob] = []
+        self._sent = self.generated
+        self._finish: Finish | None = None
+
+        # A grammar that is complete allows nothing but the end, so there `ignore_eos` cannot hold.
+        eos = frozenset(card.eos_tokens if sampling.grammar or not sampling.ignore_eos else ())
         self._ends = eos.union(sampling.stop_token_ids)
         self._unspoken = eos if sampling.include_stop_str_in_output else self._ends
         self._min_tokens = sampling.min_tokens
         self.sampler = Sampler(sampling, generation.prompt, (generation.call, choice), grammars, self._ends)
-        for position, token in enumerate(so_far):
-            self.sampler.accept(token)
+        stops = Stops(sampling.stop, sampling.include_stop_str_in_output)
+        self._detokenizer = Detokenizer(tokenizer, generation.prompt, stops, sampling.keep_special)
+        for position, token in enumerate(self.tokens[self.prompt_length :]):
             self._detokenizer.add(token, position >= self._min_tokens)
 
-    def advance(self, logits: Floats) -> None:
-        """Choose the next token from `logits`. A constraint that cannot be met fails this run alone."""
+    def next_draw(self) -> Draw | None:
+        """How to choose the next token. None if a constraint cannot be met, which fails this group alone."""
         try:
-            self.append(*self.sampler.choose(logits, len(self.tokens)))
+            return self.sampler.next_draw(self.tokens, self.generated)
         except EngineError as error:
-            self.run.error = error
+            self.group.end(error)
+            return None
 
-    def append(self, token: int, logprob: Logprob | None = None) -> None:
-        first = not self.tokens
-        if len(self.tokens) >= self.limit:
-            delta = Delta(self.choice, None, self._detokenizer.flush(), "length")
-        else:
-            self.tokens.append(token)
-            ended = token in self._ends
-            may_stop = len(self.tokens) > self._min_tokens
-            text = "" if token in self._unspoken else self._detokenizer.add(token, may_stop)
-            finish: Finish | None = None
-            if ended or self._detokenizer.stopped:
-                finish = "stop"
-            elif len(self.tokens) >= self.limit:
-                finish = "length"
-            else:
-                self.sampler.accept(token)
-            delta = Delta(self.choice, token, text + self._detokenizer.flush() if finish else text, finish, logprob)
-        if first:
-            delta.cached_tokens = self.run.cached_tokens
-            if self.choice == 0:
-                delta.prompt_logprobs = self.run.prompt_logprobs
-        self.finished = delta.finish is not None
-        self.run.urgent |= first or self.finished
-        self.run.outbox.append(delta)
+    def append(self, token: int, logprob: Logprob | None) -> None:
+        """Take the next token, in the place of a pending one, and finish if it ends the choice."""
+        if self.pending:
+            self.pending = False
+            self.tokens.pop()
+        if self.generated >= self.limit:  # no token was asked for, as when only the prompt is scored
+            return self._end("", "length")
+        self.tokens.append(token)
+        self.generated += 1
+        if logprob:
+            self._unsent_logprobs.append(logprob)
+        text = "" if token in self._unspoken else self._detokenizer.add(token, self.generated > self._min_tokens)
+        if token in self._ends or self._detokenizer.stops.stopped:
+            return self._end(text, "stop")
+        if self.generated >= self.limit:
+            return self._end(text, "length")
+        self.unsent_texts.append(text)
+        if self.generated == 1:
+            self.group.urgent(self.group)
+
+    def take_chunk(self) -> Chunk:
+        chunk = Chunk(
+            choice=self.choice,
+            tokens=self.tokens[self.prompt_length + self._sent : self.prompt_length + self.generated],
+            texts=self.unsent_texts,
+            logprobs=self._unsent_logprobs,
+            finish=self._finish,
+        )
+        if not self._sent:
+            chunk.cached_tokens = self.group.cached_tokens
+            chunk.prompt_logprobs = [] if self.choice else self.group.prompt_logprobs
+        self._sent, self.unsent_texts, self._unsent_logprobs = self.generated, [], []
+        return chunk
+
+    def _end(self, text: str, finish: Finish) -> None:
+        self.unsent_texts.append(text + self._detokenizer.stops.flush())
+        self._finish, self.finished = finish, True
+        self.group.unfinished -= 1
+        self.group.urgent(self.group)
 
 
 def _check(generation: Generation, card: Card) -> None:
@@ -143,7 +156,7 @@ def _check(generation: Generation, card: Card) -> None:
         raise EngineError("the prompt has no tokens")
     if len(prompt) + min(sampling.max_tokens, 1) > card.context:
         raise EngineError(f"the prompt has {len(prompt)} tokens, and the maximum context length is {card.context}")
-    for tokens in (prompt, sampling.logit_bias, sampling.allowed, sampling.stop_token_ids):
-        for token in (min(tokens, default=0), max(tokens, default=0)):
+    for tokens in filter(None, (prompt, sampling.logit_bias, sampling.allowed, sampling.stop_token_ids)):
+        for token in (min(tokens), max(tokens)):
             if not 0 <= token < card.vocab_size:
                 raise EngineError(f"token {token} is outside the model's vocabulary of {card.vocab_size}")

@@ -1,4 +1,4 @@
-"""The engine for any model that transformers can run: it pads waiting sequences into one `generate` call.
+"""The core for any model that transformers can run: it pads waiting sequences into one `generate` call.
 
 Our sampler chooses every token and `generate` is made to follow, so rows with any sampling settings share a call.
 """
@@ -6,7 +6,8 @@ Our sampler chooses every token and `generate` is made to follow, so rows with a
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import abc
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,13 +15,12 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from headrace.messages import Card
-from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.backends.parity import disagreement, sample_sequences
 from headrace_worker.engine.backends.torch.device import release_memory
 from headrace_worker.engine.interface import Attachment
-from headrace_worker.engine.loop import ThreadedEngine
-from headrace_worker.engine.sampling.draw import Floats
-from headrace_worker.engine.sequence import Branch, Run
+from headrace_worker.engine.loop import Command, EngineCore
+from headrace_worker.engine.sampling.draw import Floats, choose, logprob_of
+from headrace_worker.engine.sequence import Sequence, SequenceGroup
 
 log = logging.getLogger(__name__)
 
@@ -33,25 +33,20 @@ _TURN, _TURNS = 16, 16  # steps in a turn, and turns in a round; each lower prio
 # Takes one step's logits, and returns each row's next token, or None to end the call.
 _Chooser = Callable[[Floats], list[int] | None]
 # Takes each row's files and the padded tokens, and returns more arguments for `generate`.
-_Media = Callable[[Sequence[Sequence[Attachment]], Tensor], dict[str, Any]]
+_Media = Callable[[abc.Sequence[abc.Sequence[Attachment]], Tensor], dict[str, Any]]
 
 
-class WindowedEngine(ThreadedEngine):
+class WindowedCore(EngineCore):
     def __init__(
-        self,
-        card: Card,
-        tokenizer: Tokenizer,
-        decoder: Any,
-        room: int,
-        media: _Media | None = None,
-        batch_pictures: bool = False,
+        self, card: Card, decoder: Any, room: int, media: _Media | None = None, batch_pictures: bool = False
     ) -> None:
         """`room` is how many tokens, padding included, one call may hold."""
+        super().__init__()
         self._media, self._batch_pictures = media, batch_pictures
         decoder.generation_config = GenerationConfig()  # the checkpoint's own penalties must not reach our logits
         self._decoder = decoder
-        self._room = room
-        self._queue: list[Run] = []
+        self._context, self._room = card.context, room
+        self._queue: list[SequenceGroup] = []
         self._layers_run = 0
         for layers in decoder.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
@@ -59,104 +54,106 @@ class WindowedEngine(ThreadedEngine):
         self._pads = self._ignores_padding(card.vocab_size)
         if not self._pads:
             log.warning("padding changes the logits of %s, so only prompts of equal length share a batch", card.model)
-        super().__init__(card, tokenizer)
 
-    def admit(self, run: Run) -> None:
-        self._queue.append(run)
+    def add(self, group: SequenceGroup) -> None:
+        self._queue.append(group)
 
-    def drop(self, run: Run) -> None:
-        self._queue.remove(run)
+    def remove(self, group: SequenceGroup) -> None:
+        self._queue.remove(group)
 
     def reset(self) -> None:
         self._queue.clear()
         release_memory(self._decoder.device)
 
-    def progress(self) -> int | None:
-        exchanges = super().progress()
-        return None if exchanges is None else exchanges + self._layers_run
+    def progress(self) -> int:
+        return self.counts["steps"] + self._layers_run
 
     def figures(self) -> dict[str, Any]:
-        return super().figures() | {"sequences": sum(len(run.live) for run in list(self._queue))}
+        return super().figures() | {"sequences": sum(group.unfinished for group in list(self._queue))}
 
-    def step(self) -> None:
+    def step(self, exchange: Command) -> bool:
+        """Run one `generate` call, until its rows have finished or it is another priority's turn."""
         batch = self._next_batch()
-        for run in dict.fromkeys(branch.run for branch in batch):
-            self._score_prompt(run)
-        batch = [branch for branch in batch if _going(branch)]
+        for group in dict.fromkeys(sequence.group for sequence in batch):
+            self._score_prompt(group, exchange)
+        batch = [sequence for sequence in batch if not sequence.finished]
         if not batch:
-            return
-        rows = [[*branch.run.generation.prompt, *branch.tokens] for branch in batch]
+            return True
+        rows = [list(sequence.tokens) for sequence in batch]
         began = time.perf_counter()
         self.counts["computed_tokens"] += sum(map(len, rows)) - len(rows)  # each row's last counts with its step
 
-        def choose(logits: Floats) -> list[int] | None:
+        def next_tokens(logits: Floats) -> list[int] | None:
             nonlocal began
-            going = sum(map(_going, batch))
-            for branch, row in zip(batch, logits, strict=True):
-                if _going(branch):
-                    branch.advance(row)
-            self.counts["computed_tokens"] += going
-            self.stepped(going, time.perf_counter() - began)
+            going = sum(not sequence.finished for sequence in batch)
+            for sequence, row in zip(batch, logits, strict=True):
+                if not sequence.finished and (draw := sequence.next_draw()):
+                    sequence.append(*choose(row, draw))
+            self.counts.update(computed_tokens=going, tokens=going)
+            self.count_step(going, time.perf_counter() - began)
             began = time.perf_counter()
-            self.exchange()
-            if self._whose_turn(self._runs.values()) != batch[0].run.generation.priority:
+            exchange()
+            if self._whose_turn() != batch[0].priority or all(sequence.finished for sequence in batch):
                 return None
-            return [branch.tokens[-1] if _going(branch) else 0 for branch in batch] if any(map(_going, batch)) else None
+            return [0 if sequence.finished else sequence.tokens[-1] for sequence in batch]
 
         self.counts["batches"] += 1
         # Finished rows grow with the others, so the call ends before the longest outgrows the context or the
         # memory. Whoever is left goes on in the next call.
-        widest = min(self.card.context, self._room // len(rows))
-        self._generate(rows, max(widest - max(map(len, rows)), 1), choose, [*map(_files, batch)])
+        widest = min(self._context, self._room // len(rows))
+        self._generate(rows, max(widest - max(map(len, rows)), 1), next_tokens, [*map(_files, batch)])
+        return True
 
-    def _whose_turn(self, runs: Iterable[Run]) -> int | None:
-        priorities = sorted({run.generation.priority for run in runs})
+    def _whose_turn(self) -> int | None:
+        priorities = sorted({group.generation.priority for group in self._queue})
         turn = self.counts["steps"] // _TURN % _TURNS
         return priorities[turn if turn < len(priorities) else 0] if priorities else None
 
-    def _next_batch(self) -> list[Branch]:
-        """The oldest branch of the priority whose turn it is, and those after it that are near enough in length."""
-        batch: list[Branch] = []
+    def _next_batch(self) -> list[Sequence]:
+        """The oldest sequence of the priority whose turn it is, and those after it that are near enough in length."""
+        batch: list[Sequence] = []
         width = tokens = 0
-        priority = self._whose_turn(self._queue)
-        for run in self._queue:
-            for branch in run.live if run.generation.priority == priority else ():
-                length = len(run.generation.prompt) + len(branch.tokens)
+        priority = self._whose_turn()
+        for group in self._queue:
+            for sequence in group.live if group.generation.priority == priority else ():
+                length = len(sequence.tokens)
                 rows, wider = len(batch) + 1, max(width, length)
                 padding = rows * wider - tokens - length
                 most_padding = max(rows * _FREE_PADDING, tokens + length) if self._pads else 0
                 fits = rows * wider <= _MOST_PROMPT_TOKENS and rows * (wider + _HEADROOM) <= self._room
-                if not batch or (fits and padding <= most_padding and self._mix(batch[0], branch)):
-                    batch.append(branch)
+                if not batch or (fits and padding <= most_padding and self._mix(batch[0], sequence)):
+                    batch.append(sequence)
                     width, tokens = wider, tokens + length
         return batch
 
-    def _mix(self, first: Branch, other: Branch) -> bool:
-        """Not every processor batches pictures correctly, and few can beside rows that have none. Sound goes alone."""
-        kinds = [{it.media.kind for it in _files(branch)} for branch in (first, other)]
+    def _mix(self, first: Sequence, other: Sequence) -> bool:
+        """Whether two may share a batch. Sound goes alone, and few processors can mix pictures with plain text."""
+        kinds = [{it.media.kind for it in _files(sequence)} for sequence in (first, other)]
         return not any(kinds) or (kinds == [{"image"}, {"image"}] and self._batch_pictures)
 
     @torch.inference_mode()
-    def _score_prompt(self, run: Run) -> None:
-        """Each chunk starts again from the first token, since not every model's cache can be continued."""
-        prompt = run.generation.prompt
+    def _score_prompt(self, group: SequenceGroup, exchange: Command) -> None:
+        """Get the prompt's logprobs. Each part starts from the first token, since not every cache can be continued."""
+        prompt = group.generation.prompt
         selects = "logits_to_keep" in inspect.signature(self._decoder.forward).parameters
-        while run.live and (start := run.unscored) is not None:
+        while group.unfinished and (start := group.unscored) is not None:
             end = min(start + _SCORED_AT_ONCE, len(prompt) - 1)
             tokens = torch.tensor([prompt[:end]], device=self._decoder.device)
             selection = {"logits_to_keep": end - start} if selects else {}
             logits = self._decoder(input_ids=tokens, use_cache=False, **selection).logits[0, start - end :]
-            for row in logits.float().cpu().numpy():
-                run.score(row)
-            self.exchange()
+            for position, row in enumerate(logits.float().cpu().numpy(), start):
+                group.prompt_logprobs.append(
+                    logprob_of(prompt[position + 1], row, group.generation.sampling.logprobs or 0)
+                )
+            exchange()
 
     @torch.inference_mode()
     def _generate(
         self,
-        rows: Sequence[Sequence[int]],
+        rows: list[list[int]],
         most_steps: int,
-        choose: _Chooser,
-        files: Sequence[Sequence[Attachment]] = (),
+        next_tokens: _Chooser,
+        files: abc.Sequence[abc.Sequence[Attachment]] = (),
     ) -> None:
         width, device = max(map(len, rows)), self._decoder.device
         tokens = torch.tensor([[0] * (width - len(row)) + list(row) for row in rows], device=device)
@@ -165,7 +162,7 @@ class WindowedEngine(ThreadedEngine):
 
         def force(_: Tensor, logits: Tensor) -> Tensor:
             nonlocal ended
-            chosen = None if ended else choose(logits.float().cpu().numpy())
+            chosen = None if ended else next_tokens(logits.float().cpu().numpy())
             if chosen is None:
                 ended = True
                 return logits
@@ -185,7 +182,7 @@ class WindowedEngine(ThreadedEngine):
         )
 
     def _ignores_padding(self, vocab_size: int) -> bool:
-        """Some recurrent models read the padding, and some count it in their positions. This also warms the model."""
+        """Test whether padding leaves the logits alone: some models read it, or count it in their positions."""
         longer, shorter, _ = sample_sequences(vocab_size)
         seen: list[Floats] = []
         for rows in ([shorter[:2]], [shorter[:2], longer]):
@@ -207,9 +204,5 @@ def token_bytes(decoder: Any) -> int:
     return int(2 * getattr(config, "num_hidden_layers", 1) * width * decoder.dtype.itemsize)
 
 
-def _files(branch: Branch) -> Sequence[Attachment]:
-    return branch.run.generation.attachments
-
-
-def _going(branch: Branch) -> bool:
-    return not (branch.finished or branch.run.aborted or branch.run.error)
+def _files(sequence: Sequence) -> abc.Sequence[Attachment]:
+    return sequence.group.generation.attachments

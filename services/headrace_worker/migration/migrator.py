@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -23,9 +22,6 @@ from headrace_worker.migration.placement import Candidate, destination, migrants
 from headrace_worker.migration.receiver import Receiver, TakeOver
 from headrace_worker.migration.sender import Declined, Sender
 from headrace_worker.migration.wire import FAILURES, Channel, Open
-
-if TYPE_CHECKING:
-    from headrace_worker.engine.paged.connector import Port
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +43,14 @@ class Migrator:
         self.draining = False
         self.failures = 0
         self._broker, self._settings, self._member, self._drop = broker, settings, member, drop
-        self._port: Port | None = getattr(engine, "port", None)  # only the paged engine has pages to move
+        self._connector = engine.connector if engine else None
         self._receiver, self._compatibility = None, ""
-        if engine and self._port:
-            self._receiver = Receiver(settings, self._port, self._objection, take_over)
-            self._compatibility = compatibility_key(engine.card, self._port.model.layout, self._receiver.endpoint)
+        if engine and self._connector:
+            self._receiver = Receiver(settings, self._connector, self._refusal, take_over)
+            self._compatibility = compatibility_key(engine.card, self._connector.runner.layout, self._receiver.endpoint)
         elif engine and settings.role != "mixed":
             log.warning("the %s engine cannot move jobs, so this worker's role is mixed", engine.card.engine)
-        self._started_as: Role = settings.role if self._port else "mixed"
+        self._started_as: Role = settings.role if self._connector else "mixed"
         self._role = self._started_as
         self._peers = Peers(member.id, self._compatibility)
         self._journals: dict[str, Journal] = {}
@@ -75,7 +71,7 @@ class Migrator:
 
     def describe(self, places: int) -> Member:
         load = replace(
-            self._port.load() if self._port else Load(),
+            self._connector.load() if self._connector else Load(),
             role=self._role,
             started_as=self._started_as,
             draining=self.draining,
@@ -122,7 +118,7 @@ class Migrator:
             log.info("draining" if draining else f"serving as a {role} worker")
         self._role, self.draining = role, draining
         ordered = order if order and order.migration not in ("", self._obeyed) else None
-        if not self._port or not (self._started_as != "mixed" or ordered or (draining and self._journals)):
+        if not self._connector or not (self._started_as != "mixed" or ordered or (draining and self._journals)):
             return
         self._peers.update(await self._broker.members())
         if ordered:
@@ -159,22 +155,22 @@ class Migrator:
 
     async def _move(self, journal: Journal, kind: Move, target: str | None) -> None:
         """However it fails, the job goes on here. If the lease has gone after all, its next write is refused."""
-        assert self._port
+        assert self._connector
         lease, peer = journal.lease, None
         try:
             async with AsyncExitStack() as stack:
                 if kind == "migration":
                     await stack.enter_async_context(self._turns)
-                departure = self._port.depart(lease.ref, after_prompt=kind == "handover")
+                departure = self._connector.depart(lease.ref, after_prompt=kind == "handover")
                 stack.callback(lambda: departure.close(resume=self._journals.get(lease.ref) is journal))
-                cargo = await departure.cargo.get()
+                batch = await departure.batches.get()
                 peer = self._choose(lease, target)  # only now, since a prompt may have waited long for its turn
                 if peer and peer.endpoint and (target or self.draining or self._role == "prefill"):
                     self._peers.count(peer.id)
                     channel = await Channel.connect(peer.endpoint, self._settings.transfer_seconds)
                     stack.callback(channel.close)
                     await channel.send(Open(self._compatibility, lease.lane.name, lease.ref, self.draining))
-                    await Sender(channel, departure, journal, self._member.id, kind).run(cargo)
+                    await Sender(channel, departure, journal, self._member.id, kind).run(batch)
                     log.debug("job %s moved to %s", lease.ref, peer.name)
                     del self._moving[lease.ref]
                     self._drop(lease)
@@ -196,11 +192,11 @@ class Migrator:
             if self._moving.get(lease.ref) is asyncio.current_task():
                 del self._moving[lease.ref]
 
-    def _objection(self, opening: Open, expected: int) -> str:
+    def _refusal(self, opening: Open, expected: int) -> str:
         lane = lane_named(opening.lane)
         if opening.compatibility != self._compatibility or not (lane and serves(self._member, lane)):
             return "it runs another model, revision, precision or task"
-        if any(journal.lease.alone and not journal.advanced for journal in self._journals.values()):
+        if any(journal.on_trial for journal in self._journals.values()):
             return "it has to run a job alone"
         own = Load(places=self._settings.batch_max_size, draining=self.draining)
         return "it is full or draining" if len(self._journals) + expected >= places_for(own, opening.draining) else ""

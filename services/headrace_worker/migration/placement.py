@@ -22,7 +22,10 @@ def places_for(load: Load, draining: bool) -> int:
 
 
 def destination(peers: Mapping[str, Load], draining: bool) -> str | None:
-    """The decode worker with the shortest queue in tokens; failing that a mixed one, and for a drain any."""
+    """Choose the peer that a job moves to: among those with room, the one with the shortest queue in tokens.
+
+    Decode workers are preferred to mixed ones. Prefill workers come last, and only for a worker that is draining.
+    """
     open_ = {
         peer: load
         for peer, load in peers.items()

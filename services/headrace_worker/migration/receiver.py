@@ -17,7 +17,7 @@ from headrace_worker.engine.interface import MoveError
 from headrace_worker.migration.wire import BUFFER_BYTES, FAILURES, Channel, Cut, Offer, Open, Pages, Reply
 
 if TYPE_CHECKING:
-    from headrace_worker.engine.paged.connector import Arrival, Port
+    from headrace_worker.engine.paged.connector import Arrival, KVConnector
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,16 @@ TakeOver = Callable[[LeaseTransfer, Move], Awaitable[asyncio.Task[None] | None]]
 
 class Receiver:
     def __init__(
-        self, settings: WorkerSettings, port: "Port", objection: Callable[[Open, int], str], take_over: TakeOver
+        self,
+        settings: WorkerSettings,
+        connector: "KVConnector",
+        refusal: Callable[[Open, int], str],
+        take_over: TakeOver,
     ) -> None:
-        """`objection` is also told how many other jobs are on their way here."""
+        """`refusal` is also told how many other jobs are on their way here."""
         self._settings = settings
-        self._port = port
-        self._objection = objection
+        self._connector = connector
+        self._refusal = refusal
         self._take_over = take_over
         self._socket = _listen(settings.transfer_host, settings.transfer_port)
         self._channels: set[Channel] = set()
@@ -64,13 +68,13 @@ class Receiver:
             channel.close()
 
     async def _receive(self, channel: Channel, opening: Open) -> None:
-        arrival, job = self._port.arrive(opening.ref), None
+        arrival, job = self._connector.arrive(opening.ref), None
         try:
             while not job:
                 message, payload = await channel.receive()
                 if isinstance(message, Pages):
                     await asyncio.to_thread(arrival.write, message.labels, range(*message.layers), payload)
-                elif refusal := self._objection(opening, len(self._expected - {arrival})):
+                elif refusal := self._refusal(opening, len(self._expected - {arrival})):
                     return await channel.send(Reply(refusal))
                 elif isinstance(message, Offer):
                     self._expected.add(arrival)

@@ -11,7 +11,7 @@ from headrace_worker.journal import Journal
 from headrace_worker.migration.wire import Channel, Cut, Offer, Pages, Reply
 
 if TYPE_CHECKING:  # a graph worker is installed without numpy
-    from headrace_worker.engine.paged.connector import Cargo, Departure
+    from headrace_worker.engine.paged.connector import Departure, PageBatch
 
 _FRAME_BYTES = 1 << 20
 _SPARE = 2  # pages for each sequence: one that fills meanwhile, and the partial one
@@ -29,62 +29,62 @@ class Sender:
         self._holder, self._kind = holder, kind
         self._spare = 0  # pages that the receiver has reserved and that are not yet spoken for
 
-    async def run(self, cargo: "Cargo") -> None:
+    async def run(self, batch: "PageBatch") -> None:
         """Returns once the receiver has the lease."""
         departure, rounds = self._departure, 0
-        while not cargo.final:
-            pages = await self._offer(cargo)  # its reply also shows that the receiver has taken in all before
+        while not batch.final:
+            pages = await self._offer(batch)  # its reply also shows that the receiver has taken in all before
             rounds += 1
-            caught_up = len(pages) + cargo.ahead <= cargo.sequences or (rounds >= _ROUNDS and not cargo.ahead)
+            caught_up = len(pages) + batch.ahead <= batch.sequences or (rounds >= _ROUNDS and not batch.ahead)
             departure.stopping |= self._kind == "handover"  # at its first token, since its pages leave as they fill
-            await (self._send_by_layer(pages, cargo) if cargo.layers_stored else self._send(pages))
+            await (self._send_by_layer(pages, batch) if batch.layers_stored else self._send(pages))
             departure.stopping |= caught_up
-            cargo = await self._next(cargo)
+            batch = await self._next(batch)
 
-        self._journal.seal()  # it is written while the last pages travel
-        await self._send(cargo.pages if len(cargo.pages) <= self._spare else await self._offer(cargo))
+        self._journal.flush()  # it is written while the last pages travel
+        await self._send(batch.pages if len(batch.pages) <= self._spare else await self._offer(batch))
         async with asyncio.timeout(self._channel.seconds):
             length = await self._journal.flushed()
         lease = self._journal.lease
         await self._ask(Cut(LeaseTransfer(self._holder, lease.ref, lease.token, length), self._kind))
 
-    async def _next(self, last: "Cargo") -> "Cargo":
+    async def _next(self, last: "PageBatch") -> "PageBatch":
         """All that is new by now. Without any, nothing: at once if that means caught up, or else as a sign of life."""
-        queue, cargo = self._departure.cargo, last._replace(pages={}, layers_stored=None)
+        queue, batch = self._departure.batches, last._replace(pages={}, layers_stored=None)
         if queue.empty() and (self._departure.stopping or last.ahead):
             try:
                 async with asyncio.timeout(self._channel.seconds / 3):
-                    cargo = await queue.get()
+                    batch = await queue.get()
             except TimeoutError:
-                return cargo
+                return batch
         while not queue.empty():
             newer = queue.get_nowait()
-            cargo = newer._replace(pages=cargo.pages | newer.pages)
-        return cargo
+            batch = newer._replace(pages=batch.pages | newer.pages)
+        return batch
 
-    async def _offer(self, cargo: "Cargo") -> dict[Label, int]:
+    async def _offer(self, batch: "PageBatch") -> dict[Label, int]:
         """The pages that the receiver lacks."""
-        spare = cargo.ahead + _SPARE * cargo.sequences
-        reply = await self._ask(Offer(list(cargo.pages), spare))
+        spare = batch.ahead + _SPARE * batch.sequences
+        reply = await self._ask(Offer(list(batch.pages), spare))
         self._spare = spare
-        return {label: page for (label, page), lacks in zip(cargo.pages.items(), reply.lacking, strict=True) if lacks}
+        return {label: page for (label, page), lacks in zip(batch.pages.items(), reply.lacking, strict=True) if lacks}
 
     async def _send(self, pages: dict[Label, int], layers: range | None = None) -> None:
-        model, labels = self._departure.port.model, list(pages)
-        layers = layers or range(model.layers)
-        at_once = max(1, _FRAME_BYTES * model.layers // (model.page_bytes * len(layers)))
+        runner, labels = self._departure.connector.runner, list(pages)
+        layers = layers or range(runner.layers)
+        at_once = max(1, _FRAME_BYTES * runner.layers // (runner.page_bytes * len(layers)))
         for start in range(0, len(labels), at_once):
             part = labels[start : start + at_once]
             read = partial(self._departure.read, [pages[label] for label in part], layers)
             await self._channel.send(Pages(part, (layers.start, layers.stop)), read)
 
-    async def _send_by_layer(self, pages: dict[Label, int], cargo: "Cargo") -> None:
+    async def _send_by_layer(self, pages: dict[Label, int], batch: "PageBatch") -> None:
         """Follows the step that writes them."""
-        assert cargo.layers_stored
-        sent, layers = 0, self._departure.port.model.layers
+        assert batch.layers_stored
+        sent, layers = 0, self._departure.connector.runner.layers
         while pages and sent < layers:
             # Whatever is reported next comes after that step.
-            stored = cargo.layers_stored() if self._departure.cargo.empty() else layers
+            stored = batch.layers_stored() if self._departure.batches.empty() else layers
             if stored > sent:
                 await self._send(pages, range(sent, stored))
                 sent = stored

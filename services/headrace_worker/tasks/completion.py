@@ -15,7 +15,7 @@ async def run(job: Job, context: TaskContext, task: str = "completion") -> Resul
             text=sample.text,
             finish=sample.finish or "length",
             logprobs=sample.logprobs,
-            prompt_logprobs=sample.prompt_logprobs,
+            prompt_logprobs=sample.received.prompt_logprobs,
         )
         for number, sample in enumerate(samples)
     ]

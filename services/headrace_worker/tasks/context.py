@@ -1,13 +1,13 @@
 """The model as a task sees it. A task cannot tell a replay from a first run, nor in what order tokens arrived."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from headrace.messages import Finish, Logprob, Sampling, Usage
+from headrace.messages import Chunk, Finish, Logprob, Sampling, Usage
 from headrace.observability import tracing
-from headrace_worker.engine.interface import Attachment, Delta, Deltas, Engine, EngineError, Generation, Speaker
+from headrace_worker.engine.interface import Attachment, Chunks, Engine, EngineError, Generation, Speaker
 from headrace_worker.spans import CallSpan, model_span, operation_of
 
 
@@ -18,31 +18,45 @@ class TaskError(Exception):
 class Journal(Protocol):
     """Where a job's tokens are kept, without the Redis behind it."""
 
-    def replay(self, call: int) -> Iterator[Delta]: ...
-
-    def add(self, call: int, delta: Delta, visible: bool) -> None: ...
-
+    def replay(self, call: int) -> Iterable[Chunk]: ...
+    def add(self, call: int, chunk: Chunk, visible: bool) -> None: ...
     def charge(self, read: int) -> None: ...
-
     def seal(self) -> None: ...
 
 
 @dataclass
 class Sample:
-    """One choice of a call, as far as the task has read it."""
+    """One choice of a call, as far as the task has read it. More may have been received."""
 
-    tokens: list[int] = field(default_factory=list)
-    text: str = ""
-    finish: Finish | None = None
-    logprobs: list[Logprob] = field(default_factory=list)
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
-    cached_tokens: int = 0
-    prompt_tokens: int = 0
-    reported: Usage | None = None
+    prompt_tokens: int
+    received: Chunk
+    length: int = 0  # the tokens that were read
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.received.tokens[: self.length]
+
+    @property
+    def text(self) -> str:
+        return "".join(self.received.texts[: self.length])
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return self.received.logprobs[: self.length]
+
+    @property
+    def finish(self) -> Finish | None:
+        return self.received.finish if self.length == len(self.received.texts) else None
+
+    @property
+    def reported(self) -> Usage | None:
+        """The usage that came with its finish, from an engine whose tokens do not tell it."""
+        return self.received.usage if self.finish else None
 
     @property
     def usage(self) -> Usage:
-        return self.reported or Usage(self.prompt_tokens, len(self.tokens), self.cached_tokens)
+        made = min(self.length, len(self.received.tokens))
+        return self.reported or Usage(self.prompt_tokens, made, self.received.cached_tokens)
 
 
 class TaskContext:
@@ -77,11 +91,14 @@ class TaskContext:
         visible: bool = False,
         attachments: Sequence[Attachment] | None = None,
     ) -> "Call":
-        """Use in a `with`, whose end aborts what is left. `visible` text is the job's answer, and is streamed."""
-        self._journal.seal()
-        generation = Generation(prompt, sampling, self._calls, None, self._priority, self._salt, self._speculate)
+        """Begin a call, in a `with` whose end aborts what is left. `visible` text is the answer, and is streamed."""
+        self._journal.seal()  # this call may depend on the tokens so far, so they have to be stored ahead of its own
+        generation = Generation(
+            *(prompt, sampling, self._calls, None, self._priority, self._salt, self._speculate),
+            job=self._job,
+            attachments=attachments or self.attachments,
+        )
         self._calls += 1
-        generation = replace(generation, attachments=attachments or self.attachments, job=self._job)
         return Call(self._engine, self._journal, generation, visible, self._operation)
 
     async def complete(
@@ -92,10 +109,9 @@ class TaskContext:
         visible: bool = False,
         attachments: Sequence[Attachment] | None = None,
     ) -> list[Sample]:
+        """Make a call, and wait for the end of all its choices."""
         with self.generate(prompt, sampling, visible=visible, attachments=attachments) as call:
-            async for _ in call:
-                pass
-        return call.samples
+            return await call.read_all()
 
     async def speak(self, text: str, voice: str) -> tuple[bytes, int]:
         if not isinstance(self._engine, Speaker):
@@ -111,27 +127,26 @@ class Call:
     def __init__(self, engine: Engine, journal: Journal, generation: Generation, visible: bool, operation: str) -> None:
         choices = range(generation.sampling.n)
         read = engine.card.count(generation.prompt)
-        self.samples = [Sample(prompt_tokens=read) for _ in choices]
+        self.samples = [Sample(read, Chunk(choice=choice)) for choice in choices]
         self._engine = engine
         self._journal = journal
         self._generation = generation
         self._visible = visible
         self._turns = deque(choices)
-        self._unread: list[deque[Delta]] = [deque() for _ in choices]
-        self._deltas: Deltas | None = None
+        self._chunks: Chunks | None = None
         self._operation = operation
         self._span: CallSpan | None = None
-        for delta in journal.replay(generation.call):
-            self._unread[delta.choice].append(delta)
-        if not any(self._unread):
+        for chunk in journal.replay(generation.call):
+            self.samples[chunk.choice].received.extend(chunk)
+        if not any(sample.received.texts for sample in self.samples):
             journal.charge(read)
 
     def __enter__(self) -> "Call":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._deltas is not None:
-            self._deltas.close()
+        if self._chunks is not None:
+            self._chunks.close()
         if self._span:
             usage = self.samples[0].usage
             usage = Usage(usage.prompt_tokens, self._tokens(), usage.cached_tokens)
@@ -143,47 +158,45 @@ class Call:
     async def __anext__(self) -> Sample:
         if not self._turns:
             raise StopAsyncIteration
-        choice = self._turns[0]
-        while not self._unread[choice]:
-            first = self._deltas is None
-            if self._deltas is None:
-                self._deltas = self._resume()
-            arrived = await anext(self._deltas, None)
-            if arrived is None:
-                raise EngineError("the engine ended a generation that had not finished")
-            if first and self._span:
-                self._span.first_token()
-            self._journal.add(self._generation.call, arrived, self._visible)
-            self._unread[arrived.choice].append(arrived)
-
-        delta, sample = self._unread[choice].popleft(), self.samples[choice]
-        if not sample.tokens:
-            sample.prompt_logprobs, sample.cached_tokens = delta.prompt_logprobs, delta.cached_tokens
-        if delta.token is not None:
-            sample.tokens.append(delta.token)
-        if delta.logprob:
-            sample.logprobs.append(delta.logprob)
-        sample.text += delta.text
-        sample.finish, sample.reported = delta.finish, delta.usage
-        if delta.finish:
+        sample = self.samples[self._turns[0]]
+        while sample.length == len(sample.received.texts):
+            await self._receive()
+        sample.length += 1
+        if sample.finish:
             self._turns.popleft()
         else:
             self._turns.rotate(-1)
         return sample
 
-    def _resume(self) -> Deltas:
-        """The engine is asked only once the journal has run out, and only for the rest."""
-        so_far, said = {}, {}
-        for choice in sorted(self._turns):
-            unread = self._unread[choice]
-            if not (unread and unread[-1].finish):
-                so_far[choice] = self.samples[choice].tokens + [d.token for d in unread if d.token is not None]
-                said[choice] = self.samples[choice].text + "".join(d.text for d in unread)
+    async def read_all(self) -> list[Sample]:
+        """Read to the end, at the cost of a chunk and not of a token."""
+        for sample in self.samples:
+            while not sample.received.finish:
+                await self._receive()
+            sample.length = len(sample.received.texts)
+        return self.samples
+
+    async def _receive(self) -> None:
+        """Take the engine's next chunk, and journal it."""
+        first = self._chunks is None
+        if self._chunks is None:
+            self._chunks = self._resume()
+        chunk = await anext(self._chunks, None)
+        if chunk is None:
+            raise EngineError("the engine ended a generation that had not finished")
+        if first and self._span:
+            self._span.first_token()
+        self._journal.add(self._generation.call, chunk, self._visible)
+        self.samples[chunk.choice].received.extend(chunk)
+
+    def _resume(self) -> Chunks:
+        """Ask the engine for the rest, now that the journal has run out."""
+        unfinished = [sample.received for sample in self.samples if not sample.received.finish]
+        so_far, said = {it.choice: list(it.tokens) for it in unfinished}, {it.choice: it.text for it in unfinished}
         if tracing.current():
             self._span = CallSpan(self._operation, self._engine.card.model, self._generation.sampling, self._tokens())
         return self._engine.generate(replace(self._generation, so_far=so_far, said=said))
 
     def _tokens(self) -> int:
-        """Of all choices so far, read or not."""
-        unread = sum(delta.token is not None for deltas in self._unread for delta in deltas)
-        return unread + sum(sample.usage.completion_tokens for sample in self.samples)
+        """Count the tokens of all choices so far, read or not."""
+        return sum(it.usage.completion_tokens + len(it.received.tokens[it.length :]) for it in self.samples)

@@ -52,7 +52,7 @@ async def _write(context: TaskContext, prompt: list[int], sampling: Sampling) ->
     loop, text = None, ""
     with context.generate(prompt, sampling) as call:
         async for sample in call:
-            if sample.finish or len(sample.tokens) % _CHECK_EVERY == 0:
+            if sample.finish or sample.length % _CHECK_EVERY == 0:
                 text = thinking.answer_in(sample.text, context.tokenizer)
                 if (loop := loop_start(text or sample.text)) is not None:
                     break

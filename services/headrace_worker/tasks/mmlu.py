@@ -89,7 +89,7 @@ async def _weigh(question: Question, context: TaskContext, prompt: list[int], le
         allowed = tuple(dict.fromkeys(next_token.values()))
         sampling = Sampling(max_tokens=1, temperature=0, allowed=allowed, logprobs=len(allowed), ignore_eos=True)
         [sample] = await context.complete(prompt + shared, sampling)
-        cached.append(min(sample.cached_tokens, len(prompt)))
+        cached.append(min(sample.received.cached_tokens, len(prompt)))
         for token, logprob in sample.logprobs[0].top:
             alike = [option for option in options if next_token[option] == token]
             for option in alike:

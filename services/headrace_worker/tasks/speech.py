@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from headrace.audio import SPEAKING_RATE
 from headrace.messages import Choice, Job, Result
-from headrace.requests.events import MessageReader
+from headrace.requests.events import ChoiceReader, End, Text
 from headrace_worker.tasks.context import TaskContext, TaskError
 
 _MOST_BYTES = 16 << 20  # of a job's audio, which is part of its answer and so lies in Redis
@@ -22,7 +22,8 @@ async def run(job: Job, context: TaskContext) -> Result:
     for choice in given.choices:
         text = choice.text
         if job.given:  # neither thinking nor tool calls are read out
-            text = MessageReader(job.options["thinking"], job.options["calls"]).read(text, True).content
+            events = ChoiceReader(job.options["thinking"], job.options["calls"]).read(text, end=End("stop"))
+            text = "".join(event.text for event in events if isinstance(event, Text))
         if len(text) > _MOST_CHARACTERS:
             raise TaskError(f"the answer has {len(text):,} characters, and {_MOST_CHARACTERS:,} can be spoken")
         if text.strip():

@@ -24,6 +24,7 @@ from headrace.broker.records import (
     State,
     Submission,
     Survey,
+    Verdict,
     Watch,
     Write,
 )
@@ -50,6 +51,8 @@ from headrace.observability.metrics.counts import Addition
 from headrace.settings.common import CommonSettings
 
 log = logging.getLogger(__name__)
+
+_VERDICTS = list(Verdict)
 
 
 class Broker:
@@ -101,6 +104,15 @@ class Broker:
     async def watch(self, uid: str, gateway: str, watch: Watch) -> State | None:
         """The request's state now; every later change comes to the gateway as a notice."""
         return replies.state(await self.client.run("watch", uid, gateway, watch, confirm=True))
+
+    async def keep_trail(self, uid: str, name: str, trail: bytes) -> bool:
+        """Store what a stream's short event ids stand for, until the request goes. False if there is no room."""
+        return bool(await self.client.run("keep_trail", uid, name, trail, confirm=True))
+
+    async def trail(self, uid: str, name: str) -> bytes | None:
+        key = f"{self.client.prefix}request:{uid}"
+        found: bytes | None = await self.client.command(lambda redis: redis.hget(key, f"trail:{name}"))
+        return found
 
     async def abort(self, uid: str) -> bool:
         """False if there was nothing left to abort."""
@@ -162,12 +174,12 @@ class Broker:
 
     async def _leases(self, worker: str, token: str, taken: list[Any]) -> list[Lease]:
         leases = []
-        for ref, name, alone, job, journal, age, fresh in taken:
+        for ref, name, alone, job, journal, age, fresh, streamed in taken:
             lane = lane_named(name.decode())
             assert lane is not None
             try:
                 entries = [decode(entry, Entry) for entry in journal]
-                history = (entries, bool(alone), age / 1000, bool(fresh))
+                history = (entries, bool(alone), age / 1000, bool(fresh), bool(streamed))
                 leases.append(Lease(ref.decode(), token, lane, decode(job, Job), *history))
             except Damaged as error:
                 lease = Lease(ref.decode(), token, lane, Job(first_choice=0), [], False)
@@ -177,15 +189,15 @@ class Broker:
                 log.warning("job %s is left for another worker: %s", ref.decode(), error)
         return leases
 
-    async def write(self, worker: str, writes: Sequence[Write]) -> list[bool]:
-        """False for each job whose lease is no longer good."""
+    async def write(self, worker: str, writes: Sequence[Write]) -> list[Verdict]:
+        """Append to these jobs' journals, and end those that have an end."""
         arguments: list[Argument] = [worker]
         for write in writes:
             arguments += (write.lease.ref, write.lease.token, write.start, *_ending(write.end))
             arguments += (f"{write.lease.lane.name} {write.served} {write.owed * 1000}", len(write.entries))
             for entry in write.entries:
                 arguments += (b"1" if entry.visible else b"0", encode(entry))
-        return [bool(verdict) for verdict in await self.client.run("write", *arguments)]
+        return [_VERDICTS[verdict] for verdict in await self.client.run("write", *arguments)]
 
     async def hand_back(self, worker: str, leases: Mapping[str, str]) -> None:
         await self.client.run("hand_back", worker, *(part for lease in leases.items() for part in lease))

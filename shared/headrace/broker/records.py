@@ -1,7 +1,10 @@
 """What the broker's calls take and return."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Literal
+
+from msgspec import Struct
 
 from headrace.fleet import Order
 from headrace.lanes import Lane, Waiting
@@ -77,6 +80,7 @@ class Lease:
     alone: bool  # a suspect: Redis took the worker's other jobs back in granting it
     age: float = 0.0  # seconds since the job was put on its lane, by Redis's clock
     fresh: bool = False  # no worker has had it before
+    streamed: bool = False  # a client is reading its text
 
 
 @dataclass(frozen=True)
@@ -89,14 +93,21 @@ class LeaseTransfer:
     length: int  # of the journal, when the holder stopped
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(Struct, frozen=True):
     lease: Lease
     start: int  # the journal's length before these entries
     entries: list[Entry]
     end: Result | Stage | str | None = None  # the job's result, its next stage, or why it failed
     served: float = 0.0  # what these entries add to the tenant's counter
     owed: float = 0.0  # the seconds of the tenant's rate limit that they use
+
+
+class Verdict(IntEnum):
+    """What became of a write."""
+
+    REFUSED = 0  # the lease is no longer good
+    STORED = 1
+    STREAMED = 2  # stored, and a client is reading the job's text
 
 
 @dataclass(frozen=True)
@@ -125,8 +136,7 @@ class Survey:
     dead: list[dict[str, Any]]  # newest first: time, tenant, id, index, task, reason
 
 
-@dataclass(frozen=True, slots=True)
-class Wrote:
+class Wrote(Struct, frozen=True):
     """A job of a request that this gateway reads has a visible entry, or its result."""
 
     uid: str
@@ -152,6 +162,13 @@ class Revoked:
     ref: str
 
 
+@dataclass(frozen=True, slots=True)
+class Streamed:
+    """A client has begun to read a job that this worker holds."""
+
+    ref: str
+
+
 class CardChanged:
     pass
 
@@ -160,4 +177,4 @@ class Missed:
     """The subscription is new. Read the state again, since notices may have been lost."""
 
 
-Notice = Wrote | Settled | Queued | Revoked | CardChanged | Missed
+Notice = Wrote | Settled | Queued | Revoked | Streamed | CardChanged | Missed

@@ -22,7 +22,7 @@ Argument = str | bytes | int
 
 CONNECTIONS = 8  # for commands; a subscription holds one more
 _REPLICA_WAIT_MS = 2000
-_NEW_WORK = ("submit", "batches/reserve_file", "batches/claim_media", "batches/create", "batches/feed")
+_NEW_WORK = ("submit", "keep_trail", "batches/reserve_file", "batches/claim_media", "batches/create", "batches/feed")
 _PASSING = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY", "UNBLOCKED")
 
 

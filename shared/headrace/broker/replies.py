@@ -15,6 +15,7 @@ from headrace.broker.records import (
     Revoked,
     Settled,
     State,
+    Streamed,
     Survey,
     Wrote,
 )
@@ -107,6 +108,8 @@ def notices(message: bytes) -> Iterator[Notice]:
                 yield Settled(uid.decode(), cast(Status, detail.decode()), decode(payload, Result) if payload else None)
             elif kind == b"revoked":
                 yield Revoked(f"{uid.decode()}:{detail.decode()}")
+            elif kind == b"streamed":
+                yield Streamed(f"{uid.decode()}:{detail.decode()}")
             elif kind == b"queued":
                 yield from (Queued(lane, waiting) for lane, waiting in backlog([payload]).items())
             elif kind == b"card":

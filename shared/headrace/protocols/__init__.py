@@ -1,1 +1,39 @@
-"""An adapter for each wire protocol. The gateway and the aggregator share them, so a batch row equals a request."""
+"""An adapter for each wire protocol. The gateway and the aggregator share them, so a batch row equals a request.
+
+On the way in, an adapter makes a neutral request. On the way out it is a `Reply`, which is given neutral events.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from headrace.messages import Request, Result, Status, Usage
+from headrace.requests.errors import ApiError
+from headrace.requests.events import Event
+from headrace.requests.shape import Shape
+
+
+class ChoiceWriter(Protocol):
+    """Writes one choice's server-sent events, all but the line with their id."""
+
+    def write(self, events: Sequence[Event]) -> bytes | None:
+        """One event for the client, or None if these tell it nothing."""
+
+    def write_text(self, text: str) -> bytes:
+        """The same for a lone `Text`. Nearly every token takes this way, so it has to be quick."""
+
+
+class Reply(Protocol):
+    """Writes one request's answer, whole or as a stream."""
+
+    request: Request
+    shape: Shape
+
+    async def whole(self, answer: Result) -> bytes: ...
+
+    def choice(self, job: int, index: int) -> ChoiceWriter: ...
+
+    def usage_event(self, usage: Usage, /) -> bytes: ...
+
+    def error_event(self, error: ApiError) -> bytes: ...
+
+    def last_events(self, status: Status, answer: Result) -> bytes: ...

@@ -1,56 +1,84 @@
-"""Splits a chat reply into thinking, content and tool calls. However the text is cut up, the parts are the same."""
+"""The neutral events of an answer, which each protocol writes in its own way, and the reader that makes them."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from headrace.markers import CALL, THINK, THINK_END
+from headrace.messages import Choice, Finish, Logprob
 from headrace.requests.shape import Calls, Thinking
 
 # The grammar fixes a call's framing to the byte.
 _HEAD = re.compile(r'\{"name": "([^"]+)", "arguments": ')
 
 
-@dataclass(slots=True)
-class Call:
-    index: int
+class Start(Struct):
+    prompt_logprobs: Sequence[Logprob]
+
+
+class Reasoning(Struct):
+    text: str
+
+
+class Text(Struct):
+    text: str
+
+
+class ToolCall(Struct):
+    index: int  # within the choice
     name: str | None  # only with its first piece
     arguments: str = ""
 
 
-@dataclass(slots=True)
-class Parts:
-    thinking: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
+class Logprobs(Struct):
+    logprobs: Sequence[Logprob]
 
 
-class MessageReader:
-    """Each state takes what it can from the text in hand, and returns whether the next should go on."""
+class End(Struct):
+    cause: Finish | Literal["tool_calls"]
+    details: dict[str, Any] = {}  # what the task adds for the client, or the error
 
-    def __init__(self, thinking: Thinking, calls: Calls) -> None:
+
+Event = Start | Reasoning | Text | ToolCall | Logprobs | End
+
+
+def details_of(choice: Choice) -> dict[str, Any]:
+    return choice.details | {"error": choice.error} if choice.error else choice.details
+
+
+class ChoiceReader:
+    """Splits one choice's text into reasoning, text and tool calls. However that is cut up, the parts are the same.
+
+    Each state takes what it can from the text in hand, and returns whether the next should go on.
+    """
+
+    def __init__(self, thinking: Thinking, calls: Calls, prompt_logprobs: Sequence[Logprob] = ()) -> None:
         self._calls = calls
         self._text = ""
-        self._state: Callable[[Parts, bool], bool] = self._beginning
+        self._events: list[Event] = [Start(prompt_logprobs)]
+        self._state: Callable[[bool], bool] = self._beginning
         if thinking != "never":
             self._state = self._before_thinking if thinking == "possible" else self._opening_thinking
         self._count = 0
         self._depth = 0
         self._in_string = self._escaped = False
 
-    @property
-    def called(self) -> bool:
-        """Whether the text so far ends after a whole call."""
-        return self._count > 0 and self._state == self._head
-
-    def read(self, text: str, last: bool = False) -> Parts:
+    def read(self, text: str, logprobs: Sequence[Logprob] = (), end: End | None = None) -> list[Event]:
+        """The events of the choice's next piece. Text that may yet become a marker waits, unless this is the end."""
         self._text += text
-        parts = Parts()
-        while self._text and self._state(parts, last):
+        while self._text and self._state(end is not None):
             pass
-        return parts
+        events, self._events = self._events, []
+        if logprobs:
+            events.append(Logprobs(logprobs))
+        if end:
+            called = end.cause == "stop" and self._count > 0 and self._state == self._head
+            events.append(End("tool_calls", end.details) if called else end)
+        return events
 
-    def _before_thinking(self, parts: Parts, last: bool) -> bool:
+    def _before_thinking(self, last: bool) -> bool:
         text = self._text.lstrip()
         if text.startswith(THINK):
             self._text, self._state = text[len(THINK) :], self._opening_thinking
@@ -58,46 +86,46 @@ class MessageReader:
             self._state = self._beginning
         return self._state != self._before_thinking
 
-    def _opening_thinking(self, parts: Parts, last: bool) -> bool:
+    def _opening_thinking(self, last: bool) -> bool:
         return self._skip_lines(self._thinking)
 
-    def _thinking(self, parts: Parts, last: bool) -> bool:
+    def _thinking(self, last: bool) -> bool:
         text, found = self._until(THINK_END, last)
-        parts.thinking += text
+        self._events += [Reasoning(text)] if text else []
         if found:
             self._state = self._after_thinking
         return found
 
-    def _after_thinking(self, parts: Parts, last: bool) -> bool:
+    def _after_thinking(self, last: bool) -> bool:
         return self._skip_lines(self._beginning)
 
-    def _beginning(self, parts: Parts, last: bool) -> bool:
+    def _beginning(self, last: bool) -> bool:
         if self._calls == "anywhere" or (self._calls == "instead" and self._text.startswith(CALL)):
             self._state = self._preface
         elif self._calls == "never" or last or not CALL.startswith(self._text):
             self._state = self._content
         return self._state != self._beginning
 
-    def _content(self, parts: Parts, last: bool) -> bool:
-        parts.content += self._text
+    def _content(self, last: bool) -> bool:
+        self._events.append(Text(self._text))
         self._text = ""
         return False
 
-    def _preface(self, parts: Parts, last: bool) -> bool:
+    def _preface(self, last: bool) -> bool:
         text, found = self._until(CALL, last)
-        parts.content += text
+        self._events += [Text(text)] if text else []
         if found:
             self._state = self._head
         return found
 
-    def _head(self, parts: Parts, last: bool) -> bool:
+    def _head(self, last: bool) -> bool:
         if head := _HEAD.search(self._text):
-            parts.calls.append(Call(self._count, head[1]))
+            self._events.append(ToolCall(self._count, head[1]))
             self._count += 1
             self._text, self._state = self._text[head.end() :], self._arguments
         return bool(head)
 
-    def _arguments(self, parts: Parts, last: bool) -> bool:
+    def _arguments(self, last: bool) -> bool:
         end = len(self._text)
         for at, character in enumerate(self._text):
             if self._in_string:
@@ -110,13 +138,14 @@ class MessageReader:
                 if self._depth == 0:
                     end, self._state = at + 1, self._head
                     break
-        if not parts.calls:
-            parts.calls.append(Call(self._count - 1, None))
-        parts.calls[-1].arguments += self._text[:end]
+        if self._events and isinstance(call := self._events[-1], ToolCall):
+            call.arguments += self._text[:end]
+        else:
+            self._events.append(ToolCall(self._count - 1, None, self._text[:end]))
         self._text = self._text[end:]
         return True
 
-    def _skip_lines(self, following: Callable[[Parts, bool], bool]) -> bool:
+    def _skip_lines(self, following: Callable[[bool], bool]) -> bool:
         self._text = self._text.lstrip("\n")
         if self._text:
             self._state = following

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from headrace_worker.engine.interface import Engine, EngineConfig
-from headrace_worker.engine.loading import model_info
+from headrace_worker.engine.loading import factory, model_info
 from headrace_worker.engine.loading.inspection.reading import inspect_model
+from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.main import load_engine
+from rig.ahead import RunningAhead
 
 torch.set_num_threads(1)  # tiny models only lose by more
 
@@ -20,13 +22,18 @@ def cache_dir(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.fixture(scope="session")
 def loaded(cache_dir: Path) -> Callable:
-    """`with loaded(model, **settings) as engine`. The model is examined in this process, which saves seconds."""
+    """`with loaded(model, **settings) as engine`. The model is examined in this process, which saves seconds.
+
+    With `ahead`, its runner keeps a step in flight, as on a device.
+    """
 
     @contextmanager
-    def load(model: Path | str, **settings: object) -> Iterator[Engine]:
+    def load(model: Path | str, ahead: bool = False, **settings: object) -> Iterator[Engine]:
         settings = {"device": "cpu", "threads": 1, "kv_cache_mb": 2, "cache_dir": cache_dir} | settings
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(model_info, "ask_child", inspect_model)
+            if ahead:
+                patch.setattr(factory, "PagedCore", lambda runner, *rest: PagedCore(RunningAhead(runner), *rest))
             engine = load_engine(EngineConfig(str(model), **settings))
         try:
             yield engine

@@ -11,6 +11,7 @@ from headrace_worker.engine.interface import Generation
 from headrace_worker.engine.loading.inspection.trial import plain_logits
 from rig.stack import MODEL
 from rig.tiny import VOCAB_SIZE, tiny_decoder, tiny_model
+from rig.tokens import Tokens
 
 TOLERANCE = {"kernels": 0.02, "portable": 0.001}  # of the logits' standard deviation
 
@@ -60,7 +61,7 @@ async def error_of(engine, reference) -> float:
     prompts = sample_sequences(VOCAB_SIZE)
     sampling = Sampling(max_tokens=8, ignore_eos=True, logprobs=VOCAB_SIZE, prompt_logprobs=True)
     found, sequences = [], []
-    for prompt, running in [(prompt, engine.generate(Generation(prompt, sampling))) for prompt in prompts]:
+    for prompt, running in [(prompt, Tokens(engine, Generation(prompt, sampling))) for prompt in prompts]:
         deltas = [delta async for delta in running]
         found += [*deltas[0].prompt_logprobs, *(delta.logprob for delta in deltas)]
         sequences.append(prompt + [delta.token for delta in deltas[:-1]])
@@ -99,7 +100,7 @@ async def test_the_real_model_says_what_transformers_says(loaded):
     with loaded(MODEL, kv_cache_mb=16) as engine:
         assert engine.card.fingerprint
         prompts = [engine.tokenizer.encode_instruction(question) for question in questions]
-        running = [engine.generate(Generation(prompt, Sampling(max_tokens=24, temperature=0))) for prompt in prompts]
+        running = [Tokens(engine, Generation(prompt, Sampling(max_tokens=24, temperature=0))) for prompt in prompts]
         answers = [[delta.token async for delta in deltas] for deltas in running]
     source = {"revision": engine.card.revision, "local_files_only": True}
     tokenizer = AutoTokenizer.from_pretrained(MODEL, **source)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,22 +13,25 @@ import pytest
 import torch
 
 from headrace.messages import Sampling
-from headrace_worker.engine.interface import Delta, EngineError, Generation
+from headrace_worker.engine.interface import EngineError, Generation
 from headrace_worker.engine.sampling.draw import Draw, draw, key_for
 from rig.tiny import EOS, VOCAB_SIZE, tiny_decoder, tiny_model
+from rig.tokens import Token, Tokens
 
 
 def model_steps(engine):
-    return engine._model, "step", lambda spans: [span.tokens for span in spans]
+    runner = engine.core.runner
+    return getattr(runner, "_runner", runner), "launch", lambda spans: [span.tokens for span in spans]
 
 
 def embeddings(engine):
-    return engine._decoder.get_input_embeddings(), "forward", lambda rows: rows.tolist()
+    return engine.core._decoder.get_input_embeddings(), "forward", lambda rows: rows.tolist()
 
 
 # An architecture, the engine's name, and where a forward pass begins: an object, its method, and that call's tokens.
 PATHS = {
     "kernels": ("llama", "paged", model_steps),
+    "kernels, running ahead": ("llama", "paged", model_steps),
     "portable": ("granite", "paged", model_steps),
     "windowed": ("llama", "windowed", embeddings),
 }
@@ -44,11 +48,9 @@ class Subject:
 
     def start(self, prompt=PROMPT, *, call=0, so_far=None, salt="", priority=0, **sampling):
         settings = Sampling(**{"max_tokens": 12, "ignore_eos": True} | sampling)
-        return self.engine.generate(
-            Generation(prompt, settings, call=call, so_far=so_far, priority=priority, salt=salt)
-        )
+        return Tokens(self.engine, Generation(prompt, settings, call=call, so_far=so_far, priority=priority, salt=salt))
 
-    async def run(self, prompt=PROMPT, **settings) -> list[Delta]:
+    async def run(self, prompt=PROMPT, **settings) -> list[Token]:
         return await collect(self.start(prompt, **settings))
 
     def encode(self, text: str) -> list[int]:
@@ -65,9 +67,10 @@ def subject(request, loaded, tmp_path_factory):
     folder = tiny_model(tmp_path_factory.mktemp("model"), architecture, max_position_embeddings=CONTEXT)
     # Settings that come with a checkpoint must not override a request's.
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 3.0, "suppress_tokens": [50]}))
-    with loaded(folder, engine=name, step_tokens=24) as engine:
+    ahead = "ahead" in request.param
+    with loaded(folder, engine=name, step_tokens=24, ahead=ahead) as engine:
         assert engine.figures()["engine"] == name
-        assert bool(engine.card.fingerprint) == (request.param == "kernels")
+        assert bool(engine.card.fingerprint) == request.param.startswith("kernels")
         yield Subject(request.param, engine, tiny_decoder(architecture))
 
 
@@ -83,7 +86,7 @@ def before_each_pass(subject, monkeypatch):
     return install
 
 
-async def collect(deltas) -> list[Delta]:
+async def collect(deltas) -> list[Token]:
     return [delta async for delta in deltas]
 
 
@@ -276,7 +279,7 @@ async def test_an_abort_stops_within_a_step_and_frees_everything(subject, before
     proceed.set()
     while subject.engine.progress() is not None:
         await asyncio.sleep(0.001)
-    assert len(passes) == 3
+    assert len(passes) == 3 + ("ahead" in subject.path)  # there the fourth was launched already
     assert not any(delta.finish for delta in await collect(deltas))
     assert subject.engine.figures().get("pages_used", 0) == 0
     assert not subject.engine.kv_cache_full(2)
@@ -324,3 +327,12 @@ async def test_a_failed_step_logs_no_text(subject, before_each_pass, caplog):
     with pytest.raises(EngineError, match="my secret"):
         await subject.run()
     assert "ValueError" in caplog.text and "my secret" not in caplog.text
+
+
+@pytest.mark.parametrize(("spare_cores", "sizes"), [(1e9, [1] * 12), (1e-9, [1, 11])], ids=["room", "no room"])
+async def test_tokens_wait_for_others_only_if_the_cores_have_no_room(subject, monkeypatch, spare_cores, sizes):
+    monkeypatch.setattr(subject.engine, "_hold_seconds", 1e6)
+    monkeypatch.setattr(subject.engine, "_spare_cores", spare_cores)
+    monkeypatch.setattr(subject.engine, "_flushed_at", time.monotonic())
+    chunks = subject.engine.generate(Generation(PROMPT, Sampling(max_tokens=12, ignore_eos=True)))
+    assert [len(chunk.tokens) async for chunk in chunks] == sizes

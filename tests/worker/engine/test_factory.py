@@ -227,7 +227,7 @@ def test_a_draft_must_have_the_same_tokens(loaded, llama, copy, tmp_path):
 def test_the_context_is_no_longer_than_the_pool_which_a_draft_shares(loaded, tmp_path):
     model = tiny_model(tmp_path, max_position_embeddings=100_000)
     with loaded(model, kv_cache_mb=1) as engine:
-        pages = MB // engine._model.page_bytes
+        pages = MB // engine.core.runner.page_bytes
         assert engine.card.context == pages * PAGE
     with loaded(model, kv_cache_mb=1, draft_model=str(model)) as engine:
         assert engine.card.context == pages // 2 * PAGE
@@ -237,7 +237,7 @@ def test_the_default_pool_leaves_room_for_other_workers(loaded, llama, monkeypat
     monkeypatch.setattr(sizing, "usable_cores", lambda: 4)
     monkeypatch.setattr(factory, "free_memory", lambda: 16 * MB)
     with loaded(llama, kv_cache_mb=None, threads=1) as engine:
-        assert engine.figures()["pages"] * engine._model.page_bytes == pytest.approx(2 * MB, rel=0.05)
+        assert engine.figures()["pages"] * engine.core.runner.page_bytes == pytest.approx(2 * MB, rel=0.05)
     monkeypatch.setattr(factory, "free_memory", lambda: 0)
     assert "free some memory" in refusal(loaded, llama, kv_cache_mb=None)
 

@@ -8,9 +8,10 @@ import pytest
 
 from headrace.messages import Sampling
 from headrace_worker.engine.interface import Generation
-from headrace_worker.engine.paged.cost import StepCost
+from headrace_worker.engine.paged.speculation import StepCost
 from rig.stack import MODEL
 from rig.tiny import VOCAB_SIZE, tiny_model
+from rig.tokens import Tokens
 
 STORY = "The miller opened the sluice at dawn, and the water ran down the headrace to the wheel. " * 3 + "The miller"
 SAMPLINGS = {
@@ -20,10 +21,12 @@ SAMPLINGS = {
     "constrained": Sampling(max_tokens=24, seed=7, grammar=llguidance.LLMatcher.grammar_from_regex("( [a-z]+){30}")),
 }
 
+either_way = pytest.mark.parametrize("ahead", [False, True], ids=["step by step", "running ahead"])
+
 
 async def answers(engine, prompt, **settings):
     async def one(sampling):
-        deltas = [delta async for delta in engine.generate(Generation(prompt, sampling, **settings))]
+        deltas = [delta async for delta in Tokens(engine, Generation(prompt, sampling, **settings))]
         return [[(d.token, d.text, d.logprob) for d in deltas if d.choice == choice] for choice in range(sampling.n)]
 
     return dict(zip(SAMPLINGS, await asyncio.gather(*map(one, SAMPLINGS.values())), strict=True))
@@ -33,7 +36,7 @@ async def among_others(engine, prompt, others, **settings):
     async def other(number):
         chance = random.Random(number)
         noise = chance.choices(range(3, 250), k=chance.randint(1, 14))
-        async for _ in engine.generate(Generation(noise, Sampling(max_tokens=chance.randint(1, 24), seed=number))):
+        async for _ in Tokens(engine, Generation(noise, Sampling(max_tokens=chance.randint(1, 24), seed=number))):
             pass
 
     *_, ours = await asyncio.gather(*map(other, range(others)), answers(engine, prompt, **settings))
@@ -47,7 +50,7 @@ def reference(loaded):
     async def alone(engine, prompt):
         found = {}
         for name, sampling in SAMPLINGS.items():
-            deltas = [delta async for delta in engine.generate(Generation(prompt, sampling, salt=name))]
+            deltas = [delta async for delta in Tokens(engine, Generation(prompt, sampling, salt=name))]
             found[name] = [[(d.token, d.text, d.logprob) for d in deltas if d.choice == c] for c in range(sampling.n)]
         return found
 
@@ -56,24 +59,26 @@ def reference(loaded):
         return prompt, asyncio.run(alone(engine, prompt))
 
 
-async def test_among_31_others_and_from_a_warm_cache(loaded, reference):
+@either_way
+async def test_among_31_others_and_from_a_warm_cache(loaded, reference, ahead):
     prompt, expected = reference
-    with loaded(MODEL, kv_cache_mb=64, threads=2) as engine:
+    with loaded(MODEL, kv_cache_mb=64, threads=2, ahead=ahead) as engine:
         assert await among_others(engine, prompt, 31) == expected
         before = engine.figures()["computed_tokens"]
         assert await answers(engine, prompt) == expected
         assert engine.figures()["computed_tokens"] - before < 6 * 24 + len(prompt)
 
 
-async def test_after_preemption_and_in_small_chunks(loaded, reference):
+@either_way
+async def test_after_preemption_and_in_small_chunks(loaded, reference, ahead):
     prompt, expected = reference
-    with loaded(MODEL, kv_cache_mb=4, step_tokens=7, threads=2) as engine:
+    with loaded(MODEL, kv_cache_mb=4, step_tokens=7, threads=2, ahead=ahead) as engine:
         assert await answers(engine, prompt) == expected
         assert engine.figures()["preemptions"] > 0
 
 
 @pytest.fixture
-def cheap_guesses(monkeypatch):
+def cheap_drafts(monkeypatch):
     """Whether to guess depends on measured times. Here the first model to load is dear, and the second nearly free."""
     costs = iter([StepCost(1.0, 1e-4), StepCost(1e-3, 1e-6)])
     monkeypatch.setattr(StepCost, "measure", lambda model: next(costs))
@@ -81,18 +86,21 @@ def cheap_guesses(monkeypatch):
 
 
 @pytest.mark.parametrize("source", ["lookup", "draft"])
-async def test_with_speculation(loaded, reference, cheap_guesses, source):
+@either_way
+async def test_with_speculation(loaded, reference, cheap_drafts, source, ahead):
     prompt, expected = reference
-    with loaded(MODEL, kv_cache_mb=64, threads=2, draft_model=MODEL if source == "draft" else None) as engine:
+    with loaded(
+        MODEL, kv_cache_mb=64, threads=2, ahead=ahead, draft_model=MODEL if source == "draft" else None
+    ) as engine:
         assert await answers(engine, prompt, speculate=True) == expected
         assert engine.figures()["speculation"][source]["accepted"] > 10
 
 
-async def test_a_draft_that_shares_the_noise_is_always_right(loaded, tmp_path, cheap_guesses):
+async def test_a_draft_that_shares_the_noise_is_always_right(loaded, tmp_path, cheap_drafts):
     folder = tiny_model(tmp_path)
     with loaded(folder, draft_model=str(folder), step_tokens=16) as engine:
         sampling = Sampling(max_tokens=100, seed=3, temperature=2, ignore_eos=True)
-        assert len([_ async for _ in engine.generate(Generation(range(10, 60), sampling, speculate=True))]) == 100
+        assert len([_ async for _ in Tokens(engine, Generation(range(10, 60), sampling, speculate=True))]) == 100
         figures = engine.figures()
         assert figures["speculation"]["draft"]["share"] == 1
         assert figures["steps"] < 35
@@ -107,7 +115,7 @@ async def test_a_useless_draft_is_given_up_and_changes_nothing(loaded, tmp_path,
     sampling = Sampling(max_tokens=300, seed=1, temperature=0.2, ignore_eos=True)
     with loaded(target, draft_model=str(draft)) as engine:
         guessed, plain = [
-            [delta.token async for delta in engine.generate(Generation(prompt, sampling, speculate=speculate))]
+            [delta.token async for delta in Tokens(engine, Generation(prompt, sampling, speculate=speculate))]
             for speculate in (True, False)
         ]
         assert guessed == plain

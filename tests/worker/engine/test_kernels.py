@@ -57,8 +57,8 @@ def logits_of(weights, cache_dir):
         rows = []
         for start in range(0, len(TOKENS), chunk):
             tokens = TOKENS[start : start + chunk]
-            logits = model.step([Span(tokens, start, [5, 2, 7, 0, 3], len(tokens))])
-            rows += [logits.row(index).copy() for index in range(len(tokens))]
+            logits = model.launch([Span(0, tokens, start, [5, 2, 7, 0, 3], len(tokens))])
+            rows += [logits.logits(index).copy() for index in range(len(tokens))]
         return np.stack(rows)
 
     return run
@@ -112,10 +112,10 @@ def test_the_draw_is_the_reference_draw(cache_dir):
     draws = []
     for row in range(rows):
         values = chance.normal(0, chance.choice([0.1, 3, 12]), size)
-        logits.row(row)[:] = values.round() if row % 5 == 0 else values  # with ties
+        logits.logits(row)[:] = values.round() if row % 5 == 0 else values  # with ties
         settings = ([0, 0.05, 0.7, 2], [0, 0, 1, 8], [1, 1, 0.9, 0.2], [0, 0, 0.3])
         draws.append(Draw(key_for(row, 0, 0, 0), *(chance.choice(values).item() for values in settings)))
-    assert logits.draw(range(rows), draws) == [draw(logits.row(row), how) for row, how in enumerate(draws)]
+    assert logits.draw(range(rows), draws) == [draw(logits.logits(row), how) for row, how in enumerate(draws)]
 
 
 def test_compiled_kernels_are_kept_and_a_damaged_file_is_replaced(tmp_path, caplog):

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from headrace_worker.engine.paged.pool import PagePool, hash_of, root_of
 from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
+from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
 
 ROOT = root_of("")
 LONGEST = 5 * PAGE
@@ -65,8 +65,8 @@ class Paging(RuleBasedStateMachine):
     def start(self, pages, budget, patience):
         self.scheduler, self.budget = Scheduler(PagePool(pages), budget, patience), budget
         self.keys = {page: [None] * PAGE for page in range(pages)}
-        self.ends: dict[Sequence, int] = {}
-        self.forks: dict[Sequence, int] = {}
+        self.ends: dict[SequenceState, int] = {}
+        self.forks: dict[SequenceState, int] = {}
 
     @rule(
         common=st.sampled_from([0, 5, PAGE, PAGE + 7, 2 * PAGE, 3 * PAGE - 1]),
@@ -79,7 +79,8 @@ class Paging(RuleBasedStateMachine):
     )
     def arrive(self, common, tails, more, priority, salt, forks, scored):
         for tail in tails:
-            sequence = Sequence([7] * common + tail, priority, salt, scored)
+            sequence = SequenceState([7] * common + tail, priority, salt)
+            sequence.scored_from = scored
             self.ends[sequence], self.forks[sequence] = min(len(sequence.tokens) + more, LONGEST), forks
             self.scheduler.add(sequence)
 
@@ -123,7 +124,7 @@ class Paging(RuleBasedStateMachine):
         if sequence.computed < len(sequence.tokens):
             return
         for token in range(self.forks[sequence]):
-            child = Sequence([*sequence.tokens, token], sequence.priority, sequence.salt)
+            child = SequenceState([*sequence.tokens, token], sequence.priority, sequence.salt)
             self.ends[child], self.forks[child] = self.ends[sequence], 0
             if copy := self.scheduler.fork(sequence, child):
                 self.keys[copy[1]] = list(self.keys[copy[0]])

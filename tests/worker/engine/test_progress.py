@@ -20,13 +20,13 @@ async def test_waiting_for_a_file_that_never_decodes_is_no_progress(loaded, tmp_
 
     picture = Attachment(Media(kind="image", digest="0", spans=[(1, 2)]), b"")
     with loaded(tiny_model(tmp_path)) as engine:
-        engine._embedder._encoders = {"image": Stuck()}
+        engine.core._embedder._encoders = {"image": Stuck()}
         engine.generate(Generation([5, 6, 7, 8], Sampling(max_tokens=1), attachments=[picture]))
         seen = []
         try:
             await until(stuck.is_set, "the decoder")
             for count in (1, 2):
-                engine.errand(lambda: seen.append(engine.progress()))
+                engine.connector.send(lambda: seen.append(engine.progress()))
                 await until(lambda count=count: len(seen) == count, "the engine's next turn")
         finally:
             over.set()

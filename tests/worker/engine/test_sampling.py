@@ -11,7 +11,7 @@ from headrace.messages import Vocabulary
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.detokenizer import Detokenizer, Stops
 from headrace_worker.engine.sampling.draw import Draw, draw, key_for
-from rig.tiny import tiny_tokenizer
+from rig.tiny import EOS, tiny_tokenizer
 
 LOGITS = np.array([2.0, 0.5, 1.5, -1.0, 1.0, 0.0, -30.0], np.float32)
 TOKENIZER = Tokenizer(Vocabulary(tokenizer_json=tiny_tokenizer().backend_tokenizer.to_str()))
@@ -43,8 +43,20 @@ def test_streamed_text_is_the_text_up_to_its_first_stop_string(text, stops):
     detokenizer, pieces = Detokenizer(TOKENIZER, TOKENIZER.encode("so:"), Stops(stops), False), []
     for token in TOKENIZER.encode(text):
         pieces.append(detokenizer.add(token))
-        if detokenizer.stopped:
+        if detokenizer.stops.stopped:
             break
     found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    assert "".join(pieces) + detokenizer.flush() == (text[: min(found)[1]] if found else text)
-    assert detokenizer.stopped == bool(found)
+    assert "".join(pieces) + detokenizer.stops.flush() == (text[: min(found)[1]] if found else text)
+    assert detokenizer.stops.stopped == bool(found)
+
+
+SOME_TOKENS = st.lists(st.sampled_from([0, EOS, *TOKENIZER.encode("a é水🌊")]), max_size=40)
+
+
+@settings(derandomize=True, deadline=None, max_examples=500)
+@given(SOME_TOKENS, SOME_TOKENS, st.booleans())
+def test_a_table_of_pieces_gives_what_decoding_does_even_for_broken_bytes(prompt, tokens, keep_special):
+    assert TOKENIZER.is_byte_level
+    quick, slow = (Detokenizer(TOKENIZER, prompt, Stops(()), keep_special) for _ in range(2))
+    slow._piece = lambda token: ""
+    assert [quick.add(token) for token in tokens] == [slow.add(token) for token in tokens]

@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from headrace_worker.engine.paged import scheduler
 from headrace_worker.engine.paged.pool import PagePool
-from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import Scheduler, Sequence
+from headrace_worker.engine.paged.runner import PAGE, PageTables, Span
+from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
 
 HIGH, NORMAL, LOW = range(3)
 
@@ -16,7 +17,9 @@ class Bench(Scheduler):
 
     def arrive(self, length, priority=NORMAL, like=None, salt=""):
         self._prompts += 1
-        self.add(sequence := Sequence((like.tokens if like else [self._prompts] * length)[:length], priority, salt))
+        self.add(
+            sequence := SequenceState((like.tokens if like else [self._prompts] * length)[:length], priority, salt)
+        )
         return sequence
 
     def streams(self, number, priority=NORMAL):
@@ -131,3 +134,49 @@ def test_lower_work_finishes_under_higher_work_that_would_take_every_page_for_ev
         if len(low.tokens) == 7 * PAGE:
             break
     assert len(low.tokens) == 7 * PAGE
+
+
+def test_a_prompt_that_waits_for_pages_is_not_hashed_or_looked_up_again(monkeypatch):
+    bench = Bench(pages=48, budget=1024)
+    first = bench.arrive(40 * PAGE + 1)
+    bench.step()
+    blocked = bench.arrive(48 * PAGE, like=SequenceState(first.tokens[: 30 * PAGE] + [9] * 18 * PAGE))
+    bench.step()
+    looked_up, find = [], bench.pool.find
+    monkeypatch.setattr(bench.pool, "find", lambda name: looked_up.append(name) or find(name))
+    monkeypatch.setattr(scheduler, "hash_of", None)
+    assert [bench.step() for _ in range(10)] == [{first: 1}] * 10
+    assert len(looked_up) == 10
+    bench.remove(first)
+    assert bench.step() == {blocked: 18 * PAGE}
+
+
+def test_page_tables_take_only_the_new_pages_of_each_row():
+    tables, rows = PageTables(8), [[1, 2], [3]]
+
+    def written():
+        offsets = tables.update([Span(row, [0], 0, pages, 1) for row, pages in enumerate(rows)])
+        assert [tables.array[at : at + len(pages)].tolist() for at, pages in zip(offsets, rows, strict=True)] == rows
+        return tables.array[tables.changed].tolist()
+
+    assert [written(), written()] == [[1, 2, 3], []]
+    rows[0].append(4)
+    assert written() == [4]
+    rows[1] = [5]  # as after a preemption, or for the row's next sequence
+    assert written() == [5]
+    copied = 0
+    for page in range(1000):
+        rows[0].append(page)
+        copied += len(written())
+    assert copied < 4000
+
+
+def test_a_page_that_ends_in_a_placeholder_is_published_only_once_the_token_is_known():
+    bench = Bench()
+    sequence = bench.arrive(2 * PAGE)  # as if it had been preempted with its last token in flight
+    sequence.pending = True
+    assert (bench.plan().counts, sequence.published) == ({sequence: 2 * PAGE}, 1)
+    sequence.tokens[-1], sequence.pending = 7, False
+    bench.advance(sequence, 2 * PAGE)
+    follower = bench.arrive(2 * PAGE + 1, like=SequenceState([*sequence.tokens, 8]))
+    assert bench.plan().counts[follower] == 1

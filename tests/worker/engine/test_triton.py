@@ -67,7 +67,7 @@ def test_draws_on_the_device_are_the_hosts():
     rows[:, 5:50] = -torch.inf
     outputs = range(len(draws))[::-1]
     expected = [draw(rows[row].float().numpy(), how) for row, how in zip(outputs, draws, strict=True)]
-    assert sampling.DeviceLogits(rows.to(DEVICE), outputs).draw(range(len(draws)), draws) == expected
+    assert sampling.DeviceStep(rows.to(DEVICE), outputs).draw(range(len(draws)), draws) == expected
 
 
 def test_a_model_on_the_kernels_agrees_with_transformers():
@@ -87,14 +87,14 @@ def test_a_padded_step_returns_the_rows_asked_for_and_harms_no_page():
     model = CudaRunner(TorchRunner(decoder.to(DEVICE)))
     model.allocate(PAGES)
     pages = (0, PAGES - 1)
-    first = model.step([Span(tokens[:3], 0, [page], 1) for page in pages])  # six tokens, padded to eight
-    assert disagreement(np.stack([first.row(0), first.row(1)]), expected[[2, 2]]) < 1e-3
-    second = model.step([Span(tokens[3:], 3, [page], 1) for page in pages])
-    assert disagreement(np.stack([second.row(0), second.row(1)]), expected[[5, 5]]) < 1e-3
+    first = model.launch([Span(page, tokens[:3], 0, [page], 1) for page in pages])  # six tokens, padded to eight
+    assert disagreement(np.stack([first.logits(0), first.logits(1)]), expected[[2, 2]]) < 1e-3
+    second = model.launch([Span(page, tokens[3:], 3, [page], 1) for page in pages])
+    assert disagreement(np.stack([second.logits(0), second.logits(1)]), expected[[5, 5]]) < 1e-3
 
 
-def _one_position_early(spans, tile_tokens, cut=attention.cut):
-    return cut([Span(span.tokens, max(span.start - 1, 0), span.pages, 0) for span in spans], tile_tokens)
+def _one_position_early(spans, offsets, tile_tokens, cut=attention.cut):
+    return cut([Span(0, span.tokens, max(span.start - 1, 0), span.pages, 0) for span in spans], offsets, tile_tokens)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from headrace_worker.engine.remote.discovery import discover
 from headrace_worker.engine.remote.engine import STRIKES, RemoteEngine
 from headrace_worker.engine.remote.server import Failure, Server, retry_after
 from rig.stack import until
+from rig.tokens import Tokens
 from rig.upstream import MODEL, PROMPT_TOKENS, TEXT, Fault, encode, write_tokenizer
 
 KEY = "sk-very-secret"
@@ -44,7 +45,7 @@ async def load(tmp_path):
 def start(engine, prompt="Count:", priority=0, so_far=None, said=None, **sampling):
     tokens = engine.tokenizer.encode_instruction(prompt)
     settings = Sampling(**{"max_tokens": 100} | sampling)
-    return engine.generate(Generation(tokens, settings, so_far=so_far, said=said or {}, priority=priority))
+    return Tokens(engine, Generation(tokens, settings, so_far=so_far, said=said or {}, priority=priority))
 
 
 async def drain(deltas):

@@ -33,6 +33,8 @@ _NO_NOISE = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)
 
 
 class PiperEngine:
+    connector = None
+
     def __init__(self, card: Card, tokenizer: Tokenizer, voices: dict[str, PiperVoice]) -> None:
         self.card, self.tokenizer = card, tokenizer
         self._voices = voices

@@ -6,9 +6,7 @@ import logging
 import queue
 import threading
 import time
-from collections import Counter, deque
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from collections import Counter
 from typing import Any
 
 import torch
@@ -16,12 +14,12 @@ from transformers import AutoConfig, WhisperFeatureExtractor, WhisperForConditio
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 from transformers.utils import logging as transformers_logging
 
-from headrace.messages import Card, Finish, Vocabulary
+from headrace.messages import Card, Chunk, Finish, Vocabulary
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.audio.network import Memory, Network
 from headrace_worker.engine.audio.rules import Rules
 from headrace_worker.engine.backends.torch.device import precision
-from headrace_worker.engine.interface import Delta, EngineConfig, EngineError, Generation, LoadError, one_line
+from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, Inbox, LoadError, one_line, post
 from headrace_worker.engine.loading.cache import default_cache_dir
 from headrace_worker.engine.loading.checkpoint import locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
@@ -32,34 +30,24 @@ _WINDOW = 8  # stretches; each holds 18 MB with whisper-tiny, and 490 MB with wh
 
 
 class _Stretch:
-    """Its deltas come all at once, since the task can use none of them sooner."""
+    """Its tokens come as one chunk, since the task can use none of them sooner."""
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.made = list((generation.so_far or {}).get(0, ()))
-        self.deltas: deque[Delta] = deque()
-        self.over: Future[None] = Future()
-
-    def __aiter__(self) -> "_Stretch":
-        return self
-
-    async def __anext__(self) -> Delta:
-        if not self.over.done():
-            await asyncio.wrap_future(self.over)
-        self.over.result()
-        if not self.deltas:
-            raise StopAsyncIteration
-        return self.deltas.popleft()
-
-    def close(self) -> None:
-        self.over.cancel()
+        self.made = list(generation.choices[0])
+        self.chunk = Chunk()
+        self.over = False
+        self.inbox = Inbox(lambda _: setattr(self, "over", True))
+        self._loop = asyncio.get_running_loop()
 
     def end(self, error: Exception | None = None) -> None:
-        with suppress(InvalidStateError):  # it was aborted meanwhile
-            self.over.set_exception(error) if error else self.over.set_result(None)
+        self.over = True
+        post(self._loop, self.inbox.deliver, [] if error else [self.chunk], error or StopAsyncIteration())
 
 
 class WhisperEngine:
+    connector = None
+
     def __init__(self, card: Card, tokenizer: Tokenizer, network: Network, rules: Rules, threads: int) -> None:
         self.card, self.tokenizer = card, tokenizer
         self._network, self._rules = network, rules
@@ -73,9 +61,9 @@ class WhisperEngine:
         self._thread = threading.Thread(target=self._run, args=(threads,), name="whisper", daemon=True)
         self._thread.start()
 
-    def generate(self, generation: Generation) -> _Stretch:
+    def generate(self, generation: Generation) -> Inbox:
         self._waiting.put((generation.priority, next(self._arrivals), stretch := _Stretch(generation)))
-        return stretch
+        return stretch.inbox
 
     def kv_cache_full(self, priority: int) -> bool:
         return self._waiting.qsize() >= _WINDOW
@@ -100,10 +88,10 @@ class WhisperEngine:
 
     @torch.inference_mode()
     def _run(self, threads: int) -> None:
-        """Whatever waits is heard first, so that it shares the steps that follow."""
+        """The engine's thread. Whatever waits is encoded first, so that it shares the steps that follow."""
         torch.set_num_threads(threads)
         while True:
-            self._window = {stretch: it for stretch, it in self._window.items() if not stretch.over.done()}
+            self._window = {stretch: it for stretch, it in self._window.items() if not stretch.over}
             concerned, began = list(self._window), time.perf_counter()
             try:
                 if self._window and (len(self._window) == _WINDOW or self._waiting.empty()):
@@ -114,7 +102,7 @@ class WhisperEngine:
                 self._idle, began = False, time.perf_counter()
                 if stretch is None:
                     return
-                if not stretch.over.done():
+                if not stretch.over:
                     concerned = [stretch]
                     self._window[stretch] = self._network.listen(stretch.generation.attachments[0].data)
                     self._stretches += 1
@@ -137,7 +125,7 @@ class WhisperEngine:
             stretch.made.append(chosen.token)
             full = len(stretch.made) >= sampling.max_tokens
             finish: Finish | None = "stop" if chosen.token == self._rules.end else "length" if full else None
-            stretch.deltas.append(Delta(0, chosen.token, "", finish, chosen))
+            stretch.chunk.extend(Chunk(tokens=[chosen.token], texts=[""], logprobs=[chosen], finish=finish))
             if finish:
                 stretch.end()
 

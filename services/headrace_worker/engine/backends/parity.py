@@ -21,19 +21,19 @@ def sample_sequences(vocab_size: int) -> list[list[int]]:
     return [chance.choices(range(vocab_size), k=length) for length in _LENGTHS]
 
 
-def parity_logits(model: ModelRunner, sequences: Sequence[Sequence[int]]) -> Floats:
-    """The logits at every position, sequence after sequence. It overwrites the model's first PAGES pages."""
+def parity_logits(runner: ModelRunner, sequences: Sequence[Sequence[int]]) -> Floats:
+    """The logits at every position, sequence after sequence. It overwrites the runner's first PAGES pages."""
     rows: list[list[Floats]] = [[] for _ in sequences]
     tables = [list(range(PAGES))[::-1][index :: len(sequences)] for index in range(len(sequences))]
     for counts in _STEPS:
         spans, owners = [], []
-        for tokens, table, done, count in zip(sequences, tables, rows, counts, strict=True):
+        for row, (tokens, table, done, count) in enumerate(zip(sequences, tables, rows, counts, strict=True)):
             if count:
-                spans.append(Span(tokens[len(done) : len(done) + count], len(done), table, count))
+                spans.append(Span(row, tokens[len(done) : len(done) + count], len(done), table, count))
                 owners += [done] * count
-        logits = model.step(spans)
+        step = runner.launch(spans)
         for index, done in enumerate(owners):
-            done.append(logits.row(index).copy())
+            done.append(step.logits(index).copy())
     return np.stack([row for done in rows for row in done])
 
 

@@ -10,26 +10,24 @@ import msgspec
 
 from headrace.messages import Card, MediaKind
 from headrace.observability.diagnosis.setup import Setup
-from headrace_worker.engine.interface import Engine, EngineConfig, LoadError, one_line
+from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
 from headrace_worker.engine.loading.cache import digest_of
-from headrace_worker.engine.loading.host import free_memory
+from headrace_worker.engine.loading.host import free_memory, usable_cores
 from headrace_worker.engine.loading.selection import Selection, Source
 from headrace_worker.engine.loading.sizing import MB, pages_for, setup_of, weight_bytes
-from headrace_worker.engine.loop import ThreadedEngine
+from headrace_worker.engine.loop import SPARE_CORES, EngineCore, EngineLoop
 from headrace_worker.engine.media.embedder import Encoder
-from headrace_worker.engine.paged.engine import PagedEngine
+from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.engine.paged.runner import PAGE, ModelRunner
 
 log = logging.getLogger(__name__)
 
+_SHARE_OF_BUSY_CORES = 0.01  # that sending tokens may take from a model which computes on them all
 _CACHED_BYTES, _CACHED_TOKENS = 384 * MB, 8192  # by default, a host's memory grows for old prefixes up to the larger
 
 
-def load_engine(config: EngineConfig) -> Engine:
-    engine, setup = _Factory(config).engine()
-    engine.hold_seconds = config.stream_hold_ms / 1000
-    engine.setup = msgspec.to_builtins(setup)
-    return engine
+def load_engine(config: EngineConfig) -> EngineLoop:
+    return _Factory(config).engine()
 
 
 class _Factory:
@@ -39,24 +37,30 @@ class _Factory:
         self._chosen = Selection(config)
         self._weight_bytes = weight_bytes(self._chosen)
 
-    def engine(self) -> tuple[ThreadedEngine, Setup]:
-        return self._paged() if self._chosen.target.forward else self._windowed()
+    def engine(self) -> EngineLoop:
+        chosen, cores = self._chosen, usable_cores()
+        card, core, setup = self._paged() if chosen.target.forward else self._windowed()
+        takes_every_core = chosen.device == "cpu" and chosen.threads >= cores
+        spare_cores = min(_SHARE_OF_BUSY_CORES * cores, SPARE_CORES) if takes_every_core else SPARE_CORES
+        engine = EngineLoop(card, chosen.target.tokenizer, core, self._config.stream_hold_ms / 1000, spare_cores)
+        engine.setup = msgspec.to_builtins(setup)
+        return engine
 
-    def _paged(self) -> tuple[ThreadedEngine, Setup]:
+    def _paged(self) -> tuple[Card, EngineCore, Setup]:
         chosen, target = self._chosen, self._chosen.target
         with ExitStack() as on_failure:
-            models, fingerprints = [], []
+            runners, fingerprints = [], []
             encoders: dict[MediaKind, Encoder] = {}
             for source in chosen.sources:
-                model, fingerprint = self._model(source, encoders if source is target else None)
-                on_failure.callback(model.close)
-                models.append(model)
+                runner, fingerprint = self._runner(source, encoders if source is target else None)
+                on_failure.callback(runner.close)
+                runners.append(runner)
                 fingerprints.append(fingerprint)
-            page_bytes = sum(model.page_bytes for model in models)
+            page_bytes = sum(runner.page_bytes for runner in runners)
             pages = self._pages(page_bytes)
             try:
-                for model in models:
-                    model.allocate(pages)
+                for runner in runners:
+                    runner.allocate(pages)
             except (MemoryError, OSError, RuntimeError) as error:
                 size = pages * page_bytes // MB
                 raise LoadError(
@@ -65,21 +69,19 @@ class _Factory:
             card = self._card(target, "paged", min(chosen.context, pages * PAGE), fingerprints[0])
             log.info(
                 "%s runs on %s (%s, threads: %d), with a context of %d tokens and a KV cache of %d (%d MB)",
-                *(card.model, self._chosen.device, models[0].name, self._chosen.threads),
+                *(card.model, self._chosen.device, runners[0].name, self._chosen.threads),
                 *(card.context, pages * PAGE, pages * page_bytes // MB),
             )
             grows = self._chosen.device == "cpu" and not self._config.kv_cache_mb
             cached = max(_CACHED_BYTES // page_bytes, _CACHED_TOKENS // PAGE) if grows else None
-            engine = PagedEngine(
-                *(card, target.tokenizer, models[0], models[1] if chosen.draft else None, self._config.step_tokens),
-                cached,
-                encoders=encoders,
+            core = PagedCore(
+                runners[0], runners[1] if chosen.draft else None, self._config.step_tokens, cached, encoders
             )
             on_failure.pop_all()
-        return engine, self._setup(models[0].name, pages, page_bytes, card)
+        return card, core, self._setup(runners[0].name, pages, page_bytes, card)
 
-    def _windowed(self) -> tuple[ThreadedEngine, Setup]:
-        from headrace_worker.engine.windowed import WindowedEngine, token_bytes
+    def _windowed(self) -> tuple[Card, EngineCore, Setup]:
+        from headrace_worker.engine.windowed import WindowedCore, token_bytes
 
         target = self._chosen.target
         decoder = self._decoder(target)
@@ -91,11 +93,11 @@ class _Factory:
             from headrace_worker.engine.media.processed import Processed
 
             media = Processed(target.checkpoint.folder, card, trust_remote_code=self._config.trust_remote_code)
-        engine = WindowedEngine(card, target.tokenizer, decoder, room, media, self._config.batch_allow_vision)
-        return engine, self._setup("windowed", room // PAGE, page_bytes, card)
+        core = WindowedCore(card, decoder, room, media, self._config.batch_allow_vision)
+        return card, core, self._setup("windowed", room // PAGE, page_bytes, card)
 
-    def _model(self, source: Source, encoders: dict[MediaKind, Encoder] | None) -> tuple[ModelRunner, str]:
-        """With the fingerprint of its bytes, where those are promised. It adds its own to `encoders`."""
+    def _runner(self, source: Source, encoders: dict[MediaKind, Encoder] | None) -> tuple[ModelRunner, str]:
+        """Load a runner, with its fingerprint where equal bytes are promised. Its encoders join `encoders`."""
         vision, tower = source.info.vision, source.info.tower
         if tower:
             from headrace_worker.engine.media.vision import VisionEncoder  # it needs the media extra
@@ -104,7 +106,7 @@ class _Factory:
 
             assert source.info.shape
             try:
-                model = CpuRunner(
+                runner = CpuRunner(
                     source.info.shape,
                     source.checkpoint.weights,
                     eight_bit=self._chosen.eight_bit,
@@ -112,13 +114,13 @@ class _Factory:
                     cache_dir=self._chosen.cache_dir,
                 )
                 if vision and tower and encoders is not None:
-                    encoders["image"] = VisionEncoder(vision, tower, model.tower(tower))
+                    encoders["image"] = VisionEncoder(vision, tower, runner.tower(tower))
             except LoadError as error:
                 raise LoadError(f"cannot load {source.checkpoint.name}: {error}") from error
             # The shape counts too: its rotary frequencies come from torch, whose last bit may differ between hosts.
             seeing = (tower, version("pillow")) if tower else ()
-            return model, digest_of(source.checkpoint.revision, source.info.shape, model.fingerprint, *seeing)[:16]
-        from headrace_worker.engine.backends.cuda.choice import model_for
+            return runner, digest_of(source.checkpoint.revision, source.info.shape, runner.fingerprint, *seeing)[:16]
+        from headrace_worker.engine.backends.cuda.choice import runner_for
 
         os.environ.setdefault("TRITON_CACHE_DIR", str(self._chosen.cache_dir / "triton"))
         decoder = self._decoder(source)
@@ -128,7 +130,7 @@ class _Factory:
             if encoders is not None:
                 encoders["image"] = VisionEncoder(vision, tower, PortableTower(decoder))
             decoder = decoder_of(decoder)
-        return model_for(decoder), ""
+        return runner_for(decoder), ""
 
     def _decoder(self, source: Source) -> Any:
         from headrace_worker.engine.backends.torch.pretrained import load_decoder

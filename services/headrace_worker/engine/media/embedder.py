@@ -1,4 +1,4 @@
-"""Gets runs their media's embeddings: from a cache, or from an encoder that works in slices between steps.
+"""Gets groups their media's embeddings: from a cache, or from an encoder that works in slices between steps.
 
 Encoding shares the engine's thread, since a second pool of threads would fight the forward pass for the same cores.
 Only decoding files happens on another.
@@ -20,12 +20,12 @@ from headrace.media import BadMedia
 from headrace.messages import MediaKind
 from headrace_worker.engine.interface import Attachment, EngineError, Generation
 from headrace_worker.engine.sampling.draw import Floats
-from headrace_worker.engine.sequence import Run
+from headrace_worker.engine.sequence import SequenceGroup
 
 _SLICE, _SHORT_SLICE = 0.05, 0.005  # seconds between steps; the latter while a higher priority is running
 _CACHED_BYTES = 128 << 20
 _AHEAD = 2  # files that are decoded before their turn
-_TURNS = 16  # of so many parts, one is the oldest run's whatever its priority
+_TURNS = 16  # of so many parts, one is the oldest group's whatever its priority
 
 Encoding = Generator[None, None, Floats]
 Embeddings = dict[int, Floats]  # by the tokens of `tokens_of`
@@ -53,7 +53,7 @@ class Embedder:
         self.advances = 0
         self._encoders = encoders
         self._decoder = ThreadPoolExecutor(1, "media")
-        self._waiting: dict[Run, list[_File]] = {}
+        self._waiting: dict[SequenceGroup, list[_File]] = {}
         self._cache: OrderedDict[bytes, _File] = OrderedDict()  # the longest unused first
         self._cached_bytes = 0
         self._current: tuple[_File, Encoding] | None = None
@@ -62,16 +62,16 @@ class Embedder:
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, run: Run) -> None:
-        if run in self._waiting:
+    def add(self, group: SequenceGroup) -> None:
+        if group in self._waiting:
             return
-        files = self._waiting[run] = []
-        for attachment in run.generation.attachments:
+        files = self._waiting[group] = []
+        for attachment in group.generation.attachments:
             media = attachment.media
             if media.kind not in self._encoders:
-                run.error = EngineError(f"this worker's model takes no {media.kind}")
+                group.end(EngineError(f"this worker's model takes no {media.kind}"))
                 return
-            name = _name_of(attachment, run.generation.salt)
+            name = _name_of(attachment, group.generation.salt)
             awaited = (file for others in self._waiting.values() for file in others if file.name == name)
             if name in self._cache:
                 self._cache.move_to_end(name)
@@ -79,8 +79,8 @@ class Embedder:
             self.reused += known is not None
             files.append(known or _File(name, attachment))
 
-    def forget(self, run: Run) -> None:
-        for file in self._waiting.pop(run, ()):
+    def forget(self, group: SequenceGroup) -> None:
+        for file in self._waiting.pop(group, ()):
             if not any(file in files for files in self._waiting.values()):
                 if file.parts:
                     file.parts.cancel()
@@ -88,31 +88,31 @@ class Embedder:
                     self._current = None
 
     def reset(self) -> None:
-        for run in list(self._waiting):
-            self.forget(run)
+        for group in list(self._waiting):
+            self.forget(group)
 
     def close(self) -> None:
         self._decoder.shutdown(wait=False, cancel_futures=True)
 
-    def work(self, running: int | None) -> dict[Run, Embeddings]:
-        """Encode for one slice, and return the runs that are ready. `running` is the batch's highest priority."""
-        urgency = min(run.generation.priority for run in self._waiting)
+    def work(self, running: int | None) -> dict[SequenceGroup, Embeddings]:
+        """Encode for one slice, and return the groups that are ready. `running` is the batch's highest priority."""
+        urgency = min(group.generation.priority for group in self._waiting)
         end = time.monotonic() + (_SHORT_SLICE if running is not None and running < urgency else _SLICE)
         while time.monotonic() < end and (self._current or self._begin(patient=running is None)):
             if self._advance():
                 break
         ready = {}
-        for run, files in list(self._waiting.items()):
-            if not run.error and not any(file.attachment for file in files):
-                ready[run] = dict(pair for file in self._waiting.pop(run) for pair in _embeddings(file).items())
+        for group, files in list(self._waiting.items()):
+            if not group.error and not any(file.attachment for file in files):
+                ready[group] = dict(pair for file in self._waiting.pop(group) for pair in _embeddings(file).items())
         return ready
 
     def _begin(self, patient: bool) -> bool:
         """Start on the next part, if it is decoded. With nothing else to do, wait a little for that."""
-        runs = [run for run in self._waiting if not run.error]
+        groups = [group for group in self._waiting if not group.error]
         if self._turn % _TURNS != _TURNS - 1:
-            runs.sort(key=lambda run: run.generation.priority)
-        queue = ((file, file.attachment) for run in runs for file in self._waiting[run] if file.attachment)
+            groups.sort(key=lambda group: group.generation.priority)
+        queue = ((file, file.attachment) for group in groups for file in self._waiting[group] if file.attachment)
         upcoming = list(islice(queue, 1 + _AHEAD))
         for file, attachment in upcoming:
             file.parts = file.parts or self._decoder.submit(self._encoders[attachment.media.kind].parts, attachment)
@@ -125,9 +125,9 @@ class Embedder:
         try:
             part = file.parts.result()[len(file.done)]
         except BadMedia as error:
-            for run in runs:
-                if file in self._waiting[run]:
-                    run.error = EngineError(f"the prompt's {attachment.media.kind} cannot be used: {error}")
+            for group in groups:
+                if file in self._waiting[group]:
+                    group.end(EngineError(f"the prompt's {attachment.media.kind} cannot be used: {error}"))
             return False
         self._turn += 1
         self._current = file, self._encoders[attachment.media.kind].encode(part)

@@ -1,4 +1,4 @@
-"""Where a job's pages leave an engine and enter another's prefix cache.
+"""The KV connector: where a job's pages leave an engine, and enter another's prefix cache.
 
 The engine thread does the accounting, between steps. The bytes are copied on other threads, from and to pages that
 are pinned meanwhile, so no step waits for them.
@@ -7,23 +7,23 @@ are pinned meanwhile, so no step waits for them.
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headrace.messages import Load
-from headrace_worker.engine.interface import Label, MoveError
+from headrace_worker.engine.interface import Label, MoveError, post
 from headrace_worker.engine.paged.pool import PagePool, hash_of
 from headrace_worker.engine.paged.runner import PAGE, ModelRunner
-from headrace_worker.engine.paged.scheduler import Plan, Scheduler, Sequence
-from headrace_worker.engine.sequence import Branch
+from headrace_worker.engine.paged.scheduler import Plan, Scheduler
+from headrace_worker.engine.sequence import Sequence
 
 _LONG_PROMPT = 256  # tokens; a shorter one is not worth sending layer by layer
 
 
-class Cargo(NamedTuple):
-    """What is new of a job that is leaving."""
+class PageBatch(NamedTuple):
+    """The pages of a departing job that have filled since the last batch."""
 
     pages: dict[Label, int]
     sequences: int
@@ -33,10 +33,10 @@ class Cargo(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Stay:
+class _Pin:
     """Pages that are pinned for a move."""
 
-    port: "Port"
+    connector: "KVConnector"
     job: str
     pinned: list[int] = field(default_factory=list)
     open: bool = True
@@ -47,7 +47,7 @@ class _Stay:
         with self.lock:
             if not self.open:
                 raise MoveError("the engine has taken the pages back")
-            yield self.port.model
+            yield self.connector.runner
 
     def release(self, pool: PagePool) -> None:
         with self.lock:
@@ -57,8 +57,10 @@ class _Stay:
 
 
 @dataclass(eq=False)
-class Departure(_Stay):
-    cargo: asyncio.Queue[Cargo] = field(default_factory=asyncio.Queue)
+class Departure(_Pin):
+    """The sending end of a move."""
+
+    batches: asyncio.Queue[PageBatch] = field(default_factory=asyncio.Queue)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     after_prompt: bool = True  # or else it also leaves while it waits for pages
     stopping: bool = False  # set it, and the job stops as soon as a step leaves it with no prompt half read
@@ -67,20 +69,22 @@ class Departure(_Stay):
     reported: set[bytes] = field(default_factory=set)
 
     def read(self, pages: list[int], layers: range) -> memoryview:
-        with self.copying() as model:
-            return model.export_pages(pages, layers)
+        with self.copying() as runner:
+            return runner.export_pages(pages, layers)
 
     def close(self, resume: bool) -> None:
-        self.port.errand(lambda: self.port.end_departure(self, resume))
+        self.connector.send(lambda: self.connector.end_departure(self, resume))
 
 
 @dataclass(eq=False)
-class Arrival(_Stay):
+class Arrival(_Pin):
+    """The receiving end of a move."""
+
     spare: list[int] = field(default_factory=list)
     places: dict[Label, int] = field(default_factory=dict)
 
     async def reserve(self, labels: list[Label], spare: int) -> list[bool] | None:
-        """Which of these pages the cache lacks. With room for those and `spare` more, or else None."""
+        """Pin room for these pages and `spare` more. Returns which the cache lacks, or None if there is no room."""
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[list[bool] | None] = loop.create_future()
 
@@ -88,57 +92,50 @@ class Arrival(_Stay):
             if not answer.cancelled():
                 answer.set_result(lacking)
 
-        self.port.errand(lambda: _post(loop, reply, self.port.reserve(self, labels, spare)))
+        self.connector.send(lambda: post(loop, reply, self.connector.reserve(self, labels, spare)))
         return await answer
 
     def write(self, labels: list[Label], layers: range, data: bytes) -> None:
-        """With their last layer the pages enter the cache."""
-        with self.copying() as model:
+        """Copy these layers of pages in. With their last layer, the pages enter the prefix cache."""
+        with self.copying() as runner:
             new = [label for label in labels if label not in self.places]
             if len(new) > len(self.spare):
                 raise MoveError("more pages came than were reserved")
             self.places |= {label: self.spare.pop() for label in new}
-            model.import_pages([self.places[label] for label in labels], layers, data)
-        if layers.stop == model.layers:
-            self.port.errand(lambda: self.port.publish(self, labels))
+            runner.import_pages([self.places[label] for label in labels], layers, data)
+        if layers.stop == runner.layers:
+            self.connector.send(lambda: self.connector.publish(self, labels))
 
     def close(self) -> None:
-        self.port.errand(lambda: self.port.end_arrival(self))
+        self.connector.send(lambda: self.connector.end_arrival(self))
 
 
-class Port:
-    """`depart`, `arrive` and `load` are for the event loop. All else runs on the engine thread."""
+class KVConnector:
+    """`depart`, `arrive` and `load` are for the event loop. All else runs on the engine's thread."""
 
-    def __init__(
-        self,
-        model: ModelRunner,
-        scheduler: Callable[[], Scheduler],
-        branches: Callable[[], Iterable[tuple[Sequence, Branch]]],
-        errand: Callable[[Callable[[], None]], None],
-    ) -> None:
-        self.model = model
-        self.errand = errand
+    send: Callable[[Callable[[], None]], None]  # has the engine's thread run a command
+
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler[Sequence]) -> None:
+        self.runner = runner
+        self.departures: list[Departure] = []
         self._scheduler = scheduler
-        self._branches = branches
-        self._departures: list[Departure] = []
         self._arrivals: list[Arrival] = []
-        self._unsent: list[tuple[Departure, Cargo]] = []
 
     def depart(self, job: str, after_prompt: bool) -> Departure:
         departure = Departure(self, job, after_prompt=after_prompt)
-        self.errand(lambda: self._departures.append(departure))
+        self.send(lambda: self.departures.append(departure))
         return departure
 
     def arrive(self, job: str) -> Arrival:
         arrival = Arrival(self, job)
-        self.errand(lambda: self._arrivals.append(arrival))
+        self.send(lambda: self._arrivals.append(arrival))
         return arrival
 
     def load(self) -> Load:
-        return self._scheduler().load()
+        return self._scheduler.load()
 
     def reserve(self, arrival: Arrival, labels: list[Label], spare: int) -> list[bool] | None:
-        scheduler = self._scheduler()
+        scheduler = self._scheduler
         pool = scheduler.pool
         found = [pool.find(hash_of(*label)) for label in labels]
         cached = [page for page in found if page is not None]
@@ -153,9 +150,9 @@ class Port:
 
     def publish(self, arrival: Arrival, labels: list[Label]) -> None:
         for label in labels if arrival.open else ():
-            self._scheduler().pool.publish(arrival.places[label], *label)
+            self._scheduler.pool.publish(arrival.places[label], *label)
 
-    def welcome(self, job: str) -> bool:
+    def claim(self, job: str) -> bool:
         """Unpin what was brought for the job, which is about to find it in the cache. True if it has just moved."""
         arrivals = [arrival for arrival in self._arrivals if arrival.job == job]
         for arrival in arrivals:
@@ -165,22 +162,22 @@ class Port:
     def end_arrival(self, arrival: Arrival) -> None:
         if arrival in self._arrivals:
             self._arrivals.remove(arrival)
-            arrival.release(self._scheduler().pool)
+            arrival.release(self._scheduler.pool)
 
     def end_departure(self, departure: Departure, resume: bool) -> None:
-        if departure in self._departures:
-            self._departures.remove(departure)
-            departure.release(self._scheduler().pool)
+        if departure in self.departures:
+            self.departures.remove(departure)
+            departure.release(self._scheduler.pool)
             for sequence in departure.stopped:
                 sequence.paused = not resume
 
     def reset(self) -> None:
-        """Before the pool is replaced. Moves under way fail at their next copy."""
-        for stay in (*self._departures, *self._arrivals):
-            stay.release(self._scheduler().pool)
+        """Unpin everything, before the pool is replaced. Moves under way fail at their next copy."""
+        for pin in (*self.departures, *self._arrivals):
+            pin.release(self._scheduler.pool)
         self._arrivals.clear()
 
-    def before_step(self, plan: Plan) -> None:
+    def before_step(self, plan: Plan[Sequence]) -> None:
         """Tell of a job that begins, and of the pages that the last chunk of a long prompt is about to fill."""
         for departure, sequences in self._leaving():
             last = {
@@ -189,43 +186,37 @@ class Port:
                 if it.computed + PAGE < it.computed + plan.counts.get(it, 0) == len(it.tokens) >= _LONG_PROMPT
             }
             if last:
-                self._report(departure, sequences, last, mark=self.model.progress())
+                self._report(departure, sequences, last, mark=self.runner.progress())
             elif not departure.begun and any(it in plan.counts for it in sequences):
                 self._report(departure, sequences, {})
-        self.send()
 
     def after_step(self) -> None:
+        """Tell of the pages that have filled, and stop the jobs that are ready to go. No step may be in flight."""
         for departure, sequences in self._leaving():
-            streams = [it for it, branch in sequences.items() if branch.tokens and it.computed + 1 == len(it.tokens)]
+            streams = [it for it in sequences if it.generated and it.computed + 1 == len(it.tokens)]
             waiting = [it for it in sequences if not it.pages and not departure.after_prompt]
-            if departure.stopping and len(streams) + len(waiting) == len(sequences):
-                departure.stopped = list(sequences)
-                for sequence, branch in sequences.items():
-                    sequence.paused = branch.run.urgent = True
+            if departure.stopping and len({*streams, *waiting}) == len(sequences):
+                departure.stopped = sequences
+                for sequence in sequences:
+                    sequence.paused = True
+                # The job has to have all its tokens by the time that it hears that it has stopped.
+                for group in {it.group for it in sequences}:
+                    post(departure.loop, group.inbox.deliver, group.take_chunks())
             if departure.begun or streams or waiting:
                 self._report(departure, sequences, {it: it.computed for it in sequences})
 
-    def send(self) -> None:
-        """After the tokens, so that a job which has stopped has them all by the time that it is told."""
-        for departure, cargo in self._unsent:
-            _post(departure.loop, departure.cargo.put_nowait, cargo)
-        self._unsent.clear()
-
-    def _leaving(self) -> list[tuple[Departure, dict[Sequence, Branch]]]:
-        if not self._departures:
+    def _leaving(self) -> list[tuple[Departure, list[Sequence]]]:
+        if not self.departures:
             return []
-        jobs: dict[str, dict[Sequence, Branch]] = defaultdict(dict)
-        for sequence, branch in self._branches():
-            jobs[branch.run.generation.job][sequence] = branch
-        return [(it, jobs[it.job]) for it in self._departures if it.job in jobs and not it.stopped]
+        jobs: dict[str, list[Sequence]] = defaultdict(list)
+        for sequence in self._scheduler.sequences:
+            jobs[sequence.group.generation.job].append(sequence)
+        return [(it, jobs[it.job]) for it in self.departures if it.job in jobs and not it.stopped]
 
     def _report(
-        self,
-        departure: Departure,
-        sequences: dict[Sequence, Branch],
-        computed: dict[Sequence, int],
-        mark: int | None = None,
+        self, departure: Departure, sequences: list[Sequence], computed: dict[Sequence, int], mark: int | None = None
     ) -> None:
+        """Pin the pages that are new within each sequence's `computed` tokens, and hand them to the sender."""
         final, pages = bool(departure.stopped), {}
         for sequence, end in computed.items() if departure.open else ():
             first = end // PAGE
@@ -237,13 +228,8 @@ class Port:
                 pages[Label(sequence.hashes[index], tuple(tokens))] = sequence.pages[index]
         if pages or final or not departure.begun:
             departure.begun = True
-            self._scheduler().pool.share(list(pages.values()))
+            self._scheduler.pool.share(list(pages.values()))
             departure.pinned += pages.values()
             ahead = sum((len(it.tokens) - computed.get(it, 0)) // PAGE for it in sequences)
-            stored = None if mark is None else lambda: self.model.layers_since(mark)
-            self._unsent.append((departure, Cargo(pages, len(sequences), ahead, final, stored)))
-
-
-def _post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
-    with suppress(RuntimeError):  # the loop has closed
-        loop.call_soon_threadsafe(callback, *arguments)
+            stored = None if mark is None else lambda: self.runner.layers_since(mark)
+            post(departure.loop, departure.batches.put_nowait, PageBatch(pages, len(sequences), ahead, final, stored))

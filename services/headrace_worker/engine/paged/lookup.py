@@ -4,8 +4,8 @@ LONGEST = 12  # matches beyond this length are not told apart
 _KEYS = (4, 2)  # lengths of the endings that are looked up, best first
 
 
-class Odds:
-    """How often a match of each length was followed by the same token. It learns from every token, guessed or not."""
+class AcceptanceRates:
+    """How often a match of each length was followed by the same token. It learns from every token, proposed or not."""
 
     def __init__(self) -> None:
         self.by_length = [length / (length + 3) for length in range(LONGEST + 1)]
@@ -17,39 +17,39 @@ class Odds:
 class Lookup:
     """Follows one sequence's tokens as they grow."""
 
-    def __init__(self, tokens: list[int], odds: Odds) -> None:
+    def __init__(self, tokens: list[int], rates: AcceptanceRates) -> None:
         self._tokens = tokens
-        self._odds = odds
+        self._rates = rates
         self._after: dict[tuple[int, ...], int] = {}  # an ending, and the position that last followed it
         self._indexed = 0
         self._seen = len(tokens)
         self._source = 0  # where the match goes on
         self._length = 0
 
-    def guesses(self, least: float, most: int) -> tuple[list[int], float]:
-        """The next tokens, for as long as their chance is at least `least`; and how many are expected to be right."""
-        self._catch_up()
+    def propose(self, end: int, least: float, most: int) -> tuple[list[int], float]:
+        """The tokens after the first `end`, while their chance is at least `least`; and how many should be right."""
+        self._catch_up(end)
         tokens, chance, expected = self._tokens, 1.0, 0.0
-        guesses: list[int] = []
-        while self._length and len(guesses) < most:
-            chance *= self._odds.by_length[min(self._length + len(guesses), LONGEST)]
+        proposed: list[int] = []
+        while self._length and len(proposed) < most:
+            chance *= self._rates.by_length[min(self._length + len(proposed), LONGEST)]
             if chance < least:
                 break
-            at = self._source + len(guesses)
-            if at < len(tokens) and tokens[at] < 0:
+            at = self._source + len(proposed)
+            if at < end and tokens[at] < 0:
                 break  # it stands for media, and no model draws it
-            guesses.append(tokens[at] if at < len(tokens) else guesses[at - len(tokens)])
+            proposed.append(tokens[at] if at < end else proposed[at - end])
             expected += chance
-        return guesses, expected
+        return proposed, expected
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, end: int) -> None:
         tokens = self._tokens
-        for token in tokens[self._seen :]:
+        for token in tokens[self._seen : end]:
             if self._length:
                 right = token == tokens[self._source]
-                self._odds.observe(self._length, right)
+                self._rates.observe(self._length, right)
                 self._source, self._length = self._source + 1, min(self._length + 1, LONGEST) if right else 0
-        self._seen = end = len(tokens)
+        self._seen = end
         if self._length >= _KEYS[0]:
             return
         for size in _KEYS:
@@ -57,7 +57,7 @@ class Lookup:
                 self._after[tuple(tokens[position - size : position])] = position
         self._indexed = end
         for size in _KEYS:
-            if source := self._after.get(tuple(tokens[-size:])):
+            if source := self._after.get(tuple(tokens[max(end - size, 0) : end])):
                 while size < min(source, LONGEST) and tokens[source - size - 1] == tokens[end - size - 1]:
                     size += 1
                 if size > self._length:

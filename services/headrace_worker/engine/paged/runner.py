@@ -1,54 +1,69 @@
-"""What the paged engine asks of a forward pass."""
+"""What the paged core asks of a back end: launch a forward pass, sample from it, and collect the tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from headrace_worker.engine.sampling.draw import Draw, Floats, draw
+import numpy as np
+
+from headrace.messages import Logprob
+from headrace_worker.engine.sampling.draw import Draw, Floats, choose, draw
 
 PAGE = 16  # tokens
 EMBEDDED = -1  # in a span, the token of a position whose embedding is given
 
+# An output of the step, how to choose a token from its logits, and the row whose latest token that becomes, if any.
+Request = tuple[int, Draw, int | None]
+Sampled = tuple[int, Logprob | None]
+
 
 @dataclass(slots=True)
 class Span:
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence. A runner reads it within `launch`, since its lists change afterwards."""
 
+    row: int  # the sequence's, in the runner's tables
     tokens: Sequence[int]
     start: int  # the position of the first
-    pages: Sequence[int]  # the sequence's page table, which covers these tokens at least
+    pages: Sequence[int]  # the sequence's page table; one list only ever grows, so a runner copies just what is new
     outputs: int  # logits are wanted for so many of the last tokens
+    pending: bool = False  # the last token is a placeholder, which the runner fills with the row's latest token
     embeddings: Sequence[Floats] = ()  # one for each token that is EMBEDDED
 
 
-class Logits(Protocol):
-    """One row for each output, in the spans' order. They last until the model's next step."""
+class Step(Protocol):
+    """A forward pass that was launched. Its outputs are numbered in the order of the spans."""
 
-    def row(self, index: int) -> Floats:
-        """On the host. The caller does not change it."""
+    def sample(self, requests: Sequence[Request]) -> None:
+        """Queue these draws behind the forward pass. It may be called again, until the runner's next launch."""
 
-    def draw(self, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
-        """As `noise.draw` does for each row, but where the logits are."""
+    def collect(self) -> list[Sampled]:
+        """Wait for the draws of the latest `sample`. The runner's next step may have been launched by then."""
+
+    def logits(self, output: int) -> Floats:
+        """Wait for these logits. The caller does not change them, and they last until the next launch."""
 
 
 class ModelRunner(Protocol):
+    """Does what it is asked in that order, page transfers included, though it may do so after a call has returned."""
+
+    name: str  # of the path in use, for logs and status
+    overlaps: bool  # it computes apart from the calling thread, and takes spans that are `pending`
+    step_tokens: int  # the budget that suits this device
     pages: int  # 0 until `allocate`
     page_bytes: int
-    step_tokens: int  # the budget that suits this device
-    name: str  # of the path in use, for logs and status
     layers: int
     layout: str  # equal where exported pages mean the same
 
     def allocate(self, pages: int) -> None:
         """Make the KV pool, once, before the first step."""
 
-    def step(self, spans: Sequence[Span]) -> Logits:
-        """In each layer all spans store their keys before any attends, since one may read what another writes."""
+    def launch(self, spans: Sequence[Span]) -> Step:
+        """Start a forward pass. In each layer all spans store their keys first, since one may read another's."""
 
     def copy_page(self, source: int, target: int) -> None: ...
 
     def export_pages(self, pages: Sequence[int], layers: range) -> memoryview:
-        """A copy, in bytes. This and the next two run on other threads, also during a step."""
+        """Copy pages out, as bytes. This and the next two run on other threads, also during a step."""
 
     def import_pages(self, pages: Sequence[int], layers: range, data: bytes) -> None: ...
 
@@ -59,18 +74,74 @@ class ModelRunner(Protocol):
         """Give back what memory it can. The pages' contents are no longer needed."""
 
     def progress(self) -> int:
-        """Changes during a step; read from another thread."""
+        """A number that changes during a step. Another thread reads it."""
 
     def close(self) -> None: ...
 
 
-class HostLogits:
-    def __init__(self, rows: Floats) -> None:
-        self._rows = rows
+class HostStep:
+    """A step that has already run. A subclass may keep its logits elsewhere, and draw from them there."""
 
-    def row(self, index: int) -> Floats:
-        row: Floats = self._rows[index]
-        return row
+    def __init__(self, logits: Floats) -> None:
+        self._logits = logits
 
-    def draw(self, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
-        return [draw(self._rows[row], how) for row, how in zip(rows, draws, strict=True)]
+    def sample(self, requests: Sequence[Request]) -> None:
+        simple = [request for request in requests if request[1].is_simple]
+        drawn = iter(self.draw([it[0] for it in simple], [it[1] for it in simple]) if simple else ())
+        self._sampled = [
+            (next(drawn), None) if how.is_simple else choose(self.logits(output), how) for output, how, _ in requests
+        ]
+
+    def collect(self) -> list[Sampled]:
+        return self._sampled
+
+    def logits(self, output: int) -> Floats:
+        logits: Floats = self._logits[output]
+        return logits
+
+    def draw(self, outputs: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        """The tokens of draws that have no logits processors and need no logprobs."""
+        return [draw(self.logits(output), how) for output, how in zip(outputs, draws, strict=True)]
+
+
+@dataclass(slots=True)
+class _Row:
+    pages: Sequence[int]
+    offset: int
+    room: int
+    copied: int = 0
+
+
+class PageTables:
+    """The page tables of a runner's sequences, in one array for its kernels. A step writes only the new pages."""
+
+    def __init__(self, size: int = 4096) -> None:
+        self.array = np.zeros(size, np.int32)
+        self.changed: list[int] = []  # the indices that the latest update wrote
+        self._rows: dict[int, _Row] = {}
+        self._end = 0
+
+    def update(self, spans: Sequence[Span]) -> list[int]:
+        """Bring the spans' rows up to date, and return where each one's table starts."""
+        offsets, self.changed = [], []
+        for span in spans:
+            row, length = self._rows.get(span.row), len(span.pages)
+            if row is None or row.pages is not span.pages or row.room < length:
+                if self._end + 2 * length > len(self.array):
+                    return self._start_again(spans)
+                row = self._rows[span.row] = _Row(span.pages, self._end, 2 * length)
+                self._end += row.room
+            if row.copied < length:
+                self.array[row.offset + row.copied : row.offset + length] = span.pages[row.copied :]
+                self.changed += range(row.offset + row.copied, row.offset + length)
+                row.copied = length
+            offsets.append(row.offset)
+        return offsets
+
+    def _start_again(self, spans: Sequence[Span]) -> list[int]:
+        """Drop every row, which frees the room of those that have gone. At least half the array is then empty."""
+        needed = 4 * sum(len(span.pages) for span in spans)
+        if needed > len(self.array):
+            self.array = np.zeros(needed, np.int32)
+        self._rows, self._end = {}, 0
+        return self.update(spans)

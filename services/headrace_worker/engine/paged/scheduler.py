@@ -7,9 +7,11 @@ A higher priority has first claim on both the budget and the pages. Each lower o
 its oldest sequence gets pages in the end.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from itertools import count, groupby
+from operator import attrgetter
+from typing import Generic, NamedTuple, TypeVar
 
 from headrace.messages import Load
 from headrace_worker.engine.paged.pool import PagePool, hash_of, root_of
@@ -21,48 +23,71 @@ _WARY_STEPS = 2048  # for so long after a priority was last seen, more of it is 
 _PATIENCE = 256  # steps that the oldest sequence of a priority waits for pages before it outranks all others
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: list[int]
-    priority: int = 0  # lower goes first
-    salt: str = ""
-    scored_from: int | None = None  # logits are wanted from this position on, and not only at the end
-    computed: int = 0
-    reused: int = 0  # tokens that the cache supplied when it was last admitted
-    pages: list[int] = field(default_factory=list)  # none while it waits
-    hashes: list[bytes] = field(default_factory=list)  # the root, then one for each page published
-    arrival: int = 0
-    waited: int = 0  # steps without pages, as the oldest of a lower priority
-    moved: bool = False  # it was a stream on another worker, so it does not queue behind prompts
-    paused: bool = False  # it keeps its pages, and computes nothing
-    unembedded: int = 0  # up to here it has media with no embeddings, so it starts only if the cache has that much
-    lacking: bool = False  # the cache did not, and it waits for those embeddings
+class SequenceState:
+    """All that the scheduler knows of a sequence."""
 
-    @property
-    def rank(self) -> tuple[int, int]:
-        return self.priority, self.arrival
+    def __init__(self, tokens: list[int], priority: int = 0, salt: str = "") -> None:
+        self.priority = priority  # lower goes first
+        self.salt = salt
+        self.rank = (priority, 0, 0)  # its place in the batch: then by its group's arrival, and by its own
+        self.restart(tokens)
+
+    def restart(self, tokens: list[int]) -> None:
+        """Forget all that was computed."""
+        self.tokens = tokens
+        self.pending = False  # the last token is a placeholder, for one that the step in flight is drawing
+        self.scored_from: int | None = None  # logits are wanted from this position on, and not only at the end
+        self.computed = 0  # tokens whose keys are in its pages, or will be once the step in flight has run
+        self.drafted = 0  # the same for the draft model
+        self.reused = 0  # tokens that the prefix cache supplied when it was last admitted
+        self.pages: list[int] = []  # none while it waits
+        self.hashes = [root_of(self.salt)]  # then one for each full page, as far as they have been worked out
+        self.published = 0  # pages that the prefix cache knows of
+        self.waited = 0  # steps without pages, as the oldest of a lower priority
+        self.moved = False  # it was decoding on another worker, so it does not queue behind prompts
+        self.paused = False  # it keeps its pages, and computes nothing
+        self.unembedded = 0  # up to here it has media with no embeddings, so it starts only if the cache has that much
+        self.lacking = False  # the cache did not, and it waits for those embeddings
+
+
+S = TypeVar("S", bound=SequenceState)
+_rank = attrgetter("rank")
 
 
 @dataclass(slots=True)
-class Plan:
-    counts: dict[Sequence, int] = field(default_factory=dict)  # tokens to compute, from `computed` on
+class Plan(Generic[S]):
+    counts: dict[S, int] = field(default_factory=dict)  # tokens to compute, from `computed` on
     copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page, in order, before the step
     spare: int = 0  # what is left of the budget
     unwritten: set[int] = field(default_factory=set)  # pages that are published, and that only this step fills
-    lacking: list[Sequence] = field(default_factory=list)  # those that have just been found to need embeddings
+    lacking: list[S] = field(default_factory=list)  # those that have just been found to need embeddings
 
 
-class Scheduler:
+class _Shortfall(NamedTuple):
+    """Why a sequence found no room. Until one of the two changes, looking up its prefix again would be in vain."""
+
+    sequence: SequenceState
+    pages: int  # that have to be available
+    next_hash: bytes  # of its first page that the cache lacked
+
+
+class Scheduler(Generic[S]):
     def __init__(self, pool: PagePool, step_tokens: int, patience: int = _PATIENCE) -> None:
         self.pool = pool
-        self.sequences: list[Sequence] = []  # by rank
+        self.sequences: list[S] = []  # by rank
         self.preemptions = 0
         self.step_tokens = step_tokens
         self._patience = patience
         self._arrivals = count()
         self._steps = 0
         self._last_seen: dict[int, int] = {}  # the step, by priority
-        self._blocked: Sequence | None = None  # the first that found no pages in the latest plan
+        self._blocked: S | None = None  # the first that found no pages in the latest plan
+        self._shortfall: _Shortfall | None = None
+
+    def reset(self) -> None:
+        """Forget every sequence and every page."""
+        self.pool, self.sequences = PagePool(self.pool.size, self.pool.keep), []
+        self._blocked = self._shortfall = None
 
     @property
     def awaited(self) -> int:
@@ -71,7 +96,7 @@ class Scheduler:
         return -(-len(blocked.tokens) // PAGE) if blocked else 0
 
     def load(self) -> Load:
-        """Its part of the worker's. Another thread may ask."""
+        """Report this scheduler's share of the worker's load. Safe to call from another thread."""
         unread = [len(it.tokens) - it.computed for it in self.sequences.copy()]
         return Load(
             sequences=len(unread),
@@ -83,7 +108,7 @@ class Scheduler:
         )
 
     def can_spare(self, pages: int) -> bool:
-        """For a job that moves here. Each sequence keeps a page to grow into, and one that waits goes first."""
+        """Whether a job that moves here can have so many pages, beside one for each sequence and those awaited."""
         return pages + len(self.sequences) + self.awaited <= self.pool.available
 
     def kv_cache_full(self, priority: int) -> bool:
@@ -91,102 +116,105 @@ class Scheduler:
         blocked = self._blocked
         return blocked is not None and (blocked.priority <= priority or self._overdue(blocked))
 
-    def add(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
-        insort(self.sequences, sequence, key=lambda it: it.rank)
+    def add(self, sequence: S) -> None:
+        sequence.rank = (sequence.priority, next(self._arrivals), 0)
+        insort(self.sequences, sequence, key=_rank)
 
-    def fork(self, parent: Sequence, child: Sequence) -> tuple[int, int] | None:
+    def fork(self, parent: S, child: S) -> tuple[int, int] | None:
         """Add a sequence that starts with all that `parent` has computed. Returns the page to copy at once, if any."""
-        child.arrival = parent.arrival
-        insort(self.sequences, child, key=lambda it: it.rank)
+        child.rank = (*parent.rank[:2], next(self._arrivals))
+        insort(self.sequences, child, key=_rank)
         full, rest = divmod(parent.computed, PAGE)
+        child.hashes = parent.hashes[: full + 1]
         if not self.pool.available:
             return None  # it waits, and finds the full pages in the cache
         self.pool.share(parent.pages[:full])
         child.pages = [*parent.pages[:full], self.pool.allocate()]
-        child.hashes = parent.hashes[: full + 1]
-        child.computed = parent.computed
+        child.computed, child.published = parent.computed, full
         return (parent.pages[full], child.pages[full]) if rest else None
 
-    def remove(self, sequence: Sequence) -> None:
-        self.sequences.remove(sequence)
+    def remove(self, sequence: S) -> None:
+        del self.sequences[bisect_left(self.sequences, sequence.rank, key=_rank)]
         self._release(sequence)
         if not self.sequences:
-            self._blocked = None
+            self._blocked = self._shortfall = None
 
-    def plan(self) -> Plan:
-        plan = Plan()
-        classes = [list(group) for _, group in groupby(self.sequences, lambda it: it.priority)]
+    def plan(self) -> Plan[S]:
+        plan = Plan[S]()
+        classes = [list(group) for _, group in groupby(self.sequences, attrgetter("priority"))]
         self._steps += 1
         self._last_seen.update((group[0].priority, self._steps) for group in classes)
         expected = [priority for priority, step in self._last_seen.items() if self._steps - step < _WARY_STEPS]
 
-        # Nothing is planned before the streams have their pages, so no victim is ever in the plan.
+        # Running sequences get their pages before anything is planned, so that no victim is ever in the plan.
         for sequence in self.sequences:
-            if sequence.pages:
+            if len(sequence.tokens) > len(sequence.pages) * PAGE:
                 self._grow(sequence)
         self._blocked = None
         for sequence in self.sequences:
             if sequence.moved:
                 sequence.moved = False
                 self._admit(sequence, plan, preempting=False)
-        for oldest, *_ in classes:
-            if self._overdue(oldest) and not oldest.pages:
-                self._admit(oldest, plan)
+        for group in classes:
+            if self._overdue(group[0]) and not group[0].pages:
+                self._admit(group[0], plan)
 
         budget, slice_ = self.step_tokens, -(-self.step_tokens // _SLICES)
         used, prompt_above = 0, False
         for level, group in enumerate(classes):
             allowed = max(1, budget - used - slice_ * (len(classes) - 1 - level))
             if group[0].priority > min(expected):
-                # A newcomer waits out the step under way, and its first token all that shares the steps of its prompt.
+                # Keep lower work in a step small: it delays the first token of any more urgent request that arrives.
                 allowed = min(allowed, slice_ if prompt_above else max(slice_, budget // 2 - used))
             plan.spare = allowed = min(allowed, budget - used)
             prompt_above |= self._serve([it for it in group if not it.paused], plan)
             used += allowed - plan.spare
-        for oldest, *_ in classes[1:]:
-            oldest.waited += not oldest.pages
+        for group in classes[1:]:
+            group[0].waited += not group[0].pages
         return plan
 
-    def room_ahead(self, sequence: Sequence, wanted: int) -> int:
-        """Make room for up to `wanted` guesses behind its tokens, preempting nobody."""
+    def room_ahead(self, sequence: S, wanted: int) -> int:
+        """Make room for up to `wanted` draft tokens, preempting nobody. Returns how many fit."""
         while len(sequence.pages) * PAGE < len(sequence.tokens) + wanted and self.pool.available and not self._blocked:
             sequence.pages.append(self.pool.allocate())
         return min(wanted, len(sequence.pages) * PAGE - len(sequence.tokens))
 
-    def advance(self, sequence: Sequence, tokens: int) -> None:
+    def advance(self, sequence: S, tokens: int) -> None:
+        """Note that a step computes so many more of its tokens, none of which is pending any longer."""
         sequence.computed += tokens
-        self._publish(sequence, sequence.computed)
+        if sequence.computed // PAGE > sequence.published:
+            self._publish(sequence, sequence.computed)
 
-    def _serve(self, group: list[Sequence], plan: Plan) -> bool:
+    def _serve(self, group: list[S], plan: Plan[S]) -> bool:
         """Spend what is spare on the sequences of one priority. True if any of it went to a prompt."""
         # Running streams come first, so that a long prompt never holds them up for more than a step.
         streams = [it for it in group if it.pages and it.computed + 1 == len(it.tokens)][: plan.spare]
         plan.counts.update(dict.fromkeys(streams, 1))
         plan.spare = spare = plan.spare - len(streams)
-        for sequence in group:
+        for sequence in [it for it in group if it not in plan.counts]:
             if not plan.spare:
                 break
-            if sequence in plan.counts or not (sequence.pages or self._admit(sequence, plan)):
+            if not (sequence.pages or self._admit(sequence, plan)):
                 continue
             tokens = min(len(sequence.tokens) - sequence.computed, plan.spare)
             if sequence.scored_from is not None:
                 tokens = min(tokens, _SCORED_AT_ONCE)
             plan.counts[sequence] = tokens
             plan.spare -= tokens
-            # Published ahead of the step, so that prompts which arrive together share their prefix too.
-            plan.unwritten.update(sequence.pages[sequence.computed // PAGE : (sequence.computed + tokens) // PAGE])
-            self._publish(sequence, sequence.computed + tokens)
+            # Pages are published ahead of the step, so that prompts which arrive together share their prefix too.
+            end = min(sequence.computed + tokens, len(sequence.tokens) - sequence.pending)
+            plan.unwritten.update(sequence.pages[sequence.computed // PAGE : end // PAGE])
+            self._publish(sequence, end)
         return plan.spare < spare
 
-    def _overdue(self, sequence: Sequence) -> bool:
+    def _overdue(self, sequence: S) -> bool:
         return sequence.waited >= self._patience
 
-    def _victim(self) -> Sequence | None:
+    def _victim(self) -> S | None:
         """The last in rank of those that hold pages, and one that was overdue only if there is no other."""
         return min((it for it in reversed(self.sequences) if it.pages), key=self._overdue, default=None)
 
-    def _grow(self, sequence: Sequence) -> None:
+    def _grow(self, sequence: S) -> None:
         """Find a page for its last token, unless it has to give way itself."""
         while sequence.pages and len(sequence.tokens) > len(sequence.pages) * PAGE:
             if self.pool.available:
@@ -194,58 +222,82 @@ class Scheduler:
             else:
                 self._preempt(self._victim() or sequence)
 
-    def _admit(self, sequence: Sequence, plan: Plan, preempting: bool = True) -> bool:
+    def _admit(self, sequence: S, plan: Plan[S], preempting: bool = True) -> bool:
         """Give it pages for all its tokens, taking them from lower priorities if need be."""
-        if sequence.lacking:
+        if sequence.lacking or self._blocked:  # to overtake one that is blocked might starve it
             return False
-        if self._blocked:
-            return False  # or that one might never get its turn
+        if preempting and self._still_short(sequence):
+            self._blocked = sequence
+            return False
         reusable = len(sequence.tokens) - 1 if sequence.scored_from is None else sequence.scored_from
-        hashes, found = [root_of(sequence.salt)], []
-        for end in range(PAGE, reusable + 1, PAGE):
-            name = hash_of(hashes[-1], sequence.tokens[end - PAGE : end])
-            if (page := self.pool.find(name)) is None:
-                break
-            hashes.append(name)
-            found.append(page)
-        start = self.pool.find_start(hashes[-1], sequence.tokens[len(found) * PAGE : reusable][:PAGE])
+        found = self._cached_prefix(sequence, reusable)
+        cached = len(found) * PAGE
+        start = self.pool.find_start(
+            sequence.hashes[len(found)], sequence.tokens[cached : min(cached + PAGE, reusable)]
+        )
         if start and start[0] in plan.unwritten:
             start = None
-        if len(found) * PAGE + (start[1] if start else 0) < sequence.unembedded:
+        if cached + (start[1] if start else 0) < sequence.unembedded:
             sequence.lacking = True
             plan.lacking.append(sequence)
             return False
-
         needed = -(-len(sequence.tokens) // PAGE)
-        while self.pool.available < needed - sum(map(self.pool.in_use, found)):
+        while self.pool.available < (short := needed - sum(map(self.pool.in_use, found))):
             if not preempting:
                 return False
-            victim = self._victim()
-            if victim is None or victim.priority <= sequence.priority or self._overdue(victim):
-                self._blocked = sequence
+            if (victim := self._victim_of(sequence)) is None:
+                next_hash = sequence.hashes[len(found) + 1] if len(found) < reusable // PAGE else b""
+                self._blocked, self._shortfall = sequence, _Shortfall(sequence, short, next_hash)
                 return False
             self._preempt(victim)
 
-        sequence.computed = len(found) * PAGE
         self.pool.share(found)
         sequence.pages = found + [self.pool.allocate() for _ in range(needed - len(found))]
-        sequence.hashes = hashes
-        if start:  # if it has just been evicted, it is intact until the step
+        sequence.computed, sequence.published = cached, len(found)
+        if start:  # even if that page has just been evicted, it is intact until the step
             plan.copies.append((start[0], sequence.pages[len(found)]))
             sequence.computed += start[1]
         sequence.reused = sequence.computed
+        if self._shortfall and self._shortfall.sequence is sequence:
+            self._shortfall = None
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """It computes its tokens again later, but for those that are still in the cache."""
+    def _still_short(self, sequence: S) -> bool:
+        known = self._shortfall
+        if known is None or known.sequence is not sequence or self.pool.find(known.next_hash) is not None:
+            return False
+        return self.pool.available < known.pages and self._victim_of(sequence) is None
+
+    def _cached_prefix(self, sequence: S, tokens: int) -> list[int]:
+        """The full pages that the cache has of its first so many tokens."""
+        hashes, found = sequence.hashes, list[int]()
+        for index in range(tokens // PAGE):
+            if index + 1 == len(hashes):
+                hashes.append(hash_of(hashes[index], sequence.tokens[index * PAGE : (index + 1) * PAGE]))
+            if (page := self.pool.find(hashes[index + 1])) is None:
+                break
+            found.append(page)
+        return found
+
+    def _victim_of(self, sequence: S) -> S | None:
+        """The sequence that has to give its pages to this one, if any does."""
+        victim = self._victim()
+        return victim if victim and victim.priority > sequence.priority and not self._overdue(victim) else None
+
+    def _preempt(self, sequence: S) -> None:
+        """Take its pages. Later it computes its tokens again, but for those that are still in the cache."""
         self.preemptions += 1
         self._release(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
+    def _release(self, sequence: S) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.hashes, sequence.computed = [], [], 0
+        sequence.pages = []
+        sequence.computed = sequence.drafted = sequence.published = 0
 
-    def _publish(self, sequence: Sequence, computed: int) -> None:
-        for index in range(len(sequence.hashes) - 1, computed // PAGE):
+    def _publish(self, sequence: S, computed: int) -> None:
+        for index in range(sequence.published, computed // PAGE):
             tokens = sequence.tokens[index * PAGE : (index + 1) * PAGE]
-            sequence.hashes.append(self.pool.publish(sequence.pages[index], sequence.hashes[-1], tokens))
+            sequence.hashes[index + 1 : index + 2] = [
+                self.pool.publish(sequence.pages[index], sequence.hashes[index], tokens)
+            ]
+            sequence.published = index + 1

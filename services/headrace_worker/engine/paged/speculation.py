@@ -1,7 +1,7 @@
-"""Guesses the tokens that come next, so that one step can confirm several.
+"""Speculative decoding: proposes draft tokens, so that one step can confirm several.
 
-A guess is kept only if it is the very token that the model then draws, so guessing never changes an answer. It is made
-only if its chance of being right, over what it costs, beats the rate at which the batch makes tokens without it.
+A draft token is kept only if it is the very token that the model then draws, so speculation never changes an answer.
+It is proposed only if its chance of being accepted, over what it costs, beats the batch's rate without it.
 """
 
 import time
@@ -9,47 +9,115 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from headrace_worker.engine.paged.cost import StepCost
-from headrace_worker.engine.paged.lookup import Lookup, Odds
-from headrace_worker.engine.paged.runner import ModelRunner, Span
-from headrace_worker.engine.paged.scheduler import Plan, Scheduler, Sequence
-from headrace_worker.engine.sequence import Branch
+from headrace_worker.engine.paged.lookup import AcceptanceRates, Lookup
+from headrace_worker.engine.paged.runner import PAGE, ModelRunner, Span
+from headrace_worker.engine.paged.scheduler import Plan, Scheduler
+from headrace_worker.engine.sequence import Sequence
 
 FIRST_LOOKAHEAD = 3
-_MOST = 11  # guesses for one sequence in one step
-_PRIOR = 0.65  # the share of a draft's tokens that is taken to be right, before any was tried
+_MOST = 11  # draft tokens for one sequence in one step
+_PRIOR = 0.65  # the acceptance rate that is assumed of a draft model, before any of its tokens was tried
+_FEW = 8  # tokens; up to here a step's time is mostly that of reading the weights
+_MEMORY = 16  # steps that a cost is averaged over
+
+
+class StepCost:
+    """What a step takes, in seconds: `floor` for reading the weights, and `per_token` for each token's arithmetic."""
+
+    def __init__(self, floor: float, per_token: float) -> None:
+        self.floor = floor
+        self.per_token = per_token
+
+    @classmethod
+    def measure(cls, runner: ModelRunner) -> "StepCost":
+        """Time some trial steps, which also warm the runner. Its pages must not be in use yet."""
+
+        def trial(tokens: int) -> float:
+            start = time.perf_counter()
+            runner.launch([Span(0, [0] * tokens, 0, range(-(-tokens // PAGE)), 1)]).logits(0)
+            return time.perf_counter() - start
+
+        many = min(2, runner.pages) * PAGE
+        slow, quick = min(trial(many), trial(many)), min(trial(1), trial(1))
+        return cls(quick, max(slow - quick, quick / 1000) / many)
+
+    def of(self, tokens: int) -> float:
+        return self.floor + self.per_token * tokens
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        error = (min(seconds, 2 * self.of(tokens)) - self.of(tokens)) / _MEMORY  # one stall must not count for much
+        if tokens <= _FEW:
+            self.floor = max(self.floor + error, self.floor / 2)
+        else:
+            self.per_token = max(self.per_token + error / tokens, self.per_token / 2)
 
 
 @dataclass(slots=True)
-class _Follower:
-    branch: Branch
-    lookup: Lookup
-    drafted: int = 0  # tokens whose keys the draft has in this sequence's pages
-    pages: list[int] | None = None  # the page table that `drafted` goes with; preemption makes a new one
-    source: Literal["lookup", "draft"] = "lookup"
-    start: int = 0  # the position of the first guess
-    guesses: list[int] | None = None
+class Proposal:
+    """The draft tokens that follow one sequence in a step."""
+
+    source: Literal["lookup", "draft"]
+    start: int  # the position of the first
+    tokens: list[int]
+
+    def holds(self, sequence: Sequence) -> bool:
+        """Whether the token that the sequence has just drawn is the one that was proposed for its position."""
+        at = len(sequence.tokens) - 1 - self.start
+        return at < len(self.tokens) and self.tokens[at] == sequence.tokens[-1]
 
 
 class Speculator:
-    def __init__(self, model: ModelRunner, draft: ModelRunner | None, step_tokens: int) -> None:
-        self.cost = StepCost.measure(model)
+    def __init__(self, runner: ModelRunner, draft: ModelRunner | None, scheduler: Scheduler[Sequence]) -> None:
+        self.cost = StepCost.measure(runner)
+        # The latest step has draft tokens, or would have had them if its sequences' last tokens had been known.
+        self.is_active = False
         self._draft = (draft, StepCost.measure(draft)) if draft else None
-        self._step_tokens = step_tokens
-        self._followers: dict[Sequence, _Follower] = {}
-        self._odds = Odds()
-        self._agreement = _PRIOR
+        self._scheduler = scheduler
+        self._lookup_rates, self._draft_rate = AcceptanceRates(), _PRIOR
         self._counts: Counter[tuple[str, str]] = Counter()
 
-    def follow(self, sequence: Sequence, branch: Branch) -> None:
-        self._followers[sequence] = _Follower(branch, Lookup(sequence.tokens, self._odds))
+    def lookup_for(self, sequence: Sequence) -> Lookup:
+        return Lookup(sequence.tokens, self._lookup_rates)
 
-    def forget(self, sequence: Sequence) -> None:
-        if follower := self._followers.pop(sequence, None):
-            self._review(follower)
+    def propose(self, plan: Plan[Sequence]) -> dict[Sequence, Proposal]:
+        """Spend the plan's spare budget on draft tokens, each sequence's from the source that gains it more."""
+        self.is_active = False
+        streams = [it for it in plan.counts if it.lookup and it.generated and it.computed + 1 == len(it.tokens)]
+        if not streams:
+            return {}
+        tokens = sum(plan.counts.values())
+        worth = self.cost.of(tokens) / tokens  # seconds that an accepted token saves
+        lookahead, gain = self._lookahead(len(streams), worth)
+        spare, proposals, wanted = plan.spare, {}, {}
+        for sequence in streams:
+            assert sequence.lookup
+            length = sequence.prompt_length + sequence.generated
+            most = min(_MOST, spare, sequence.limit - sequence.generated - 1)
+            found, expected = sequence.lookup.propose(length, self.cost.per_token / worth, most)
+            by_draft = bool(lookahead and most) and gain > expected * worth - len(found) * self.cost.per_token
+            self.is_active |= by_draft or bool(found)
+            if sequence.pending:
+                continue
+            if by_draft:
+                wanted[sequence] = self._scheduler.room_ahead(sequence, min(lookahead, most))
+                spare -= wanted[sequence]
+            elif found := found[: self._scheduler.room_ahead(sequence, len(found))]:
+                proposals[sequence] = Proposal("lookup", length, found)
+                spare -= len(found)
+        return proposals | self._run_draft(wanted) if wanted else proposals
 
-    def reset(self) -> None:
-        self._followers.clear()
+    def review(self, proposals: dict[Sequence, Proposal]) -> None:
+        """Count how a step's draft tokens fared."""
+        for sequence, proposal in proposals.items():
+            made = sequence.tokens[proposal.start : sequence.prompt_length + sequence.generated]
+            matches = [drafted == drawn for drafted, drawn in zip(proposal.tokens, made, strict=False)]
+            accepted = sum(matches)  # none is drawn after one that differs
+            self._counts[proposal.source, "proposed"] += len(proposal.tokens)
+            self._counts[proposal.source, "accepted"] += accepted
+            if proposal.source == "draft":
+                sequence.drafted = min(sequence.drafted, proposal.start + accepted)
+                for match in matches:
+                    self._draft_rate += (match - self._draft_rate) / 64
 
     def figures(self) -> dict[str, Any]:
         report = {}
@@ -59,97 +127,50 @@ class Speculator:
                 report[source] = {"proposed": proposed, "accepted": accepted, "share": round(accepted / proposed, 3)}
         return report
 
-    def guess(self, plan: Plan, scheduler: Scheduler) -> dict[Sequence, list[int]]:
-        streams = [
-            (sequence, follower)
-            for sequence, follower in self._followers.items()
-            if plan.counts.get(sequence) == 1
-            and sequence.computed + 1 == len(sequence.tokens)
-            and follower.branch.tokens
-        ]
-        if not streams:
-            return {}
-        tokens = sum(plan.counts.values())
-        worth = self.cost.of(tokens) / tokens  # seconds that a right guess saves
-        lookahead, gain = self._lookahead(len(streams), worth)
-        spare, wanted = plan.spare, {}
-        for sequence, follower in streams:
-            self._review(follower)
-            most = min(_MOST, spare, follower.branch.limit - len(follower.branch.tokens) - 1)
-            guesses, expected = follower.lookup.guesses(self.cost.per_token / worth, most)
-            follower.start = len(sequence.tokens)
-            if lookahead and gain > expected * worth - len(guesses) * self.cost.per_token:
-                wanted[sequence] = scheduler.room_ahead(sequence, min(lookahead, most))
-                follower.source, follower.guesses = "draft", []
-                spare -= wanted[sequence]
-            elif guesses:
-                follower.source, follower.guesses = "lookup", guesses[: scheduler.room_ahead(sequence, len(guesses))]
-                spare -= len(follower.guesses)
-        if wanted:
-            self._run_draft(wanted)
-        return {sequence: follower.guesses for sequence, follower in streams if follower.guesses}
-
     def _lookahead(self, streams: int, worth: float) -> tuple[int, float]:
-        """How many tokens the draft should guess for each stream, and the seconds that this saves each."""
+        """How many tokens the draft model should propose for each stream, and the seconds that this saves each."""
         if self._draft is None:
             return 0, 0.0
         price = self._draft[1].of(streams) / streams + self.cost.per_token
         most = _MOST if self._counts["draft", "proposed"] else FIRST_LOOKAHEAD
         lookahead, gain = 0, 0.0
-        # The faster the guesses make the batch, the less the next one is worth.
-        while lookahead < most and (saved := self._agreement ** (lookahead + 1) * (worth - gain / 2) - price) > 0:
+        # The faster that draft tokens make the batch, the less the next one is worth.
+        while lookahead < most and (saved := self._draft_rate ** (lookahead + 1) * (worth - gain / 2) - price) > 0:
             lookahead, gain = lookahead + 1, gain + saved
-        if not lookahead and self._agreement < _PRIOR:
-            self._agreement += (_PRIOR - self._agreement) / 256  # so that it is tried again now and then
+        if not lookahead and self._draft_rate < _PRIOR:
+            self._draft_rate += (_PRIOR - self._draft_rate) / 256  # so that it is tried again now and then
         return lookahead, gain
 
-    def _run_draft(self, wanted: dict[Sequence, int]) -> None:
+    def _run_draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, Proposal]:
+        """Step the draft model until it has proposed so many tokens for each sequence."""
         assert self._draft
         draft, cost = self._draft
+        proposals: dict[Sequence, Proposal] = {}
         spans: dict[Sequence, Span] = {}
-        budget = self._step_tokens
+        budget = self._scheduler.step_tokens
         for sequence, lookahead in wanted.items():
-            follower = self._followers[sequence]
-            if follower.pages is not sequence.pages:
-                follower.pages, follower.drafted = sequence.pages, 0
-            # The draft reads a prompt only once it is to guess, and a long one over several steps.
-            # It cannot see, and gets token 0 for media.
-            tokens = [max(token, 0) for token in sequence.tokens[follower.drafted : follower.drafted + budget]]
+            # The draft model reads a prompt only once it is needed, and a long one over several steps.
+            # It has no embeddings for media, and gets token 0 in their place.
+            tokens = [max(token, 0) for token in sequence.tokens[sequence.drafted : sequence.drafted + budget]]
             if tokens and lookahead:
-                level = follower.drafted + len(tokens) == len(sequence.tokens)
-                spans[sequence] = Span(tokens, follower.drafted, sequence.pages, int(level))
+                assert sequence.row is not None
+                caught_up = sequence.drafted + len(tokens) == len(sequence.tokens)
+                spans[sequence] = Span(sequence.row, tokens, sequence.drafted, sequence.pages, int(caught_up))
                 budget -= len(tokens)
         while spans:
             start = time.perf_counter()
-            logits = draft.step(list(spans.values()))
-            guessing, draws = [], []
+            step = draft.launch(list(spans.values()))
             for sequence, span in spans.items():
-                follower = self._followers[sequence]
-                follower.drafted += len(span.tokens)
-                if span.outputs:
-                    position = len(follower.branch.tokens) + follower.drafted - len(sequence.tokens)
-                    guessing.append(sequence)
-                    draws.append(follower.branch.sampler.draw_at(position))
-            drawn = logits.draw(range(len(draws)), draws) if draws else []
+                sequence.drafted += len(span.tokens)
+            drawing = [sequence for sequence, span in spans.items() if span.outputs]
+            draws = (it.sampler.draw_at(it.drafted - it.prompt_length) for it in drawing)
+            step.sample([(output, draw, None) for output, draw in enumerate(draws)])
+            sampled = step.collect()
             cost.observe(sum(len(span.tokens) for span in spans.values()), time.perf_counter() - start)
-            spans = {}
-            for sequence, token in zip(guessing, drawn, strict=True):
-                follower = self._followers[sequence]
-                follower.guesses = [*(follower.guesses or ()), token]
-                if len(follower.guesses) < wanted[sequence]:
-                    spans[sequence] = Span([token], follower.drafted, sequence.pages, 1)
-
-    def _review(self, follower: _Follower) -> None:
-        """Count how the last guesses fared."""
-        guesses, follower.guesses = follower.guesses, None
-        if not guesses:
-            return
-        made = follower.branch.tokens[follower.start - len(follower.branch.run.generation.prompt) :]
-        pairs = list(zip(guesses, made, strict=False))
-        right = next((at for at, (guess, token) in enumerate(pairs) if guess != token), len(pairs))
-        self._counts[follower.source, "proposed"] += len(guesses)
-        self._counts[follower.source, "accepted"] += right
-        if follower.source == "draft":
-            follower.drafted = min(follower.drafted, follower.start + right)
-            for at in range(min(right + 1, len(pairs))):
-                self._agreement += ((at < right) - self._agreement) / 64
+            launched, spans = spans, {}
+            for sequence, (token, _) in zip(drawing, sampled, strict=True):
+                proposal = proposals.setdefault(sequence, Proposal("draft", len(sequence.tokens), []))
+                proposal.tokens.append(token)
+                if len(proposal.tokens) < wanted[sequence]:
+                    spans[sequence] = Span(launched[sequence].row, [token], sequence.drafted, sequence.pages, 1)
+        return proposals

@@ -1,11 +1,12 @@
 """Runs each choice as a streamed request of its own, and repeats it from where it was until it has finished."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
-from contextlib import aclosing, suppress
+from collections.abc import Callable
+from contextlib import aclosing
 from typing import Any
 
-from headrace_worker.engine.interface import Delta, EngineConfig, EngineError, Generation, LoadError
+from headrace.messages import Chunk
+from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, Inbox, LoadError
 from headrace_worker.engine.remote.discovery import Upstream, discover
 from headrace_worker.engine.remote.reply import Attempt
 from headrace_worker.engine.remote.server import CHAT, Failure, Refused, Server
@@ -13,7 +14,7 @@ from headrace_worker.engine.remote.traffic import Traffic
 
 STRIKES = 4  # failures in a row, with nothing gained, on a server that answers other requests
 
-Deliver = Callable[[list[Delta]], None]
+Deliver = Callable[[list[Chunk]], None]
 
 
 def load_remote(config: EngineConfig) -> "RemoteEngine":
@@ -23,6 +24,8 @@ def load_remote(config: EngineConfig) -> "RemoteEngine":
 
 
 class RemoteEngine:
+    connector = None
+
     def __init__(self, config: EngineConfig, upstream: Upstream) -> None:
         self.card = upstream.card
         self.tokenizer = upstream.tokenizer
@@ -31,16 +34,27 @@ class RemoteEngine:
         self._traffic = Traffic(config.upstream_concurrency, lambda: self._server.trial(*upstream.trial))
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def generate(self, generation: Generation) -> "Replies":
+    def generate(self, generation: Generation) -> Inbox:
         self._loop = asyncio.get_running_loop()
-        choices = range(generation.sampling.n) if generation.so_far is None else generation.so_far
-        return Replies(choices, lambda choice, deliver: self._answer(generation, choice, deliver))
+
+        async def answer_all() -> None:
+            try:
+                async with asyncio.TaskGroup() as choices:  # one that fails ends them all
+                    for choice in generation.choices:
+                        choices.create_task(self._answer(generation, choice, inbox.deliver))
+                inbox.deliver([], StopAsyncIteration())
+            except ExceptionGroup as failures:
+                inbox.deliver([], failures.exceptions[0])
+
+        inbox = Inbox(lambda _: task.cancel())
+        task = asyncio.create_task(answer_all())
+        return inbox
 
     def kv_cache_full(self, priority: int) -> bool:
         return self._traffic.kv_cache_full(priority)
 
     def progress(self) -> None:
-        """Waiting for the server is no hang: each request has a timeout of its own."""
+        """Always None: waiting for the server is no hang, since each request has a timeout of its own."""
 
     def figures(self) -> dict[str, Any]:
         traffic = self._traffic
@@ -60,12 +74,12 @@ class RemoteEngine:
         sampling, card = generation.sampling, self.card
         if name := card.lacks(sampling):  # the job was accepted under another worker's card
             raise EngineError(f"the remote engine does not support {name} with this server")
-        tokens, texts = list((generation.so_far or {}).get(choice, ())), [generation.said.get(choice, "")]
+        tokens, texts = list(generation.choices[choice]), [generation.said.get(choice, "")]
 
-        def give(deltas: list[Delta]) -> None:
-            tokens.extend(delta.token for delta in deltas if delta.token is not None)
-            texts.extend(delta.text for delta in deltas)
-            deliver(deltas)
+        def give(chunks: list[Chunk]) -> None:
+            tokens.extend(token for chunk in chunks for token in chunk.tokens)
+            texts.extend(chunk.text for chunk in chunks)
+            deliver(chunks)
 
         failures = strikes = 0
         to_the_end = False
@@ -99,41 +113,3 @@ class RemoteEngine:
                     if attempt.over:
                         break
         give(attempt.end())
-
-
-class Replies:
-    """The deltas of a generation's choices. One that fails ends them all."""
-
-    def __init__(self, choices: Iterable[int], answer: Callable[[int, Deliver], Coroutine[Any, Any, None]]) -> None:
-        self._arrived: asyncio.Queue[Delta | BaseException] = asyncio.Queue()
-        self._tasks = {asyncio.create_task(answer(choice, self._deliver)) for choice in choices}
-        for task in self._tasks:
-            task.add_done_callback(self._done)
-
-    def __aiter__(self) -> "Replies":
-        return self
-
-    async def __anext__(self) -> Delta:
-        if not self._tasks and self._arrived.empty():
-            raise StopAsyncIteration
-        arrived = await self._arrived.get()
-        if isinstance(arrived, BaseException):
-            raise arrived
-        return arrived
-
-    def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-
-    def _deliver(self, deltas: list[Delta]) -> None:
-        for delta in deltas:
-            self._arrived.put_nowait(delta)
-
-    def _done(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        with suppress(asyncio.CancelledError):
-            if error := task.exception():
-                self._arrived.put_nowait(error)
-                self.close()
-        if not self._tasks:
-            self._arrived.put_nowait(StopAsyncIteration())

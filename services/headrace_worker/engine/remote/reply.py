@@ -1,15 +1,16 @@
-"""One choice of a generation: the request for what is left of it, and the deltas that the server's chunks make."""
+"""One choice of a generation: the request for what is left of it, and the chunks that the server's events make."""
 
 import hashlib
 
 import msgspec
 
 from headrace.markers import THINK, THINK_END
-from headrace.messages import Finish, Usage
+from headrace.messages import Chunk, Finish, Logprob, Usage
 from headrace_worker.engine.detokenizer import Stops
-from headrace_worker.engine.interface import UNNAMED, Delta, EngineError, Generation
+from headrace_worker.engine.interface import UNNAMED, EngineError, Generation
 from headrace_worker.engine.remote import stand_in
-from headrace_worker.engine.remote.chunks import Chunk, Counts, Piece
+from headrace_worker.engine.remote.chunks import Chunk as Event
+from headrace_worker.engine.remote.chunks import Counts, Piece
 from headrace_worker.engine.remote.dialects import Json
 from headrace_worker.engine.remote.discovery import Upstream
 from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Failure
@@ -35,7 +36,7 @@ class Attempt:
         self._counts = Counts()
         self._reason: str | None = None
         self._thinking = False
-        self._held: list[Delta] = []
+        self._held: list[Chunk] = []
         self._holding = sampling.json_schema is not None  # the server would begin its grammar anew
 
         key = f"{sampling.seed} {generation.call} {choice} {len(tokens)}"
@@ -57,17 +58,17 @@ class Attempt:
         self._add_text(said)
         self.over = self._stops.stopped or self.body["max_tokens"] <= 0
 
-    def read(self, chunk: Chunk) -> list[Delta]:
-        self._counts = chunk.usage or self._counts
-        for piece in chunk.choices or ():
-            self._held += self._deltas(piece)
+    def read(self, event: Event) -> list[Chunk]:
+        self._counts = event.usage or self._counts
+        for piece in event.choices or ():
+            self._held += self._chunks(piece)
         # What may be the reply's last token goes out with its finish, or a second attempt would run on past it.
         if self._holding or self._reason or self.over or not (self._held and self._held[-1].text):
             return []
-        deltas, self._held = self._held, []
-        return deltas
+        chunks, self._held = self._held, []
+        return chunks
 
-    def end(self) -> list[Delta]:
+    def end(self) -> list[Chunk]:
         """Once the stream has ended, or the reply is `over`."""
         finish: Finish
         if self._stops.stopped or (self._reason == "stop" and not self.over):
@@ -81,12 +82,12 @@ class Attempt:
         rest = self._unsent + self._stops.flush()[self._given :]
         if self._sampling.logprobs is not None and rest and not self._before + self._made:
             raise EngineError("the upstream server sent no logprobs")
-        deltas = self._held or [Delta(self._choice, None, "")]
-        if self._holding and self._sampling.logprobs is None:  # as one delta, no journal can hold a part of it
-            deltas = [Delta(self._choice, UNNAMED, "".join(delta.text for delta in deltas))]
-        deltas[-1].text += rest
-        deltas[-1].finish, deltas[-1].usage = finish, self._usage()
-        return deltas
+        chunks = self._held or [Chunk(choice=self._choice, texts=[""])]
+        if self._holding and self._sampling.logprobs is None:  # as one token, no journal can hold a part of it
+            chunks = [self._chunk(UNNAMED, "".join(chunk.text for chunk in chunks))]
+        chunks[-1].texts[-1] += rest
+        chunks[-1].finish, chunks[-1].usage = finish, self._usage()
+        return chunks
 
     def _ask_in_tokens(self, tokens: list[int], text: str) -> str:
         """Returns what the continued tokens spell, which may run past `text` into a possible stop string."""
@@ -126,26 +127,29 @@ class Attempt:
             self._holding = True
             messages += [{"role": "user", "content": _GO_ON}] if begun else []
 
-    def _deltas(self, piece: Piece) -> list[Delta]:
+    def _chunks(self, piece: Piece) -> list[Chunk]:
         self._reason = piece.finish_reason or self._reason
         text = self._text(piece)
         if self._sampling.logprobs is not None:
             try:
-                deltas = [Delta(self._choice, it.token, "", logprob=it) for it in piece.scores(self._sampling.logprobs)]
+                chunks = [self._chunk(it.token, "", it) for it in piece.scores(self._sampling.logprobs)]
             except ValueError:
                 raise EngineError("the upstream server's logprobs do not name their tokens") from None
         else:
             named = None if self._upstream.card.stand_in else piece.token_ids
-            deltas = [Delta(self._choice, token, "") for token in named or [UNNAMED] * bool(text)]
-        if deltas and self._before + self._made >= self._sampling.max_tokens:
+            chunks = [self._chunk(token, "") for token in named or [UNNAMED] * bool(text)]
+        if chunks and self._before + self._made >= self._sampling.max_tokens:
             self.over = True
             return []
         self._add_text(text)
-        if deltas:
-            deltas[-1].text, self._unsent = self._unsent, ""
-        self._made += len(deltas)
+        if chunks:
+            chunks[-1].texts[-1], self._unsent = self._unsent, ""
+        self._made += len(chunks)
         self.over = self._stops.stopped
-        return deltas
+        return chunks
+
+    def _chunk(self, token: int, text: str, *logprobs: Logprob) -> Chunk:
+        return Chunk(choice=self._choice, tokens=[token], texts=[text], logprobs=list(logprobs))
 
     def _text(self, piece: Piece) -> str:
         """Thinking that the server has set apart goes back between its tags, for the gateway to read."""

@@ -3,12 +3,10 @@
 from functools import cached_property
 
 import llguidance
-import numpy as np
 
 from headrace.messages import Card
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.interface import EngineError
-from headrace_worker.engine.sampling.draw import Floats
 
 
 class Grammar:
@@ -16,10 +14,10 @@ class Grammar:
         self._matcher = matcher
         self._check()
 
-    def mask(self, logits: Floats) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def bitmask(self) -> bytes:
+        bits = self._matcher.compute_bitmask()
         self._check()
-        logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
+        return bits
 
     def accept(self, token: int) -> None:
         if not self._matcher.is_stopped():

@@ -17,4 +17,4 @@ if lease_of(member, ref) ~= token then -- or else this is a repeat
 end
 local lane, entry = place_of(uid, index)
 local payload = call('XRANGE', P .. 'lane:' .. lane, entry, entry)[1][2][4]
-return {{ref, lane, 0, payload, call('LRANGE', P .. 'journal:' .. ref, 0, -1), age_of(entry), 0}}
+return {{ref, lane, 0, payload, call('LRANGE', P .. 'journal:' .. ref, 0, -1), age_of(entry), 0, is_streamed(uid)}}

@@ -1,5 +1,5 @@
 -- Leases jobs, lane by lane as the worker's plan says.
--- Returns {backlog, {{ref, lane, alone, job, journal, milliseconds since it was queued, fresh}...}}.
+-- Returns {backlog, {{ref, lane, alone, job, journal, milliseconds since it was queued, fresh, streamed}...}}.
 local member, token, lease = arg(), arg(), arg()
 -- An "idle" take was sent long ago, so it must neither add to the worker's jobs nor give it a suspect.
 local idle = arg() == 'idle'
@@ -16,7 +16,7 @@ local function grant(lane, entry, alone, fresh)
   count('backlog', lane, -1)
   set_status(uid, 'running')
   note(uid, 'started', index, member)
-  table.insert(taken, {ref, lane, alone, payload, journal, age_of(entry[1]), fresh})
+  table.insert(taken, {ref, lane, alone, payload, journal, age_of(entry[1]), fresh, is_streamed(uid)})
 end
 
 -- Returns false once the worker has a suspect, which it must run with nothing beside it.

@@ -1,5 +1,5 @@
 -- Appends to journals and stores results, failures or next stages, for many jobs at once.
--- Returns 1 for each job, or 0 where it was refused.
+-- Returns for each job 0 if it was refused, 1 if it was stored, or 2 if it was stored and a client is reading it.
 local member = arg()
 local verdicts, bills = {}, {}
 while more() do
@@ -12,6 +12,7 @@ while more() do
   -- A journal shorter than the worker believes has lost entries in a failover: the job must start again from it.
   local held_with, began_at = lease_of(member, ref)
   local accepted = held_with == token and length >= start
+  local readers
   if accepted then
     local uid, index = split(ref)
     if length == start then -- or else this is a repeat
@@ -22,9 +23,9 @@ while more() do
         if first then note(uid, 'first_token', index, member) end
       end
     end
-    local readers = call('HGET', P .. 'request:' .. uid, 'reading') or nil
+    readers = call('HGET', P .. 'request:' .. uid, 'reading') or nil
     for i = length - start + 1, #entries do
-      call('RPUSH', journal, entries[i].payload)
+      if kind ~= 'result' then call('RPUSH', journal, entries[i].payload) end -- a result replaces the journal
       if entries[i].visible then tell(readers, 'entry', uid, index, entries[i].payload) end
     end
     local onward = string.match(kind, '^onward (.*)$')
@@ -44,7 +45,7 @@ while more() do
       end
     end
   end
-  table.insert(verdicts, accepted and 1 or 0)
+  table.insert(verdicts, readers and 2 or accepted and 1 or 0)
 end
 
 local busy = call('EXISTS', P .. 'load') == 1

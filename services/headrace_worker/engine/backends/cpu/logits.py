@@ -1,4 +1,4 @@
-"""The logits of a step on the CPU kernels."""
+"""The logits of a step on the CPU kernels, and the draw from them."""
 
 import math
 from array import array
@@ -8,31 +8,28 @@ from headrace_worker.engine.backends.cpu.kernels.draw import RECORD, draw_rows
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch
 from headrace_worker.engine.backends.cpu.memory import Block
 from headrace_worker.engine.backends.cpu.team import Program, Team
-from headrace_worker.engine.sampling.draw import Draw, Floats, draw
+from headrace_worker.engine.paged.runner import HostStep
+from headrace_worker.engine.sampling.draw import Draw, draw
 
 _CLEAR = 1e-3  # far more than the kernel's arithmetic can differ from numpy's
 
 
-class KernelLogits:
+class KernelLogits(HostStep):
     def __init__(self, team: Team, rows: int, vocab_size: int, width: int) -> None:
         self.pitch = width * 4 + 64
         self.block = Block(rows * self.pitch)
-        self._rows = self.block.floats.reshape(rows, -1)[:, :vocab_size]
+        super().__init__(self.block.floats.reshape(rows, -1)[:, :vocab_size])
         self._team = team
         self._program = Program(
             team, [draw_rows.op(Batch.ROWS, logits=self.block.address, pitch=self.pitch, width=width)]
         )
 
-    def row(self, index: int) -> Floats:
-        row: Floats = self._rows[index]
-        return row
-
-    def draw(self, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
-        """Exactly `noise.draw`, which is asked wherever the kernel's winner is close or may be filtered out."""
+    def draw(self, outputs: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        """Draw with the kernel. Where its winner is close or may be filtered out, numpy's `draw` decides."""
         records = array("B")
-        for row, how in zip(rows, draws, strict=True):
+        for row, how in zip(outputs, draws, strict=True):
             records.frombytes(RECORD.pack(row, how.temperature, how.key, how.top_k > 0 or how.top_p < 1, 0, 0, 0, 0, 0))
-        self._team.run(self._program, len(rows), 0, 0, 0, records.buffer_info()[0])
+        self._team.run(self._program, len(outputs), 0, 0, 0, records.buffer_info()[0])
         tokens = []
         for (row, _, _, _, token, lead, score, likelier, share), how in zip(
             RECORD.iter_unpack(records), draws, strict=True
@@ -43,5 +40,5 @@ class KernelLogits:
                 and (not how.top_k or likelier + 1 < how.top_k)
                 and (how.top_p >= 1 or not likelier or (not how.top_k and share < how.top_p - _CLEAR))
             )
-            tokens.append(token if sure else draw(self._rows[row], how))
+            tokens.append(token if sure else draw(self.logits(row), how))
         return tokens

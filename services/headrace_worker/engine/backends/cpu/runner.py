@@ -16,13 +16,14 @@ from headrace_worker.engine.backends.cpu.tower import CpuTower
 from headrace_worker.engine.backends.cpu.weights import Weights
 from headrace_worker.engine.models.config import LlamaShape, VisionShape
 from headrace_worker.engine.models.weights import WeightFiles
-from headrace_worker.engine.paged.runner import EMBEDDED, Logits, Span
+from headrace_worker.engine.paged.runner import EMBEDDED, PageTables, Span, Step
 from headrace_worker.engine.sampling.draw import Floats
 
 _TILE = 12  # tokens that attend together
 
 
 class CpuRunner:
+    overlaps = False  # the kernels need every core, the calling thread's too
     step_tokens = 128
 
     def __init__(
@@ -46,17 +47,19 @@ class CpuRunner:
         self._team = team_for(target, threads, cache_dir)
         self._weights = Weights(shape, WeightFiles(files), self._team, eight_bit)
         self._forward: Forward | None = None
+        self._tables = PageTables()
 
     def tower(self, shape: VisionShape) -> CpuTower:
-        """From the same files, on the same threads."""
+        """Load the model's vision tower from the same files, to run on the same threads."""
         return CpuTower(shape, self._files, self._team)
 
     def allocate(self, pages: int) -> None:
         self.pages = pages
         self._cache = Cache(self._shape, pages, self._team)
 
-    def step(self, spans: Sequence[Span]) -> Logits:
-        tables, rows, tiles = array("i"), array("i"), array("i")
+    def launch(self, spans: Sequence[Span]) -> Step:
+        """Run the step. The tokens whose logits are wanted come first, so that the last layer can skip the rest."""
+        rows, tiles = array("i"), array("i")  # each row's token, position and page table; each tile's rows
         given: list[tuple[int, Floats]] = []  # rows and their embeddings
 
         def add(span: Span, first: int, end: int, table: int) -> None:
@@ -70,12 +73,11 @@ class CpuRunner:
                 rows.extend((span.tokens[at], span.start + at, table))
 
         rest = []
-        for span in spans:
+        for span, table in zip(spans, self._tables.update(spans), strict=True):
             silent = len(span.tokens) - span.outputs
-            add(span, silent, len(span.tokens), len(tables))
+            add(span, silent, len(span.tokens), table)
             if silent:
-                rest.append((span, 0, silent, len(tables)))
-            tables.extend(span.pages)
+                rest.append((span, 0, silent, table))
         outputs, output_tiles = len(rows) // 3, len(tiles) // 2
         for part in rest:
             add(*part)
@@ -86,7 +88,7 @@ class CpuRunner:
             self._forward = Forward(self._shape, self._weights, self._cache, self._team, max(2 * count, 256))
         for row, embedding in given:
             self._forward.stream.floats[row, : len(embedding)] = embedding
-        lists = (values.buffer_info()[0] for values in (rows, tiles, tables))
+        lists = (rows.buffer_info()[0], tiles.buffer_info()[0], self._tables.array.ctypes.data)
         self._team.run(self._forward.program, count, outputs, len(tiles) // 2, output_tiles, *lists)
         return self._forward.logits
 

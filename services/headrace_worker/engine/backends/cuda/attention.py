@@ -10,41 +10,57 @@ from triton import cdiv, next_power_of_2
 
 from headrace_worker.engine.backends.cuda import kernels
 from headrace_worker.engine.backends.torch.hook import Layer
-from headrace_worker.engine.paged.runner import PAGE, Span
+from headrace_worker.engine.paged.runner import PAGE, PageTables, Span
 
 _SMALLEST = 16  # tl.dot takes no shorter side
 _PROMPT_ROWS = 64  # tokens times heads, in a tile of a step that has prompts
 _PROGRAMS = 512  # a small decode step splits its contexts until about so many programs share the GPU
 _MOST_SPLITS = 16
+_TABLE_ENTRIES = 1 << 22  # enough for steps whose contexts have 16 million tokens together
 
 
-def cut(spans: Sequence[Span], tile_tokens: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The kernel's `tiles`, flattened, and its `tables`."""
+class DeviceTables:
+    """A copy of the page tables on the device, to which each step sends only its new pages."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host = PageTables(_TABLE_ENTRIES)
+        self.tensor = torch.zeros(_TABLE_ENTRIES, dtype=torch.int64, device=device)
+
+    def update(self, spans: Sequence[Span]) -> list[int]:
+        """Returns where each span's table starts. Tables that outgrow `tensor` get a new one."""
+        offsets, host = self._host.update(spans), self._host
+        if len(host.array) > len(self.tensor):
+            self.tensor = self.tensor.new_zeros(len(host.array))
+        if host.changed:
+            indices, pages = torch.from_numpy(np.array([host.changed, host.array[host.changed]])).to(self.tensor)
+            self.tensor[indices] = pages
+        return offsets
+
+
+def cut(spans: Sequence[Span], offsets: Sequence[int], tile_tokens: int) -> NDArray[np.int64]:
+    """The kernel's `tiles`, flattened. `offsets` says where each span's page table starts."""
     tiles: list[int] = []
-    tables: list[int] = []
     row = 0
-    for span in spans:
+    for span, offset in zip(spans, offsets, strict=True):
         length = len(span.tokens)
         for at in range(0, length, tile_tokens):
-            tiles += (row + at, span.start + at, min(tile_tokens, length - at), len(tables))
-        tables += span.pages
+            tiles += (row + at, span.start + at, min(tile_tokens, length - at), offset)
         row += length
-    return np.array(tiles, np.int64), np.array(tables, np.int64)
+    return np.array(tiles, np.int64)
 
 
 class PromptAttention:
     """For a step of any spans. A tile holds several tokens, which read each key once."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self._spans = spans
-        self._cuts: dict[int, list[Tensor]] = {}
+    def __init__(self, spans: Sequence[Span], tables: DeviceTables) -> None:
+        self._spans, self._offsets, self._tables = spans, tables.update(spans), tables.tensor
+        self._tiles: dict[int, Tensor] = {}
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
         tokens = _PROMPT_ROWS // _tile_heads(query, keys)
-        if tokens not in self._cuts:
-            self._cuts[tokens] = [torch.from_numpy(array).to(query.device) for array in cut(self._spans, tokens)]
-        tiles, tables = self._cuts[tokens]
-        return _launch(query, keys, values, layer, tiles, tables, rows=_PROMPT_ROWS, splits=1)
+        if tokens not in self._tiles:
+            self._tiles[tokens] = torch.from_numpy(cut(self._spans, self._offsets, tokens)).to(query.device)
+        return _launch(query, keys, values, layer, self._tiles[tokens], self._tables, rows=_PROMPT_ROWS, splits=1)
 
 
 class DecodeAttention:

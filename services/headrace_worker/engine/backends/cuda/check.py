@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headrace_worker.engine.backends.cuda.attention import DecodeAttention, PromptAttention, cut
-from headrace_worker.engine.backends.cuda.sampling import DeviceLogits
+from headrace_worker.engine.backends.cuda.attention import DecodeAttention, DeviceTables, PromptAttention, cut
+from headrace_worker.engine.backends.cuda.sampling import DeviceStep
 from headrace_worker.engine.backends.torch.attention import TorchAttention
 from headrace_worker.engine.backends.torch.runner import LayerSample, TorchRunner, pack
 from headrace_worker.engine.interface import Unfit
@@ -41,8 +41,9 @@ def attention_error(sample: LayerSample) -> float:
     errors = []
     for extents in (_PROMPTS, _DECODES):
         spans, query, keys, values = _random_step(sample, extents)
-        tiles, tables = (torch.from_numpy(array).to(query.device) for array in cut(spans, 1))
-        attention = PromptAttention(spans) if extents is _PROMPTS else DecodeAttention(tiles, tables)
+        tables = DeviceTables(query.device)
+        tiles = torch.from_numpy(cut(spans, tables.update(spans), 1)).to(query.device)
+        attention = PromptAttention(spans, tables) if extents is _PROMPTS else DecodeAttention(tiles, tables.tensor)
         found = attention(query, keys, values, sample.layer)
         expected = TorchAttention(spans, query.device)(query.float(), keys.float(), values.float(), sample.layer)
         errors.append((found - expected).abs().max() / expected.abs().max())
@@ -55,10 +56,10 @@ def _random_step(sample: LayerSample, extents: Sequence[tuple[int, int]]) -> tup
     counts = [(start + length) // PAGE + 1 for start, length in extents]
     pages = random.Random(0).sample(range(sum(counts)), sum(counts))
     spans = [
-        Span([0] * length, start, [pages.pop() for _ in range(count)], 0)
-        for (start, length), count in zip(extents, counts, strict=True)
+        Span(row, [0] * length, start, [pages.pop() for _ in range(count)], 0)
+        for row, ((start, length), count) in enumerate(zip(extents, counts, strict=True))
     ]
-    _, _, written, _ = pack([Span([0] * (span.start + len(span.tokens)), 0, span.pages, 0) for span in spans])
+    _, _, written, _ = pack([Span(0, [0] * (span.start + len(span.tokens)), 0, span.pages, 0) for span in spans])
 
     def pool(entry: Tensor) -> Tensor:
         slots = torch.full((sum(counts) * PAGE, *entry.shape), torch.nan)
@@ -73,9 +74,9 @@ def _random_step(sample: LayerSample, extents: Sequence[tuple[int, int]]) -> tup
 def _check_sampling(vocab_size: int, like: Tensor) -> None:
     draws = [Draw(key_for(0, 0, 0, at), 0.8, *cut_offs) for at, cut_offs in enumerate(_CUT_OFFS * 4)]
     rows = range(len(draws))
-    logits = DeviceLogits(
+    step = DeviceStep(
         (3 * torch.randn(len(rows), vocab_size, generator=torch.Generator().manual_seed(0))).to(like), rows
     )
-    wrong = sum(token != draw(logits.row(row), draws[row]) for row, token in enumerate(logits.draw(rows, draws)))
-    if wrong > 1:  # rounding may turn one close race
+    wrong = sum(token != draw(step.logits(row), draws[row]) for row, token in enumerate(step.draw(rows, draws)))
+    if wrong > 1:  # rounding may turn one close draw
         raise Unfit(f"the sampling kernel differs from the reference in {wrong} of {len(rows)} draws")

@@ -10,7 +10,7 @@ from headrace_worker.engine.paged.runner import ModelRunner
 log = logging.getLogger(__name__)
 
 
-def model_for(decoder: Any) -> ModelRunner:
+def runner_for(decoder: Any) -> ModelRunner:
     portable = TorchRunner(decoder)
     return with_kernels(portable) if portable.device.type == "cuda" else portable
 

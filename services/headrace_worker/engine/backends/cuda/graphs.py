@@ -8,41 +8,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace_worker.engine.backends.cuda.attention import DecodeAttention, cut
-from headrace_worker.engine.backends.cuda.sampling import DeviceLogits
+from headrace_worker.engine.backends.cuda.attention import DecodeAttention, DeviceTables, cut
+from headrace_worker.engine.backends.cuda.sampling import DeviceStep
 from headrace_worker.engine.backends.torch.runner import Packed, TorchRunner, pack
 from headrace_worker.engine.paged.runner import Span
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # tokens
-_LONGEST_SPAN = 16  # a token and the guesses behind it
-_MOST_PAGES = 1 << 20  # in all the page tables of a step
+_LONGEST_SPAN = 16  # a token and the draft tokens behind it
 _MOST = SIZES[-1]
-_TABLES = 7 * _MOST  # the inputs are tokens, positions and slots, then four numbers a tile, then the page tables
 
 
 class DecodeSteps:
-    def __init__(self, model: TorchRunner, scratch_page: int) -> None:
+    def __init__(self, model: TorchRunner, tables: DeviceTables, scratch_page: int) -> None:
         """The padding writes its keys to `scratch_page`, which no sequence holds."""
-        self._model = model
-        self._scratch_page = scratch_page
-        self._inputs = torch.zeros(_TABLES + _MOST_PAGES, dtype=torch.int64, device=model.device)
+        self._model, self._tables = model, tables
+        self._padding = Span(-1, [0], 0, [scratch_page], 0)
+        # The tokens, the positions and the slots, and then four numbers for each tile.
+        self._inputs = torch.zeros(7 * _MOST, dtype=torch.int64, device=model.device)
         self._every = torch.arange(_MOST, device=model.device)
         self._replays: dict[int, Callable[[], Tensor]] = {}
+        self._captured_tables = tables.tensor
 
     def fits(self, spans: Sequence[Span]) -> bool:
-        if any(span.embeddings for span in spans):
-            return False
         lengths = [len(span.tokens) for span in spans]
-        pages = sum(len(span.pages) for span in spans)
-        return max(lengths) <= _LONGEST_SPAN and sum(lengths) <= _MOST and pages + _MOST <= _MOST_PAGES
+        return max(lengths) <= _LONGEST_SPAN and sum(lengths) <= _MOST and not any(span.embeddings for span in spans)
 
-    def step(self, spans: Sequence[Span]) -> DeviceLogits:
+    def launch(self, spans: Sequence[Span]) -> DeviceStep:
         size = SIZES[bisect_left(SIZES, sum(len(span.tokens) for span in spans))]
         outputs = self._stage(spans, size)
-        return DeviceLogits(self._replays[size]() if self._replays else self._forward(size), outputs)
+        replayable = self._replays and self._tables.tensor is self._captured_tables
+        return DeviceStep(self._replays[size]() if replayable else self._forward(size), outputs)
 
     def capture(self) -> None:
-        """Raises if the model cannot be captured, and then leaves every size to run uncaptured."""
+        """Capture a graph of each size. If that raises, every size goes on running uncaptured."""
         replays: dict[int, Callable[[], Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
@@ -62,23 +60,21 @@ class DecodeSteps:
     def _stage(self, spans: Sequence[Span], size: int) -> list[int]:
         """Send the step to the device in one copy. Returns the rows whose logits are wanted."""
         padding = size - sum(len(span.tokens) for span in spans)
-        padded = [*spans, *[Span([0], 0, [self._scratch_page], 0)] * padding]
+        padded = [*spans, *[self._padding] * padding]
         *fields, outputs = pack(padded)
-        tiles, tables = cut(padded, 1)
-        staged = np.zeros(_TABLES + len(tables), np.int64)
+        staged = np.zeros(len(self._inputs), np.int64)
         staged[: 3 * _MOST].reshape(3, _MOST)[:, :size] = fields
-        staged[3 * _MOST : 3 * _MOST + len(tiles)] = tiles
-        staged[_TABLES:] = tables
-        self._inputs[: len(staged)].copy_(torch.from_numpy(staged))
+        staged[3 * _MOST : 3 * _MOST + 4 * size] = cut(padded, self._tables.update(padded), 1)
+        self._inputs.copy_(torch.from_numpy(staged))
         return outputs
 
     def _forward(self, size: int) -> Tensor:
         tokens, positions, slots = self._inputs[: 3 * _MOST].view(3, _MOST)[:, :size]
-        attention = DecodeAttention(self._inputs[3 * _MOST : 3 * _MOST + 4 * size], self._inputs[_TABLES:])
+        attention = DecodeAttention(self._inputs[3 * _MOST : 3 * _MOST + 4 * size], self._tables.tensor)
         return self._model.forward(Packed(tokens, positions, slots, self._every[:size]), attention)
 
     def _forward_without_waiting(self, size: int) -> None:
-        """A model that reads a result on the host, as some expert routers do, raises here and not in a capture."""
+        """Raise, ahead of a capture, if the model reads a result on the host as some expert routers do."""
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from headrace_worker.engine.backends.cuda.attention import PromptAttention
+from headrace_worker.engine.backends.cuda.attention import DeviceTables, PromptAttention
 from headrace_worker.engine.backends.cuda.graphs import DecodeSteps
-from headrace_worker.engine.backends.cuda.sampling import DeviceLogits
+from headrace_worker.engine.backends.cuda.sampling import DeviceStep
 from headrace_worker.engine.backends.parity import PAGES, disagreement, parity_logits, sample_sequences
 from headrace_worker.engine.backends.torch.runner import TorchRunner
 from headrace_worker.engine.interface import Unfit, one_line
-from headrace_worker.engine.paged.runner import Logits, Span
+from headrace_worker.engine.paged.runner import Span, Step
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ _REPLAY_TOLERANCE = 0.05  # a replay runs the very kernels that it captured, so 
 
 
 class CudaRunner:
+    overlaps = False
+
     def __init__(self, portable: TorchRunner) -> None:
         self.name = "triton"
         self.pages = 0
@@ -27,28 +29,29 @@ class CudaRunner:
         self.layers, self.layout = portable.layers, portable.layout
         self._portable = portable
         self._here = portable.samples[0].key  # Triton launches on the thread's current device, which must be this one's
+        self._tables = DeviceTables(portable.device)
         self._decodes: DecodeSteps | None = None
 
     def allocate(self, pages: int) -> None:
         self.pages = pages
         scratch_page = max(pages, PAGES)
         self._portable.allocate(scratch_page + 1)
-        self._decodes = DecodeSteps(self._portable, scratch_page)
+        self._decodes = DecodeSteps(self._portable, self._tables, scratch_page)
         if self._here.is_cuda:
             with torch.cuda.device_of(self._here):
                 self._capture(self._decodes)
 
-    def step(self, spans: Sequence[Span]) -> Logits:
+    def launch(self, spans: Sequence[Span]) -> Step:
         assert self._decodes
         with torch.cuda.device_of(self._here):
             if self._decodes.fits(spans):
-                logits = self._decodes.step(spans)
+                step = self._decodes.launch(spans)
             else:
-                rows = self._portable.forward(self._portable.upload(spans), PromptAttention(spans))
-                logits = DeviceLogits(rows, range(len(rows)))
+                rows = self._portable.forward(self._portable.upload(spans), PromptAttention(spans, self._tables))
+                step = DeviceStep(rows, range(len(rows)))
             if self._here.is_cuda:
                 torch.cuda.synchronize()  # speculation plans by how long steps take
-        return logits
+        return step
 
     def copy_page(self, source: int, target: int) -> None:
         self._portable.copy_page(source, target)

@@ -1,4 +1,4 @@
-"""Draws tokens where the logits are, with the noise and the cut-offs of `noise.draw`."""
+"""Draws tokens where the logits are, with the noise and the cut-offs of `sampling/draw.py`."""
 
 import math
 from collections.abc import Sequence
@@ -8,23 +8,24 @@ from torch import Tensor
 from triton import cdiv
 
 from headrace_worker.engine.backends.cuda import kernels
+from headrace_worker.engine.paged.runner import HostStep
 from headrace_worker.engine.sampling.draw import COLDEST, MIXERS, REACH, Draw, Floats
 
 _BLOCK = 2048
 
 
-class DeviceLogits:
+class DeviceStep(HostStep):
     def __init__(self, logits: Tensor, outputs: Sequence[int]) -> None:
         """`outputs` has, for each of the step's outputs, its row in `logits`."""
-        self._logits = logits
+        self._rows = logits
         self._outputs = outputs
 
-    def row(self, index: int) -> Floats:
-        return self._logits[self._outputs[index]].float().cpu().numpy()
+    def logits(self, output: int) -> Floats:
+        return self._rows[self._outputs[output]].float().cpu().numpy()
 
-    def draw(self, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
-        with torch.cuda.device_of(self._logits):
-            logits = self._logits[[self._outputs[row] for row in rows]]
+    def draw(self, outputs: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        with torch.cuda.device_of(self._rows):
+            logits = self._rows[[self._outputs[output] for output in outputs]]
             bests, tokens = logits.max(-1)
             if warm := [at for at, how in enumerate(draws) if how.temperature >= COLDEST and how.top_k != 1]:
                 at = torch.tensor(warm, device=logits.device)

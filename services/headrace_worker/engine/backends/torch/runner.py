@@ -12,7 +12,7 @@ from headrace_worker.engine.backends.torch.attention import TorchAttention
 from headrace_worker.engine.backends.torch.device import release_memory
 from headrace_worker.engine.backends.torch.hook import IMPLEMENTATION, Attend, Layer
 from headrace_worker.engine.interface import Unfit
-from headrace_worker.engine.paged.runner import PAGE, HostLogits, Logits, Span
+from headrace_worker.engine.paged.runner import PAGE, HostStep, Span, Step
 
 # Takes the step's queries and a layer's pool of keys and of values.
 PagedAttention = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
@@ -54,6 +54,7 @@ def pack(spans: Sequence[Span]) -> tuple[list[int], list[int], list[int], list[i
 
 class TorchRunner:
     name = "portable"
+    overlaps = False
 
     def __init__(self, decoder: Any) -> None:
         """Takes over `decoder`, a transformers causal language model that is already on its device."""
@@ -78,9 +79,9 @@ class TorchRunner:
         self._pools = [entry.new_empty(pages * PAGE, *entry.shape) for entry in entries]
         self.pages = pages
 
-    def step(self, spans: Sequence[Span]) -> Logits:
+    def launch(self, spans: Sequence[Span]) -> Step:
         logits = self.forward(self.upload(spans), TorchAttention(spans, self.device))
-        return HostLogits(logits.float().cpu().numpy())
+        return HostStep(logits.float().cpu().numpy())
 
     def upload(self, spans: Sequence[Span]) -> Packed:
         fields = pack(spans)
@@ -123,7 +124,7 @@ class TorchRunner:
             slab[index] = part
 
     def layers_since(self, mark: int) -> int:
-        """On a GPU they may only be queued, and then an export queues behind them."""
+        """Count the layers that were run. On a GPU they may only be queued, and an export queues behind them."""
         return min(self._layers_run - mark, self.layers)
 
     def free_caches(self) -> None:
@@ -160,14 +161,14 @@ class TorchRunner:
         return logits if selection else logits[packed.outputs]
 
     def _sample_layers(self) -> list[LayerSample]:
-        """Configurations name head counts, widths and windows in too many ways to read them there."""
+        """Find each layer's shapes by running one token, since configurations name them in too many ways."""
         samples: list[LayerSample] = []
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
             samples.append(LayerSample(query[0], key[0], value[0], layer))
             return query.new_zeros(*query.shape[:2], value.shape[-1])
 
-        self._decode(self.upload([Span([0], 0, [0], 1)]), attend)
+        self._decode(self.upload([Span(0, [0], 0, [0], 1)]), attend)
         if not samples:
             raise Unfit("it has no attention layer")
         return samples

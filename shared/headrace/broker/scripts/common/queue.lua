@@ -18,6 +18,8 @@ local function lease_of(member, ref)
   return token, tonumber(length), alone == '1'
 end
 
+local function is_streamed(uid) return call('HEXISTS', P .. 'request:' .. uid, 'reading') end
+
 -- Puts jobs {uid, index, lane, payload} of one class on their lanes.
 local function enqueue(jobs, bytes)
   local added = {}
