@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from headrace.broker.records import Write
@@ -40,7 +41,7 @@ async def test_a_repeated_or_refused_write_is_not_counted(broker):
     await submit(broker, "a", 2)
     write = await serve(broker, LANE, 10)
     assert await broker.write("w", [write]) == [True]
-    assert await broker.write("stale", [replace(write, start=1)]) == [False]
+    assert await broker.write("stale", [msgspec.structs.replace(write, start=1)]) == [False]
     assert await standing(broker) == {LANE: 10}
 
 

@@ -53,11 +53,14 @@ def test_three_kills_change_no_byte_and_repeat_no_journalled_token(deployment: D
         return worker.ready()
 
     def at_rest() -> dict[str, Any] | None:
-        """The journals, once every unfinished job stands at the gate."""
+        """The journals, once every unfinished job stands at the gate and has its tokens stored."""
         member = deployment.member(worker)
         states = {name: deployment.state(request) for name, request in requests.items()}
         unfinished = {name: state.journals.get(0, []) for name, state in states.items() if not state.answer}
-        return unfinished if member and member.figures.get("held") == len(unfinished) else None
+        stored = sum(len(entry.tokens) for entries in unfinished.values() for entry in entries)
+        passed = {token for token in made.union(worker.gate.passed()) if list(CASES)[token.seed] in unfinished}
+        held = member and member.figures.get("held") == len(unfinished)
+        return unfinished if held and stored == len(passed) else None
 
     requests: dict[str, str] = {}
     journalled: set[Token] = set()
@@ -79,7 +82,7 @@ def test_three_kills_change_no_byte_and_repeat_no_journalled_token(deployment: D
         assert journalled & set(worker.gate.passed())
 
     assert set(caught[1]) == set(CASES)  # each was killed halfway
-    assert caught[0]["stop"].text == caught[1]["stop"].text == ""
+    assert caught[0]["stop"].texts[-1] == caught[1]["stop"].texts[-1] == ""
     assert caught[2]["refinement"].call == 1
 
     worker = start(1000, 0)

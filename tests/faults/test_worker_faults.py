@@ -36,7 +36,7 @@ def test_a_worker_that_wakes_after_its_lease_cannot_write(deployment: Deployment
     sleeper.gate.open()  # unfenced, it would now run past the heir and finish the job
     sleeper.thaw()
     deployment.await_figure(sleeper, "jobs", 0)
-    assert [entry.position for entry in deployment.journal(request)] == list(range(20))
+    assert [at for it in deployment.journal(request) for at, _ in enumerate(it.tokens, it.position)] == list(range(20))
 
     heir.gate.open()
     assert read(deployment.client.stream(request)) == TEXT

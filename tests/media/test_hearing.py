@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("qwen2_audio"), tiny_tokenizer()
     tokenizer.add_tokens(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"], True)
     config = transformers.Qwen2AudioConfig(
-        audio={"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32},
+        audio_config={"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32},
         text_config=tiny_decoder("qwen2", vocab_size=len(tokenizer), max_position_embeddings=1024).config.to_dict(),
         audio_token_index=tokenizer.convert_tokens_to_ids("<|AUDIO|>"),
     )

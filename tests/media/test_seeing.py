@@ -174,7 +174,7 @@ async def test_streams_go_on_while_a_picture_is_encoded_and_an_abort_ends_that(e
         finally:
             loop.call_soon_threadsafe(dropped.set)
 
-    monkeypatch.setattr(engine._embedder._encoders["image"], "encode", endless)
+    monkeypatch.setattr(engine.core._embedder._encoders["image"], "encode", endless)
     stuck = Tokens(engine, await asking(engine, WIDE))
     await started.wait()
     assert len(*await answers(engine, await asking(engine, "Only text"))) == GREEDY.max_tokens

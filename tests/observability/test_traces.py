@@ -12,10 +12,10 @@ import pytest
 from headrace import Client
 from headrace.messages import Job, Request, Result, Stage, Trace
 from headrace.requests.submission import _labelled
-from headrace_worker.stages import onward
 from rig.batching import Api, graph_row
 from rig.collector import Collector
 from rig.deployment import LEASE, SHORT_LEASE, Deployment
+from rig.scripted import journal_of
 from rig.stack import PATIENCE, Stack, wait_for
 from rig.toy import MODEL, PROMPT, TEXT, TOY
 
@@ -200,5 +200,7 @@ def test_later_stages_keep_the_id_and_the_trace() -> None:
     request = Request(uid="u", id="spoken", tenant="", created=0, outlines=[], trace=Trace("parent"))
     job = _labelled(Job(first_choice=0, then=[Stage(lane, Job(first_choice=0)) for lane in "ab"]), request)
     for _ in "ab":
-        job = onward(job, Result([]), 0).job
+        journal = journal_of(job, "chat", None)
+        journal.finish(Result([]))
+        job = journal.end.job
         assert (job.request_id, job.trace) == ("spoken", request.trace)

@@ -121,9 +121,9 @@ def test_measuring_recovers_a_known_cost_despite_a_stall() -> None:
 
     def step(spans: Sequence[Span]) -> Any:
         elapsed.append(truth.of([(it.start, len(it.tokens)) for it in spans]) + (len(elapsed) == 5))
-        return SimpleNamespace(row=lambda index: None)
+        return SimpleNamespace(logits=lambda index: None)
 
-    model = SimpleNamespace(pages=1000, step=step, copy_page=lambda source, target: None)
+    model = SimpleNamespace(pages=1000, launch=step, copy_page=lambda source, target: None)
     found = measure(model, 128, rounds=3, clock=lambda: sum(elapsed))
     for spans in ([(900, 1)] * 20, [(2000, 100), (30, 1)], [(0, 3)]):
         assert found.of(spans) == pytest.approx(truth.of(spans), rel=0.01)

@@ -167,7 +167,7 @@ async def test_an_unforeseen_error_fails_its_row_alone(broker, tmp_path, monkeyp
         monkeypatch.setattr(module, name, lambda *arguments: real(*arguments) if next(calls) else 1 / 0)
 
     failing(row_requests, "prepare")
-    failing(lines, "encoded")
+    failing(lines.CompletionReply, "completion")
     settings = AggregatorSettings(data_dir=tmp_path)
     store = FileStore(settings)
     batch, driver = await created(broker, store, jsonl(map(graph_row, range(3)))), Driver(broker, store, feed_jobs=8)

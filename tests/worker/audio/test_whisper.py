@@ -38,7 +38,7 @@ def recordings() -> list[bytes]:
 async def transcribed(engine, samples: bytes, past: list[Entry], **options: str) -> tuple[Result, list[Entry]]:
     job = Job(first_choice=0, sampling=Sampling(max_tokens=0, temperature=0), options=options)
     lease = Lease("a:0", "", Lane("transcription", 1, "", "", "normal", ""), job, past, False)
-    journal, files = Journal(lease, "writer", 1, lambda _: None), [Attachment(Media(kind="audio", digest=""), samples)]
+    journal, files = Journal(lease, "writer", 1, lambda *_: None), [Attachment(Media(kind="audio", digest=""), samples)]
     result = await transcription.run(
         job, TaskContext(engine, journal, priority=0, salt="", speculate=False, attachments=files)
     )
