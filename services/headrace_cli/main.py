@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
+from headrace.tables.errors import InputError, MissingExtra, StateError
 from headrace_cli.failure import PARTING_FD, Exit, Failure, needing
 from headrace_cli.spelling import CLIENT_SETTINGS, drop_service_links, nearest, refuse_misspelt
 
@@ -77,6 +78,9 @@ def main(arguments: Arguments | None = None) -> None:
     except Failure as failure:
         _say(speaker, " ".join(str(failure).split()), parting)
         sys.exit(failure.code)
+    except (InputError, MissingExtra, StateError) as error:
+        _say(speaker, " ".join(str(error).split()), parting)
+        sys.exit({InputError: Exit.BAD_SETTING, MissingExtra: Exit.MISSING_EXTRA}.get(type(error), Exit.FAILED))
     except KeyboardInterrupt:
         sys.exit(Exit.INTERRUPTED)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace.messages import Role
+from headrace.tables.errors import InputError, needs_extra
 from headrace_cli.failure import Failure
 from headrace_cli.plan.devices import DEFAULT_MODEL, FIGURES, read_device
 from headrace_cli.plan.traces import read_trace
-from headrace_cli.run.refusal import Refusal, needs_extra
 from headrace_cli.tables import table
 from headrace_planner.cluster import ROLES, Cluster, Layout
 from headrace_planner.datasheets import GPUS, SHAPES
@@ -33,7 +33,7 @@ def plan(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     try:
         _plan(options)
     except Unplannable as error:
-        raise Refusal(str(error)) from error
+        raise InputError(str(error)) from error
 
 
 def _plan(options: Namespace) -> None:
@@ -41,11 +41,11 @@ def _plan(options: Namespace) -> None:
     named: dict[Role, str | None] = {"mixed": None, "prefill": options.prefill_device, "decode": options.decode_device}
     devices = {it: read_device(named[it] or options.device, options.model) for each in layouts for it in ROLES[each]}
     if len(models := {device.model for device in devices.values()}) > 1:
-        raise Refusal(f"the devices have different models, {' and '.join(sorted(models))}; give one --model")
+        raise InputError(f"the devices have different models, {' and '.join(sorted(models))}; give one --model")
     trace = read_trace(options.trace, options.encoding, options.sheet, _say)
     rate = options.rate or rate_of(trace)
     if rate * options.seconds > _MOST_REQUESTS:
-        raise Refusal(f"{rate:g} requests a second for {options.seconds:g} s is too many; lower --rate or --seconds")
+        raise InputError(f"{rate:g} requests a second for {options.seconds:g} s is too many; lower --rate or --seconds")
     arrivals = busiest(trace, rate, options.seconds)
     goals = Goals(Latency(options.first_token, options.gap), options.percentile)
 

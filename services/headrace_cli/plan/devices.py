@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from headrace_cli.run.refusal import Refusal
+from headrace.tables.errors import InputError
 from headrace_planner.datasheets import GPUS, SHAPES, Shape, derive
 from headrace_planner.device import Device
 
@@ -22,19 +22,19 @@ def read_device(text: str, model: str | None) -> Device:
     elif Path(name).is_file():
         device = _decoded(Path(name), Device, "a file from `headrace measure`")
         if model and model != device.model:
-            raise Refusal(f"{name} was measured with {device.model}, and --model is {model}; measure it again")
+            raise InputError(f"{name} was measured with {device.model}, and --model is {model}; measure it again")
     else:
-        raise Refusal(f"the device {name!r} is neither one of {', '.join(GPUS)} nor a file from `headrace measure`")
+        raise InputError(f"the device {name!r} is neither one of {', '.join(GPUS)} nor a file from `headrace measure`")
     fields = msgspec.to_builtins(device)
     for change in changes:
         figure, equals, value = (part.strip() for part in change.partition("="))
         if not equals or figure.replace("-", "_") not in FIGURES:
-            raise Refusal(f"{change!r} in {text!r} must be FIGURE=NUMBER, with one of {', '.join(FIGURES)}")
+            raise InputError(f"{change!r} in {text!r} must be FIGURE=NUMBER, with one of {', '.join(FIGURES)}")
         fields[figure.replace("-", "_")] = value
     try:
         return msgspec.convert(fields, Device, strict=False)
     except msgspec.ValidationError as error:
-        raise Refusal(f"the device {text!r} has a bad figure: {error}") from error
+        raise InputError(f"the device {text!r} has a bad figure: {error}") from error
 
 
 def _shape(model: str) -> Shape:
@@ -42,7 +42,7 @@ def _shape(model: str) -> Shape:
         return SHAPES[model]
     path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
     if not path.is_file():
-        raise Refusal(f"--model is {model!r}; give {', '.join(SHAPES)}, or the path of a model's config.json")
+        raise InputError(f"--model is {model!r}; give {', '.join(SHAPES)}, or the path of a model's config.json")
     return _decoded(path, Shape, "the config.json of a dense decoder")
 
 
@@ -50,4 +50,4 @@ def _decoded(path: Path, kind: type[T], expected: str) -> T:
     try:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise Refusal(f"{path} is not {expected}: {error}") from error
+        raise InputError(f"{path} is not {expected}: {error}") from error

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
-from headrace_cli.run import readers
-from headrace_cli.run.names import folded
-from headrace_cli.run.table import Reading, Row, Table
+from headrace.tables import formats
+from headrace.tables.cells import folded
+from headrace.tables.table import InputFile, Row, Table
 from headrace_planner.trace import Arrival
 
 T = TypeVar("T")
@@ -26,36 +26,36 @@ _EPOCH_MILLISECONDS = 1e11  # as seconds, this is in the year 5138
 
 def read_trace(path: Path, encoding: str | None, sheet: str | None, say: Callable[[str], None]) -> list[Arrival]:
     """In order of arrival, from time 0."""
-    reading = Reading(path, str(path), (*_TIME, *_PROMPT, *_OUTPUT), encoding, sheet)
+    source = InputFile(path, str(path), (*_TIME, *_PROMPT, *_OUTPUT), encoding, sheet)
     try:
-        table = readers.read(reading)
+        table = formats.read(source)
     except OSError as error:
-        raise reading.refusal(f"cannot read it: {error.strerror}") from error
+        raise source.error(f"cannot read it: {error.strerror}") from error
     time, prompt, output = (_column(table, names) for names in (_TIME, _PROMPT, _OUTPUT))
 
     def cell(row: Row, column: str, parse: Callable[[str], T | None], expected: str) -> T:
         value = row.cells.get(column)
         text = "" if value is None else str(value).strip()
         if (parsed := parse(text)) is None:
-            raise reading.refusal(f"{column} is {repr(text[:40]) if text else 'empty'}; write {expected}", row.line)
+            raise source.error(f"{column} is {repr(text[:40]) if text else 'empty'}; write {expected}", row.line)
         return parsed
 
     arrivals, kinds, tokens = [], set(), "a whole number of tokens, such as 1200"
     for row in table.rows():
         if row.problem:
-            raise reading.refusal(row.problem, row.line)
+            raise source.error(row.problem, row.line)
         at, kind = cell(row, time, _moment, "seconds, such as 12.5, or a time such as 2024-05-31 18:15:46.68")
         kinds.add(kind)
         if len(kinds) > 1:
-            raise reading.refusal(f"{time} mixes {' and '.join(sorted(kinds))}; write all alike", row.line)
+            raise source.error(f"{time} mixes {' and '.join(sorted(kinds))}; write all alike", row.line)
         arrivals.append(Arrival(at, cell(row, prompt, _count, tokens), cell(row, output, _count, tokens)))
 
     trace = sorted((it for it in arrivals if it.prompt and it.output), key=lambda it: it.at)
     if not trace:
-        raise reading.refusal("no request in it has both a prompt and an output")
+        raise source.error("no request in it has both a prompt and an output")
     if skipped := len(arrivals) - len(trace):
-        reading.notes["empty"] = f"Left out for having no prompt or no output: {skipped} of {len(arrivals)} requests."
-    for note in reading.notes.values():
+        source.notes["empty"] = f"Left out for having no prompt or no output: {skipped} of {len(arrivals)} requests."
+    for note in source.notes.values():
         say(note)
     return [it._replace(at=it.at - trace[0].at) for it in trace]
 
@@ -63,9 +63,9 @@ def read_trace(path: Path, encoding: str | None, sheet: str | None, say: Callabl
 def _column(table: Table, names: tuple[str, ...]) -> str:
     found = [column for column in table.columns if folded(table.titles[column]) in map(folded, names)]
     if len(found) > 1:
-        raise table.reading.refusal(f"its columns {' and '.join(found)} mean the same; keep one")
+        raise table.source.error(f"its columns {' and '.join(found)} mean the same; keep one")
     if not found:
-        raise table.reading.refusal(f"it needs a column named {' or '.join(names)}, and has {', '.join(table.columns)}")
+        raise table.source.error(f"it needs a column named {' or '.join(names)}, and has {', '.join(table.columns)}")
     return found[0]
 
 

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from itertools import islice
 
 from headrace import ApiError
+from headrace.tables.errors import InputError
+from headrace.tables.state import Part, State
+from headrace.tables.table import Outcome, Table
 from headrace_cli.failure import Failure
 from headrace_cli.run.batches import Batches, Json
 from headrace_cli.run.bodies import Bodies
 from headrace_cli.run.progress import Progress
-from headrace_cli.run.refusal import Refusal
 from headrace_cli.run.replies import outcomes_in
-from headrace_cli.run.state import Part, State
-from headrace_cli.run.table import Table
 from headrace_cli.run.template import Unanswerable
-from headrace_cli.run.writers.results import Outcome
 
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _PART_BYTES = 100 << 20
@@ -78,7 +77,7 @@ class Answering:
             batch = self._batches.get(part.batch) if part.batch else self._batches.create(part.file)
             if not part.batch:
                 part.batch = batch["id"]
-                self._state.keep(part)
+                self._state.save_part(part)
             if batch["status"] in _ENDED:
                 self._collect(part, batch)
                 return None
@@ -99,7 +98,7 @@ class Answering:
         for file in files:
             self._batches.download(file, path := self._state.scratch / "replies.jsonl")
             self._state.store(outcomes_in(path))
-        self._state.drop(part)
+        self._state.delete_part(part)
         for file in (part.file, *files):
             self._batches.delete(file)
         self._cancelled |= batch["status"] == "cancelled"
@@ -109,9 +108,9 @@ class Answering:
     def _give_up(self, part: Part) -> None:
         if part.server != self._server.name:
             remedy = f"give --url {part.server}" if part.server else "leave out --url"
-            raise Refusal(f"--url has changed, and this server lacks the run's unfinished rows; {remedy} to finish")
+            raise InputError(f"--url has changed, and this server lacks the run's unfinished rows; {remedy} to finish")
         self._progress.say(f"The server no longer has the batch {part.batch or part.file}. Its rows are sent again.")
-        self._state.drop(part)
+        self._state.delete_part(part)
 
     def _lines(self, table: Table, bodies: Bodies, inherited: list[Part]) -> Iterator[tuple[int, bytes]]:
         """A batch line for each row that still needs one. A row that makes no request fails here."""
@@ -144,7 +143,7 @@ class Answering:
                     if file.tell() >= _PART_BYTES:
                         break
             self.follow(until=_PARTS_AT_ONCE - 1)
-            self._state.keep(Part(self._batches.upload(path), self._server.name, first, last))
+            self._state.save_part(Part(self._batches.upload(path), self._server.name, first, last))
             self.follow(until=_PARTS_AT_ONCE)  # which starts its batch
 
 

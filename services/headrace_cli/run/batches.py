@@ -12,7 +12,7 @@ import httpx
 from headrace import ApiError, HeadraceError
 from headrace.client.calls import Call
 from headrace.client.gateways import TIMEOUT, Attempts, Gateways
-from headrace_cli.run.refusal import Refusal
+from headrace.tables.errors import InputError
 
 Json = dict[str, Any]
 
@@ -93,6 +93,6 @@ def connected(url: str, api_key: str | None, own_stack: Callable[[], None] | Non
     try:
         gateways = Gateways(url, api_key, _OUTAGE_SECONDS)
     except ValueError as error:
-        raise Refusal(str(error)) from error
+        raise InputError(str(error)) from error
     with httpx.Client(timeout=TIMEOUT, trust_env=own_stack is None) as http:
         yield Batches(gateways, http, own_stack or (lambda: None))

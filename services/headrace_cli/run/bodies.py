@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from headrace.catalog import TASKS
 from headrace.routing.router import route
+from headrace.tables.cells import as_plain, as_text, is_blank
+from headrace.tables.table import PROMPT_COLUMNS, Row, Table
 from headrace_cli.run.media import MediaColumns
 from headrace_cli.run.options import SAMPLING, Options
-from headrace_cli.run.table import PROMPT_COLUMNS, Row, Table
 from headrace_cli.run.template import Template, Unanswerable, find_column, listing
-from headrace_cli.run.values import as_plain, as_text, is_blank
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
@@ -49,9 +49,9 @@ class Bodies:
         if not (self._prompt or self._messages or (self._objects and "dict" in table.types.get("body", ()))):
             first, names = next(table.rows()), [name for name in table.columns if name != "unread"]
             if not names:
-                raise table.reading.refusal(first.problem or "its objects are empty", first.line)
+                raise table.source.error(first.problem or "its objects are empty", first.line)
             example = max(names, key=lambda name: len(as_text(first.cells.get(name))))
-            raise table.reading.refusal(
+            raise table.source.error(
                 f"it has no column prompt or messages, only: {listing(table)}. "
                 f'Say what to ask with --template, as in --template "Summarize: {{{example}}}"'
                 + ". If its first row is a prompt too, give --no-header"

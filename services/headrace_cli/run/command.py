@@ -13,19 +13,19 @@ from typing import Any
 import httpx
 
 from headrace import ApiError, HeadraceError
+from headrace.tables import formats
+from headrace.tables.errors import InputError
+from headrace.tables.formats import writer_for
+from headrace.tables.state import State, opened
+from headrace.tables.table import PROMPT_COLUMNS, InputFile, Outcome, Results, Table
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.run import output, readers, resuming
+from headrace_cli.run import output, resuming
 from headrace_cli.run.answering import Answering, Cancelled, Server
 from headrace_cli.run.batches import connected
 from headrace_cli.run.bodies import Bodies
 from headrace_cli.run.options import Options, parse
 from headrace_cli.run.progress import Progress
-from headrace_cli.run.refusal import Refusal
-from headrace_cli.run.state import State, opened
 from headrace_cli.run.summary import Summary
-from headrace_cli.run.table import PROMPT_COLUMNS, Reading, Table
-from headrace_cli.run.writers import writer_for
-from headrace_cli.run.writers.results import Outcome, Results
 
 _UNANSWERED = Outcome(finish_reason="abort", error="its batch was cancelled; the same command carries on")
 
@@ -62,7 +62,7 @@ def _run(options: Options, state: State) -> None:
     progress = Progress(min(options.limit or table.count, table.count))
     whole = options.limit is None
     write = writer_for(options.output, progress.total, len(table.columns))
-    for note in table.reading.notes.values():
+    for note in table.source.notes.values():
         progress.say(note)
     if table.like_excel and options.output.suffix.lower() == ".csv" and not options.excel:
         progress.say("The output will be plain UTF-8 with commas. To open it in Excel, give --excel or write .xlsx.")
@@ -106,11 +106,11 @@ def _read(options: Options, state: State) -> Table:
     try:
         original = options.file.open("rb")
     except OSError as error:
-        raise Refusal(f"cannot read {options.file}: {error.strerror}") from error
+        raise InputError(f"cannot read {options.file}: {error.strerror}") from error
     with original, (path := state.scratch / "input").open("wb") as copy:
         shutil.copyfileobj(original, copy)
-    reading = Reading(path, str(options.file), wanted, options.encoding, options.sheet, not options.no_header)
-    return readers.read(reading)
+    source = InputFile(path, str(options.file), wanted, options.encoding, options.sheet, not options.no_header)
+    return formats.read(source)
 
 
 def _model(options: Options) -> dict[str, Any]:

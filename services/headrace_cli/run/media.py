@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace.client.parts import image, is_url, recording, video
+from headrace.tables.cells import as_text, is_blank
+from headrace.tables.table import Row, Table
 from headrace_cli.run.options import Options
-from headrace_cli.run.table import Row, Table
 from headrace_cli.run.template import Column, Unanswerable, find_column, listing
-from headrace_cli.run.values import as_text, is_blank
 
 Json = dict[str, Any]
 
@@ -20,7 +20,7 @@ class MediaColumns:
         self._columns: list[tuple[str, Column]] = []
         for kind, name in options.media:
             if (column := find_column(name, table)) is None:
-                raise table.reading.refusal(f"--{kind} names {name!r}, which is none of its columns: {listing(table)}")
+                raise table.source.error(f"--{kind} names {name!r}, which is none of its columns: {listing(table)}")
             self._columns.append((kind, column))
 
     def attached(self, body: Json, row: Row) -> Json:

@@ -12,9 +12,9 @@ from typing import Any
 
 from headrace.catalog import TASKS
 from headrace.client.parts import Detail
+from headrace.tables.errors import InputError, needs_extra
+from headrace.tables.table import PROMPT_COLUMNS
 from headrace_cli.arguments import positive
-from headrace_cli.run.refusal import Refusal, needs_extra
-from headrace_cli.run.table import PROMPT_COLUMNS
 from headrace_cli.run.template import Template
 
 
@@ -125,12 +125,12 @@ def parse(parser: ArgumentParser, arguments: Sequence[str]) -> Options:
         return {name: values[name] for name in names if values[name] is not None}
 
     if (values["choices"] or values["schema"] is not None) and values["task"] not in (None, "chat", "completion"):
-        raise Refusal(f"--task {values['task']} gives answers of its own form; leave out --choices and --schema")
+        raise InputError(f"--task {values['task']} gives answers of its own form; leave out --choices and --schema")
     if values["task"] == "transcription":
         if [kind for kind, _ in values["media"]] != ["audio"] or values["template"] is not None:
-            raise Refusal("--task transcription takes one --audio COLUMN, and no other media or template")
+            raise InputError("--task transcription takes one --audio COLUMN, and no other media or template")
     elif values["media"] and values["task"] not in (None, "chat"):
-        raise Refusal(f"--task {values['task']} takes only text; leave it out, or --{values['media'][0][0]}")
+        raise InputError(f"--task {values['task']} takes only text; leave it out, or --{values['media'][0][0]}")
     values |= {"url": url, "sampling": chosen([*SAMPLING, "reasoning_effort"]), "stack": chosen(settings)}
     return Options(**{each.name: values[each.name] for each in fields(Options)})
 

@@ -5,21 +5,21 @@ import os
 import shutil
 from pathlib import Path
 
+from headrace.tables.errors import InputError
+from headrace.tables.formats import Writer
+from headrace.tables.state import State
+from headrace.tables.table import Results
 from headrace_cli.run.options import Options
-from headrace_cli.run.refusal import Refusal
-from headrace_cli.run.state import State
-from headrace_cli.run.writers import Writer
-from headrace_cli.run.writers.results import Results
 
 
 def check_path(options: Options) -> None:
     output = options.output
     if not output.parent.is_dir():
-        raise Refusal(f"-o {output}: there is no folder {output.parent}")
+        raise InputError(f"-o {output}: there is no folder {output.parent}")
     if output.exists() and not output.is_file():
-        raise Refusal(f"-o {output} is not a file")
+        raise InputError(f"-o {output} is not a file")
     if output.exists() and options.file.exists() and output.samefile(options.file):
-        raise Refusal(f"-o {output} is the input; choose another name")
+        raise InputError(f"-o {output} is the input; choose another name")
 
 
 def check_replaceable(output: Path, state: State) -> None:
@@ -27,9 +27,9 @@ def check_replaceable(output: Path, state: State) -> None:
         return
     written = state.fact("written")
     if not written:
-        raise Refusal(f"{output} exists; move it away, choose another -o, or give --overwrite")
+        raise InputError(f"{output} exists; move it away, choose another -o, or give --overwrite")
     if _digest(output) not in written:
-        raise Refusal(f"{output} was edited after this run wrote it; move it away, or give --overwrite")
+        raise InputError(f"{output} was edited after this run wrote it; move it away, or give --overwrite")
 
 
 def publish(write: Writer, results: Results, options: Options, state: State) -> None:

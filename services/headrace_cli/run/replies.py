@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from headrace_cli.run.values import as_json, as_text
-from headrace_cli.run.writers.results import Outcome
+from headrace.tables.cells import as_json, as_text
+from headrace.tables.table import Outcome
 
 _NEVER_RAN = ("batch_expired", "batch_cancelled")
 _POSITION = re.compile(r"^prompt 0(?: failed)?: |(?<=^prompt) 0")  # in its request, which would read as a row's number

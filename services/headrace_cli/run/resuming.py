@@ -3,11 +3,11 @@
 import hashlib
 from typing import Any
 
+from headrace.tables.cells import as_json
+from headrace.tables.errors import InputError
+from headrace.tables.state import State
+from headrace.tables.table import Table
 from headrace_cli.run.options import Options
-from headrace_cli.run.refusal import Refusal
-from headrace_cli.run.state import State
-from headrace_cli.run.table import Table
-from headrace_cli.run.values import as_json
 
 Settings = dict[str, Any]
 
@@ -20,7 +20,7 @@ def settings_of(options: Options, table: Table, model: Settings) -> Settings:
 
 
 def must_start_over(state: State, settings: Settings, table: Table, options: Options) -> bool:
-    """Raises Refusal where that would discard work which the command has not given up."""
+    """Raises InputError where that would discard work which the command has not given up."""
     before = state.fact("settings")
     if before is None:
         return False
@@ -40,7 +40,7 @@ def must_start_over(state: State, settings: Settings, table: Table, options: Opt
     # Trying out a template is what a preview is for.
     precious = complete or state.parts() or (state.has_answers() and (state.fact("whole") or not state.fact("ended")))
     if precious and not options.overwrite:
-        raise Refusal(
+        raise InputError(
             f"there is {'a finished' if complete else 'an unfinished'} run for {options.output}, and "
             f"{'; '.join(causes)}. Repeat that run's command, choose another -o, or discard it with --overwrite"
         )
@@ -58,6 +58,6 @@ def answered_digest(state: State, table: Table) -> str:
 
 def _change(name: str, before: object, now: object, table: Table) -> str:
     if name == "input":
-        return f"the input {table.reading.name} has changed"
+        return f"the input {table.source.name} has changed"
     was, now = ("not given" if value is None else as_json(value)[:200] for value in (before, now))
     return f"--{name.replace('_', '-')} has changed: it was {was}, and is {now}"

@@ -4,11 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from headrace.tables.cells import as_text
+from headrace.tables.table import Outcome, Results, Row, Table
 from headrace_cli.run.options import Options
 from headrace_cli.run.progress import clock, rate
-from headrace_cli.run.table import Row, Table
-from headrace_cli.run.values import as_text
-from headrace_cli.run.writers.results import Outcome, Results
 
 _CAUSES = 5
 _PREVIEWED = 20

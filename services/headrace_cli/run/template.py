@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from headrace_cli.run.names import folded
-from headrace_cli.run.refusal import Refusal
-from headrace_cli.run.table import Row, Table
-from headrace_cli.run.values import as_text, is_blank
+from headrace.tables.cells import as_text, folded, is_blank
+from headrace.tables.errors import InputError
+from headrace.tables.table import Row, Table
 
 _TOKEN = re.compile(r"\{\{|\{[^{}]*\}|[{}]|[^{}]+")
 _NAME = re.compile(r" *\w[\w .\-]*")
@@ -34,7 +33,7 @@ def find_column(name: str, table: Table) -> Column | None:
         return Column(tuple(sorted(alike, key=lambda each: each != name)))
     if alike := [each for each in table.columns if folded(table.titles[each]) == folded(name)]:
         choices = " or ".join(f"{{{each}}}" for each in alike)
-        raise table.reading.refusal(f"{len(alike)} columns are called {name!r}; in --template, write {choices}")
+        raise table.source.error(f"{len(alike)} columns are called {name!r}; in --template, write {choices}")
     return None
 
 
@@ -62,17 +61,19 @@ class Template:
         braced = [piece[1:-1] for piece, is_braced in self._pieces if is_braced]
         self.names = [name.strip() for name in braced if not name.lstrip().startswith('"') and name.strip()]
         if not self.names and not may_be_fixed:
-            raise Refusal('--template names no column, so every row would be alike; write one as in "Classify: {text}"')
+            raise InputError(
+                '--template names no column, so every row would be alike; write one as in "Classify: {text}"'
+            )
 
     def bind(self, table: Table) -> Callable[[Row], str]:
         pieces = [_resolved(piece, table) if is_braced else piece for piece, is_braced in self._pieces]
         columns = [piece for piece in pieces if isinstance(piece, Column)]
         if not columns and not self._may_be_fixed:
-            raise table.reading.refusal(f"--template names none of its columns, which are: {listing(table)}")
+            raise table.source.error(f"--template names none of its columns, which are: {listing(table)}")
         names = " and ".join(dict.fromkeys(column.spellings[0] for column in columns))
         for name, *others in (column.spellings for column in columns):
             if not others and (empty := table.count - table.filled[name]):
-                table.reading.notes[f"empty {name}"] = f"{{{name}}} is empty in {empty:,} of {table.count:,} rows."
+                table.source.notes[f"empty {name}"] = f"{{{name}}} is empty in {empty:,} of {table.count:,} rows."
 
         def fill(row: Row) -> str:
             if not self._may_be_fixed and all(is_blank(column.of(row)) for column in columns):
@@ -92,4 +93,4 @@ def _resolved(piece: str, table: Table) -> str | Column:
     if not is_name and (not close or '"' in name):
         return piece
     hint = f"did you mean {{{by_folded[close[0]]}}}?" if close else f"for the text itself write {{{piece}}}."
-    raise table.reading.refusal(f"--template has {piece}, which is no column; {hint} The columns: {listing(table)}")
+    raise table.source.error(f"--template has {piece}, which is no column; {hint} The columns: {listing(table)}")

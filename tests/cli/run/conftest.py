@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from headrace_cli.run import readers
+from headrace.tables import formats
+from headrace.tables.table import PROMPT_COLUMNS, InputFile, Table
 from headrace_cli.run.options import Options, parse
-from headrace_cli.run.table import PROMPT_COLUMNS, Reading, Table
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def load(tmp_path: Path) -> Callable[..., tuple[Table, Options]]:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         options = parse(ArgumentParser(), [str(path), "-o", "out.csv", "--url", "http://unused.invalid", *flags])
         wanted = options.wanted or PROMPT_COLUMNS
-        reading = Reading(path, name, wanted, options.encoding, options.sheet, not options.no_header)
-        return readers.read(reading), options
+        source = InputFile(path, name, wanted, options.encoding, options.sheet, not options.no_header)
+        return formats.read(source), options
 
     return load

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from headrace.tables.errors import InputError
 from headrace_cli.run.bodies import CHAT, COMPLETIONS, Bodies, Request
-from headrace_cli.run.refusal import Refusal
 from headrace_cli.run.template import Unanswerable
 
 TABLE = "id,Review Text,Why? (1-5),note\n007, {id} was good ,3,\n"
@@ -54,7 +54,7 @@ def test_a_template_makes_a_chat_at_temperature_zero(request_for, template: str,
     ],
 )
 def test_a_column_that_is_not_there_is_named(request_for, content: str, template: str | None, cause: str) -> None:
-    with pytest.raises(Refusal, match=re.escape(cause)):
+    with pytest.raises(InputError, match=re.escape(cause)):
         request_for(content, *(["--template", template] if template else []))
 
 

@@ -16,9 +16,10 @@ import httpx
 import pytest
 
 from headrace import Client
+from headrace.tables import state
 from headrace_cli.failure import Exit
 from headrace_cli.main import main
-from headrace_cli.run import batches, command, state
+from headrace_cli.run import batches, command
 from rig.deployment import Deployment, Worker
 from rig.stack import HEADRACE, Stack, clean_environment, wait_for
 from rig.toy import MODEL, toy_text
@@ -216,7 +217,9 @@ class Crash(BaseException):
 
 
 def test_a_crash_before_any_write_costs_no_row(run, server: Server, monkeypatch: pytest.MonkeyPatch) -> None:
-    steps = [(state.State, name) for name in ("record", "keep", "store", "drop", "forget_rows")] + [(Path, "replace")]
+    steps = [(state.State, name) for name in ("record", "save_part", "store", "delete_part", "forget_rows")] + [
+        (Path, "replace")
+    ]
     for fatal in count():
         calls, before, output = count(), server.tokens, f"out-{fatal}.csv"
         with monkeypatch.context() as patch:
@@ -286,8 +289,8 @@ def test_cancelling_on_the_server_writes_what_is_done(half_done, server: Server)
 def test_a_batch_that_the_server_lost_is_sent_again_but_never_to_another_server(run) -> None:
     run(*LABEL, "--limit", "1")
     with state.opened(Path("out.csv")) as kept:
-        kept.keep(state.Part("file-0", "", 1, 5, "batch_0"))
+        kept.save_part(state.Part("file-0", "", 1, 5, "batch_0"))
     assert "leave out --url" in run(*LABEL).said
     with state.opened(Path("out.csv")) as kept:
-        kept.keep(state.Part("file-0", os.environ["HEADRACE_URL"], 1, 5, "batch_0"))
+        kept.save_part(state.Part("file-0", os.environ["HEADRACE_URL"], 1, 5, "batch_0"))
     assert run(*LABEL)[::2] == (0, 5)

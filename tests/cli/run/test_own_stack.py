@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from headrace.tables.state import folder_for
 from headrace_cli.failure import Exit
-from headrace_cli.run.state import folder_for
 from rig.stack import HEADRACE, Stack, wait_for
 
 ROWS = 300

@@ -1,4 +1,4 @@
-"""What a run keeps beside its output, so that the same command can carry on."""
+"""Stores a run's progress beside its output, so that the same command can resume it."""
 
 import fcntl
 import json
@@ -11,9 +11,8 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-from headrace_cli.failure import Failure
-from headrace_cli.run.refusal import Refusal
-from headrace_cli.run.writers.results import Outcome
+from headrace.tables.errors import InputError, StateError
+from headrace.tables.table import Outcome
 
 FORMAT = 1
 _SCHEMA = f"""
@@ -28,17 +27,17 @@ COMMIT;
 
 @dataclass
 class Part:
-    """Rows that a server has been sent: those from `first` to `last` that had no outcome."""
+    """One uploaded batch: the rows from `first` to `last` that had no outcome when it was sent."""
 
     file: str
-    server: str  # its URL, or nothing for the run's own stack
+    server: str  # its URL, or "" for the run's own stack
     first: int
     last: int
     batch: str | None = None
 
 
 class State:
-    """Rows go by their index in the input. Each method is one transaction."""
+    """A run's outcomes by row index, its open batches, and named facts about it. Each write is one transaction."""
 
     def __init__(self, folder: Path, database: sqlite3.Connection) -> None:
         self.scratch, self.stack = folder / "scratch", folder / "stack"
@@ -56,11 +55,11 @@ class State:
     def parts(self) -> list[Part]:
         return [Part(*row) for row in self._database.execute("SELECT * FROM parts ORDER BY first")]
 
-    def keep(self, part: Part) -> None:
+    def save_part(self, part: Part) -> None:
         with self._database as database:
             database.execute("REPLACE INTO parts VALUES (?, ?, ?, ?, ?)", astuple(part))
 
-    def drop(self, part: Part) -> None:
+    def delete_part(self, part: Part) -> None:
         with self._database as database:
             database.execute("DELETE FROM parts WHERE file = ?", [part.file])
 
@@ -74,10 +73,9 @@ class State:
         return Outcome(*found[1:]) if found else None
 
     def count(self, below: int) -> tuple[int, int]:
-        """The rows with an outcome, and how many of them failed."""
-        done, failed = self._database.execute(
-            "SELECT count(*), count(error) FROM outcomes WHERE row < ?", [below]
-        ).fetchone()
+        """Count the rows before index `below` that have an outcome, and those among them that failed."""
+        query = "SELECT count(*), count(error) FROM outcomes WHERE row < ?"
+        done, failed = self._database.execute(query, [below]).fetchone()
         return done, failed
 
     def has_answers(self) -> bool:
@@ -105,7 +103,7 @@ def folder_for(output: Path) -> Path:
 
 @contextmanager
 def opened(output: Path) -> Iterator[State]:
-    """Held by one run at a time. A run that never began leaves nothing behind."""
+    """Open and lock the state for this output. If the run never records its settings, nothing is left behind."""
     folder = folder_for(output)
     with _locked(folder, output):
         try:
@@ -119,9 +117,9 @@ def opened(output: Path) -> Iterator[State]:
                 finally:
                     shutil.rmtree(state.scratch if state.fact("settings") else folder, ignore_errors=True)
         except sqlite3.OperationalError as error:
-            raise Failure(f"cannot keep the run's progress in {folder}: {error}") from error
+            raise StateError(f"cannot keep the run's progress in {folder}: {error}") from error
         except sqlite3.DatabaseError as error:
-            raise Failure(f"the run's progress is damaged ({error}); delete {folder} to start again") from error
+            raise StateError(f"the run's progress is damaged ({error}); delete {folder} to start again") from error
 
 
 def _check_format(database: sqlite3.Connection, folder: Path) -> None:
@@ -129,7 +127,7 @@ def _check_format(database: sqlite3.Connection, folder: Path) -> None:
     if not found:
         database.executescript(_SCHEMA)
     elif found != FORMAT:
-        raise Refusal(
+        raise InputError(
             f"{folder} has format {found}, and this Headrace reads format {FORMAT}; "
             "finish the run with the release that began it, or delete that folder to start again"
         )
@@ -141,12 +139,14 @@ def _locked(folder: Path, output: Path) -> Iterator[None]:
         folder.mkdir(mode=0o700, exist_ok=True)
         lock = os.open(folder, os.O_RDONLY)
     except OSError as error:
-        raise Refusal(f"cannot write in {folder.parent}: {error.strerror}") from error
+        raise InputError(f"cannot write in {folder.parent}: {error.strerror}") from error
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            raise Refusal(f"another `headrace run` is writing {output}; wait for it, or choose another -o") from error
+            raise InputError(
+                f"another `headrace run` is writing {output}; wait for it, or choose another -o"
+            ) from error
         yield
     finally:
         os.close(lock)

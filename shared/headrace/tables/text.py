@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TextIO
 
-from headrace_cli.run.table import Reading
+from headrace.tables.table import InputFile
 
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
@@ -26,9 +26,9 @@ _REMEDY = "save it as UTF-8, or give --encoding"
 
 
 class Text:
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        declared = reading.encoding or self._declared()
+    def __init__(self, source: InputFile) -> None:
+        self.source = source
+        declared = source.encoding or self._declared()
         self._encoding = declared or self._inferred()
         self.is_plain = not declared and self._encoding == "utf-8"  # with no byte-order mark
         try:
@@ -37,10 +37,10 @@ class Text:
         except UnicodeError as error:
             with self.open("replace") as file:
                 at = next((number for number, line in _pieces(file) if "\ufffd" in line), None)
-            raise reading.refusal(f"it is not valid {self._encoding}; {_REMEDY}", at) from error
+            raise source.error(f"it is not valid {self._encoding}; {_REMEDY}", at) from error
 
     def open(self, errors: str = "strict") -> TextIO:
-        return self.reading.path.open(encoding=self._encoding, errors=errors)
+        return self.source.path.open(encoding=self._encoding, errors=errors)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         with self.open() as file:
@@ -53,7 +53,7 @@ class Text:
                     yield number, line
 
     def _declared(self) -> str | None:
-        with self.reading.path.open("rb") as file:
+        with self.source.path.open("rb") as file:
             start = file.read(4096)
         for mark, encoding in _MARKS.items():
             if start.startswith(mark):
@@ -62,12 +62,12 @@ class Text:
         if max(even, odd) > max(len(start) // 16, 4 * min(even, odd)):  # UTF-16 without its mark
             return "utf-16-le" if odd > even else "utf-16-be"
         if len(_BINARY.findall(start)) > 2 + len(start) // 100:
-            raise self.reading.refusal("it is none of CSV, TSV, xlsx, Parquet, JSON, JSONL and plain text")
+            raise self.source.error("it is none of CSV, TSV, xlsx, Parquet, JSON, JSONL and plain text")
         return None
 
     def _inferred(self) -> str:
         legacy = utf8 = foreign = 0  # the first line with each
-        with self.reading.path.open(encoding="utf-8", errors="surrogateescape") as file:
+        with self.source.path.open(encoding="utf-8", errors="surrogateescape") as file:
             for number, line in _pieces(file):
                 if line.isascii():
                     continue
@@ -79,10 +79,10 @@ class Text:
         if not legacy:
             return "utf-8"
         if foreign:
-            raise self.reading.refusal(f"it is neither UTF-8 nor Windows-1252; {_REMEDY}, such as cp1251", foreign)
+            raise self.source.error(f"it is neither UTF-8 nor Windows-1252; {_REMEDY}, such as cp1251", foreign)
         if utf8:
-            raise self.reading.refusal(f"it is not UTF-8, though line {utf8} is; save all of it as UTF-8", legacy)
-        self.reading.notes["encoding"] = (
+            raise self.source.error(f"it is not UTF-8, though line {utf8} is; save all of it as UTF-8", legacy)
+        self.source.notes["encoding"] = (
             f"Line {legacy} is not UTF-8, so the file is read as Windows-1252. If that is wrong, give --encoding."
         )
         return "cp1252"

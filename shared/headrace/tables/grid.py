@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from statistics import multimode
 from typing import Any, NamedTuple
 
-from headrace_cli.run.names import distinct, folded, unused
-from headrace_cli.run.table import Reading, Row
-from headrace_cli.run.values import as_text, is_blank
+from headrace.tables.cells import as_text, distinct, folded, is_blank, unused
+from headrace.tables.table import InputFile, Row
 
-SAMPLE = 60  # the header is among so many rows at the top
+SAMPLE = 60  # how many rows at the top are searched for the header
 
 
 class Record(NamedTuple):
@@ -22,8 +21,7 @@ class Record(NamedTuple):
         return sum(not is_blank(cell) for cell in self.cells)
 
     @property
-    def reach(self) -> int:
-        """The column of its last value."""
+    def last_column(self) -> int:
         return max((at for at, cell in enumerate(self.cells, 1) if not is_blank(cell)), default=0)
 
 
@@ -36,25 +34,25 @@ class Header:
     fits: bool = False  # whether the rows below it usually have as many cells
 
     @property
-    def merit(self) -> tuple[int, int]:
+    def score(self) -> tuple[int, int]:
         return self.matches, sum(map(bool, self.titles)) if self.line else len(self.titles)
 
-    def announce(self, reading: Reading) -> dict[str, str]:
-        """Each column's name and title. Says what was passed over."""
+    def announce(self, source: InputFile) -> dict[str, str]:
+        """Return each column's name and title, and leave a note if rows above the header are skipped."""
         if self.skipped:
-            reading.notes["header"] = f"The header is on line {self.line}. What is above it is left out."
+            source.notes["header"] = f"The header is on line {self.line}. What is above it is left out."
         return dict(zip(distinct(self.titles), self.titles, strict=True))
 
 
-def find_header(sample: Iterable[Record], reading: Reading) -> Header:
-    """The row with most of the wanted columns. Of several the first wins, unless it is a title or a note."""
+def find_header(sample: Iterable[Record], source: InputFile) -> Header:
+    """Find the row with most of the wanted columns. Of several the first wins, unless it is a title or a note."""
     records = [record for record in sample if record.filled]
     if not records:
         return Header(0, [])
-    if not reading.header:
+    if not source.header:
         width = max(multimode(len(record.cells) for record in records))
-        return Header(0, [""] * width if width > 1 else [reading.only_column])
-    wanted = set(map(folded, reading.wanted))
+        return Header(0, [""] * width if width > 1 else [source.only_column])
+    wanted = set(map(folded, source.wanted))
     headers = []
     for skipped, record in enumerate(records):
         titles = [" ".join(as_text(cell).split()) for cell in record.cells]
@@ -66,7 +64,7 @@ def find_header(sample: Iterable[Record], reading: Reading) -> Header:
     usual = max(multimode(record.filled for record in records))
     best = max(headers, key=lambda header: header.matches)
     if not best.matches:
-        return next(header for header in headers if header.merit[1] >= min(usual, 2))
+        return next(header for header in headers if header.score[1] >= min(usual, 2))
     for later in headers[best.skipped + 1 :]:
         if later.matches == best.matches and later.fits and _outranks(later.skipped, best.skipped, records):
             best = later
@@ -74,20 +72,22 @@ def find_header(sample: Iterable[Record], reading: Reading) -> Header:
 
 
 def _outranks(later: int, earlier: int, records: Sequence[Record]) -> bool:
-    """A title is a lone cell. Notes are narrower than the table, and a blank row sets them off."""
+    """Whether the earlier row is only a title (a lone cell) or a note (narrower, and set off by a blank row)."""
     if records[earlier].filled == 1:
         return records[later].filled > 1
-    return records[later].reach > records[earlier].reach and records[later].line > records[later - 1].line + 1
+    return (
+        records[later].last_column > records[earlier].last_column and records[later].line > records[later - 1].line + 1
+    )
 
 
-def rows(records: Iterable[Record], header: Header, reading: Reading, delimiter: str = "") -> Iterator[Row]:
+def rows(records: Iterable[Record], header: Header, source: InputFile, delimiter: str = "") -> Iterator[Row]:
     names, width = distinct(header.titles), len(header.titles)
     for record in records:
         cells = record.cells
         if record.line <= header.line or all(map(is_blank, cells)):
             continue
         if width > 1 and cells[0] == header.titles[0] and list(cells) == header.titles:
-            reading.notes["repeat"] = f"Line {record.line} repeats the header, and is left out."
+            source.notes["repeat"] = f"Line {record.line} repeats the header, and is left out."
             continue
         problem, used = "", len(cells)
         while used > width and is_blank(cells[used - 1]):

@@ -1,14 +1,19 @@
-"""A cell's value, whatever its type, as text or as JSON."""
+"""Converts a cell's value of any type to text or JSON, and gives columns unique names."""
 
 import base64
 import json
 import math
 import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
+from itertools import count
 from typing import Any
 
-_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half of a character, which UTF-8 cannot
+_GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold a lone surrogate, which UTF-8 cannot encode
 
 
 def is_blank(value: object) -> bool:
@@ -30,7 +35,7 @@ def as_json(value: object) -> str:
 
 
 def as_plain(value: object) -> Any:
-    """Made of JSON's types alone. What has none becomes text, with every digit."""
+    """Convert a value to JSON's types. One that JSON has no type for becomes text, and loses no digit."""
     match value:
         case None | str() | int():
             return value
@@ -52,3 +57,31 @@ def as_plain(value: object) -> Any:
             except UnicodeDecodeError:
                 return base64.b64encode(value).decode()
     return str(value)
+
+
+def folded(name: str) -> str:
+    """Normalize a name for comparison, ignoring case and the difference between spaces, `_` and `-`."""
+    return _GAPS.sub(" ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def unused(name: str, taken: Iterable[str]) -> str:
+    used = set(map(folded, taken))
+    return name if folded(name) not in used else _numbered(name, 2, used)
+
+
+def distinct(titles: Sequence[str]) -> list[str]:
+    """Give each title a unique name. Every copy of a repeated title is numbered, so that a template must choose."""
+    repeats, used = Counter(titles), set(map(folded, titles))
+    names = []
+    for position, title in enumerate(titles, 1):
+        if not title:
+            title = _numbered("column", position, used)
+        elif repeats[title] > 1:
+            title = _numbered(title, 1, used)
+        used.add(folded(title))
+        names.append(title)
+    return names
+
+
+def _numbered(name: str, first: int, used: Collection[str]) -> str:
+    return next(each for number in count(first) if folded(each := f"{name}_{number}") not in used)

@@ -1,57 +1,58 @@
-"""JSON: a value to a line, or an array of them. Either is read a value at a time."""
+"""Reads and writes JSONL and JSON arrays, one value at a time."""
 
 import json
 import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any, TextIO
 
-from headrace_cli.run.names import folded
-from headrace_cli.run.readers.decoding import Text
-from headrace_cli.run.refusal import Refusal
-from headrace_cli.run.table import Reading, Row, Source
+from headrace.tables.cells import as_json, folded
+from headrace.tables.errors import InputError
+from headrace.tables.table import InputFile, Results, Row, Table
+from headrace.tables.text import Text
 
-_DECODER = json.JSONDecoder(strict=False)  # which lets a string have a real tab
-_ASIDES = ("//", "#", "```")  # a line that begins so holds no value
+_DECODER = json.JSONDecoder(strict=False)  # lets a string contain a literal tab
+_COMMENTS = ("//", "#", "```")  # a line that begins with one of these is skipped
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```).*)*+")
 _CHUNK = 1 << 16
-_LONGEST_VALUE = 32 << 20
+_MAX_VALUE = 32 << 20
 
 
-def read(text: Text) -> Source:
+def read(text: Text) -> Table:
     rows = _by_line if _has_a_value_to_a_line(text) else _by_value
     first = list(islice(rows(text), 2))
-    if len(first) == 1 and _beginning(text).startswith("{") and (inner := _wrapped(first[0], text.reading)):
-        return Source("json", lambda: (_row(first[0].line, value, text.reading) for value in inner))
-    return Source("json", lambda: rows(text))
+    if len(first) == 1 and _beginning(text).startswith("{") and (inner := _wrapped(first[0], text.source)):
+        return Table(text.source, "json", lambda: (_row(first[0].line, value, text.source) for value in inner))
+    return Table(text.source, "json", lambda: rows(text))
 
 
 def is_json(text: Text) -> bool:
-    """For a pipe, or a file of another extension. A prompt may begin with a bracket too."""
+    """Whether a file with no telling extension is JSON. A prompt may begin with a bracket too, so it must parse."""
     line = _beginning(text)
     if not line.startswith(("{", "[")):
         return False
     try:
         if not isinstance(_parsed(line), dict):
             deque(_by_value(text), maxlen=0)
-    except Refusal:
+    except InputError:
         return False
     return True
 
 
-def _wrapped(row: Row, reading: Reading) -> list[Any]:
-    """The rows inside a file's only object, as in `{"data": [...]}`."""
+def _wrapped(row: Row, source: InputFile) -> list[Any]:
+    """Return the rows inside a file's only object, as in `{"data": [...]}`, or none if that object is itself a row."""
     values = list(row.cells.values())
     if values and all(isinstance(value, dict) and "0" in value for value in values):
-        raise reading.refusal('it has an object for each column, not each row; save it with orient="records"')
+        raise source.error('it has an object for each column, not each row; save it with orient="records"')
     lists = {name: value for name, value in row.cells.items() if isinstance(value, list) and value}
-    if len(lists) != 1 or not set(map(folded, reading.wanted)).isdisjoint(map(folded, row.cells)):
+    if len(lists) != 1 or not set(map(folded, source.wanted)).isdisjoint(map(folded, row.cells)):
         return []
     [(name, inner)] = lists.items()
     if len(values) > 1 and not isinstance(inner[0], dict):
         return []
-    reading.notes["wrapped"] = f"The rows are those of the array {name}."
+    source.notes["wrapped"] = f"The rows are those of the array {name}."
     return inner
 
 
@@ -62,7 +63,7 @@ def _beginning(text: Text) -> str:
 def _first_lines(text: Text) -> list[str]:
     with text.open() as file:
         lines = (line.strip("\ufeff \t\n") for line in iter(lambda: file.readline(16 * _CHUNK), ""))
-        return list(islice((line for line in lines if line and not line.startswith(_ASIDES)), 2))
+        return list(islice((line for line in lines if line and not line.startswith(_COMMENTS)), 2))
 
 
 def _has_a_value_to_a_line(text: Text) -> bool:
@@ -80,19 +81,20 @@ def _parsed(line: str) -> Any:
 
 
 def _by_line(text: Text) -> Iterator[Row]:
-    """A broken line fails alone, and its text is kept."""
+    """Read JSONL. A broken line fails only its own row, which keeps the line's text."""
     for number, line in text.lines():
-        if not (line := line.strip()) or line.startswith(_ASIDES):
+        if not (line := line.strip()) or line.startswith(_COMMENTS):
             continue
         try:
-            yield _row(number, _DECODER.decode(line.removesuffix(",")), text.reading)
+            yield _row(number, _DECODER.decode(line.removesuffix(",")), text.source)
         except (ValueError, RecursionError) as error:
             yield Row(number, {"unread": line}, f"it is not JSON: {_cause(error)}")
 
 
 def _by_value(text: Text) -> Iterator[Row]:
+    """Read JSON values however they are spread over lines. The items of a top-level array are rows."""
     with text.open() as file:
-        window = _Window(file, text.reading)
+        window = _Window(file, text.source)
         while start := window.peek():
             if start != "[":
                 yield window.row()
@@ -100,25 +102,25 @@ def _by_value(text: Text) -> Iterator[Row]:
             window.skip(1)
             while (start := window.peek()) != "]":
                 if not start:
-                    raise text.reading.refusal("the array has no closing ]; the file may be cut short", window.line)
+                    raise text.source.error("the array has no closing ]; the file may be cut short", window.line)
                 yield window.row()
             window.skip(1)
 
 
 class _Window:
-    """The part of a file that holds its next value."""
+    """A buffer that slides over a file, and grows until it holds the next JSON value."""
 
-    def __init__(self, file: TextIO, reading: Reading) -> None:
-        self._file, self._reading = file, reading
+    def __init__(self, file: TextIO, source: InputFile) -> None:
+        self._file, self._source = file, source
         self._text, self._at = "", 0
         self.line = 1
 
     def peek(self) -> str:
-        """The first character of what comes next, or nothing at the end."""
+        """Skip spaces, commas and comments, and return the next character, or "" at the end."""
         while True:
             gap = _GAP.match(self._text, self._at)
             length = len(gap[0]) if gap else 0
-            if self._at + length + 3 < len(self._text) or not self._widen():  # an aside may go on beyond the window
+            if self._at + length + 3 < len(self._text) or not self._widen():  # a comment may run past the window
                 self.skip(length)
                 return self._text[self._at : self._at + 1]
 
@@ -131,13 +133,13 @@ class _Window:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except (ValueError, RecursionError) as error:
-                if len(self._text) < _LONGEST_VALUE and self._widen():
+                if len(self._text) < _MAX_VALUE and self._widen():
                     continue
                 line = self.line + self._text.count("\n", self._at, getattr(error, "pos", 0))
-                raise self._reading.refusal(f"it is not JSON: {_cause(error)}", line) from error
+                raise self._source.error(f"it is not JSON: {_cause(error)}", line) from error
             # A number may go on beyond the window: 1.5e+3 begins with 1, and with 1.5.
             if end + 2 < len(self._text) or not self._widen():
-                row = _row(self.line, value, self._reading)
+                row = _row(self.line, value, self._source)
                 self.skip(end - self._at)
                 return row
 
@@ -147,10 +149,10 @@ class _Window:
         return bool(more)
 
 
-def _row(line: int, value: Any, reading: Reading) -> Row:
+def _row(line: int, value: Any, source: InputFile) -> Row:
     if isinstance(value, dict):
         return Row(line, value)
-    return Row(line, {"messages" if isinstance(value, list) else reading.only_column: value})
+    return Row(line, {"messages" if isinstance(value, list) else source.only_column: value})
 
 
 def _cause(error: Exception) -> str:
@@ -158,3 +160,22 @@ def _cause(error: Exception) -> str:
         cause = error.msg.removesuffix(" at")
         return f"{cause[0].lower()}{cause[1:]} at {error.doc[error.pos : error.pos + 20]!r}"
     return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def write_lines(results: Results, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(f"{text}\n" for text in _objects(results))
+
+
+def write_array(results: Results, path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write("[")
+        file.writelines(f"{',' * bool(index)}\n{text}" for index, text in enumerate(_objects(results)))
+        file.write("\n]\n")
+
+
+def _objects(results: Results) -> Iterator[str]:
+    table, added = results.table, results.added
+    for row, outcome in results.rows:
+        cells = row.cells if table.kind == "json" else {name: row.cells.get(name) for name in table.columns}
+        yield as_json(cells | dict(zip(added, outcome, strict=True)))

@@ -1,4 +1,4 @@
-"""Parquet. A Parquet input keeps its schema. Any other's column has the one type that holds it all, or else is text."""
+"""Reads and writes Parquet, a batch of rows at a time."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from headrace_cli.run.readers.parquet import batches
-from headrace_cli.run.table import Row, Table
-from headrace_cli.run.values import as_text, is_blank
-from headrace_cli.run.writers.results import Outcome, Results
+from headrace.tables.cells import as_text, distinct, is_blank
+from headrace.tables.table import InputFile, Outcome, Results, Row, Table
 
+_BATCH_ROWS = 2048
+_BUFFER_BYTES = 1 << 20
 _GROUP_ROWS = 8192
 _TYPES = [
     ({"bool"}, pyarrow.bool_()),
@@ -24,10 +24,43 @@ _TYPES = [
 ]
 
 
+def read(source: InputFile) -> Table:
+    try:
+        titles = pyarrow.parquet.read_schema(source.path).names
+    except (pyarrow.ArrowException, OSError) as error:
+        raise source.error(f"it is damaged, or cut short: {error}") from error
+    names = distinct(titles)
+
+    def rows() -> Iterator[Row]:
+        try:
+            values = (row for batch in _batches(source.path) for row in zip(*map(_values, batch.columns), strict=True))
+            for number, cells in enumerate(values, 1):
+                yield Row(number, dict(zip(names, cells, strict=True)))
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise source.error(f"it cannot be read: {error}") from error
+
+    return Table(source, "parquet", rows, {name: title or name for name, title in zip(names, titles, strict=True)})
+
+
+def _batches(path: Path) -> Iterator[Any]:
+    with pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+def _values(column: Any) -> list[Any]:
+    if pyarrow.types.is_float32(column.type):  # so that 0.1 does not become 0.10000000149
+        column = column.cast(pyarrow.string()).cast(pyarrow.float64())
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError):  # nanoseconds, or a year that Python has no date for
+        return list(column.cast(pyarrow.string()).to_pylist())
+
+
 def write(results: Results, path: Path) -> None:
+    """Keep a Parquet input's schema. Give any other column the one type that holds all its values, or else text."""
     table, rows = results.table, iter(results.rows)
     if table.kind == "parquet":
-        types, groups = pyarrow.parquet.read_schema(table.reading.path).types, _copied(table, rows)
+        types, groups = pyarrow.parquet.read_schema(table.source.path).types, _copied(table, rows)
     else:
         types = [_type(table.types.get(name, {"str"})) for name in table.columns]
         groups = _converted(table, types, rows)
@@ -44,7 +77,7 @@ def _type(seen: set[str]) -> Any:
 
 
 def _copied(table: Table, rows: Iterator[tuple[Row, Outcome]]) -> Iterator[tuple[list[Any], list[Outcome]]]:
-    for batch in batches(table.reading.path):
+    for batch in _batches(table.source.path):
         outcomes = [outcome for _, outcome in islice(rows, len(batch))]
         if outcomes:
             yield batch.slice(0, len(outcomes)).columns, outcomes

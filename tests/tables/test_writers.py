@@ -11,18 +11,17 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from headrace_cli.run.refusal import Refusal
-from headrace_cli.run.values import as_text
-from headrace_cli.run.writers import writer_for
-from headrace_cli.run.writers.results import Outcome, Results
+from headrace.tables.cells import as_text
+from headrace.tables.errors import InputError
+from headrace.tables.formats import writer_for
+from headrace.tables.table import Outcome, Results
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "- item"]
 
 
 @pytest.fixture
 def write(tmp_path: Path):
-    def write(loaded, name: str, *answers: str) -> Results:
-        table, _ = loaded
+    def write(table, name: str, *answers: str) -> Results:
         outcomes = [Outcome(answer, "chat", "stop") for answer in answers or ["yes"] * table.count]
         results = Results(table, zip(table.rows(), outcomes, strict=False))
         writer_for(tmp_path / name)(results, tmp_path / name)
@@ -42,7 +41,7 @@ def test_every_format_gives_back_what_went_in(load, write, suffix: str) -> None:
     row |= {"prompt": 'a,\t"b"\n\x1b\x00 <r>😀</r>', "tags": ["x", {"y": None}], "Answer": "gold", "error": "none"}
     write(load("in.jsonl", json.dumps(row)), f"out{suffix}", "bell\x07")
 
-    [back] = load(f"out{suffix}")[0].rows()
+    [back] = load(f"out{suffix}").rows()
     added = {"answer_2": "bell\x07", "task": "chat", "finish_reason": "stop"}
     assert [(name, as_text(value)) for name, value in back.cells.items() if value not in (None, "")] == [
         (name, as_text(value)) for name, value in (row | added).items()
@@ -53,7 +52,7 @@ def test_half_a_character_breaks_no_writer(load, write, tmp_path: Path) -> None:
     loaded = load("in.jsonl", '{"prompt": "a\\ud83d", "b\\ud83d": 1}')
     for name in ("out.csv", "out.xlsx", "out.parquet"):
         write(loaded, name)
-        assert next(load(name)[0].rows()).cells["prompt"] == "a\ufffd"
+        assert next(load(name).rows()).cells["prompt"] == "a\ufffd"
     write(loaded, "out.jsonl")
     assert json.loads((tmp_path / "out.jsonl").read_text())["prompt"] == "a\ud83d"
 
@@ -101,18 +100,18 @@ def test_a_workbook_keeps_its_types_and_formats(load, write, tmp_path: Path) -> 
 def test_text_beyond_a_cells_limit_goes_on_in_further_cells(load, write) -> None:
     answer = "😀\x01x" * 12_000
     results = write(load("in.txt", "a"), "out.xlsx", answer)
-    [row] = load("out.xlsx")[0].rows()
+    [row] = load("out.xlsx").rows()
     assert row.cells["answer"] + "".join(text for name, text in row.cells.items() if "column" in name) == answer
     assert "Row 2" in results.notes["long"]
 
 
 def test_what_a_format_cannot_hold_is_refused_beforehand() -> None:
     writer_for(Path("out.xlsx"), 1_048_575, 16_380)
-    with pytest.raises(Refusal, match="1,048,575 rows"):
+    with pytest.raises(InputError, match="1,048,575 rows"):
         writer_for(Path("out.xlsx"), 1_048_576, 1)
-    with pytest.raises(Refusal, match="16,384 columns"):
+    with pytest.raises(InputError, match="16,384 columns"):
         writer_for(Path("out.xlsx"), 1, 16_381)
-    with pytest.raises(Refusal, match="must end in"):
+    with pytest.raises(InputError, match="must end in"):
         writer_for(Path("out.txt"))
 
 

@@ -8,8 +8,8 @@ from datetime import date, datetime
 import openpyxl
 import pytest
 
-from headrace_cli.run.readers import documents
-from headrace_cli.run.refusal import Refusal
+from headrace.tables import documents
+from headrace.tables.errors import InputError
 
 CLEAN = 'id,prompt\n007,"Café, ""au lait""\nplease"\n008,plain; short\n'
 ROWS = [{"id": "007", "prompt": 'Café, "au lait"\nplease'}, {"id": "008", "prompt": "plain; short"}]
@@ -18,8 +18,7 @@ TABS = 'id\tprompt\n007\t"Café, ""au lait""\nplease"\n008\tplain; short\n'
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 
-def cells(loaded) -> list[dict]:
-    table, _ = loaded
+def cells(table) -> list[dict]:
     return [{name: row.cells.get(name) for name in table.columns} for row in table.rows()]
 
 
@@ -94,15 +93,15 @@ def test_however_it_was_saved_a_file_has_the_same_rows(load, name: str) -> None:
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
 def test_a_file_that_cannot_be_read_with_certainty_is_refused(load, name: str, content, cause: str) -> None:
-    with pytest.raises(Refusal, match=cause):
+    with pytest.raises(InputError, match=cause):
         load(name, content)
 
 
 def test_a_guess_is_reported_and_can_be_overruled(load) -> None:
-    table, _ = load("a.csv", "Title\nid,prompt\n1,Žižek\n".encode("cp1250"))
-    assert "Windows-1252" in table.reading.notes["encoding"]
-    assert "line 2" in table.reading.notes["header"]
-    assert cells(load("a.csv", "prompt\nПривет\n".encode("cp1251"), "--encoding", "cp1251")) == [{"prompt": "Привет"}]
+    table = load("a.csv", "Title\nid,prompt\n1,Žižek\n".encode("cp1250"))
+    assert "Windows-1252" in table.source.notes["encoding"]
+    assert "line 2" in table.source.notes["header"]
+    assert cells(load("a.csv", "prompt\nПривет\n".encode("cp1251"), encoding="cp1251")) == [{"prompt": "Привет"}]
 
 
 def test_commas_and_stray_quotes_are_text_where_they_can_be_nothing_else(load) -> None:
@@ -113,8 +112,8 @@ def test_commas_and_stray_quotes_are_text_where_they_can_be_nothing_else(load) -
 
 
 def test_a_short_row_is_padded_and_a_long_one_fails_with_its_cells_kept(load) -> None:
-    table, _ = loaded = load("a.csv", "prompt,stars\nshort\nHello, world,5\n")
-    assert cells(loaded) == [
+    table = load("a.csv", "prompt,stars\nshort\nHello, world,5\n")
+    assert cells(table) == [
         {"prompt": "short", "stars": None, "column_3": None},
         {"prompt": "Hello", "stars": " world", "column_3": "5"},
     ]
@@ -122,13 +121,13 @@ def test_a_short_row_is_padded_and_a_long_one_fails_with_its_cells_kept(load) ->
 
 
 def test_repeated_and_missing_titles_get_names_of_their_own(load) -> None:
-    table, _ = load("a.csv", ",note,note,note_1,prompt\n0,a,b,c,d\n")
+    table = load("a.csv", ",note,note,note_1,prompt\n0,a,b,c,d\n")
     assert table.columns == ["column_1", "note_2", "note_3", "note_1", "prompt"]
-    assert cells(load("a.csv", "a,b\nc,d\n", "--no-header"))[0] == {"column_1": "a", "column_2": "b"}
+    assert cells(load("a.csv", "a,b\nc,d\n", header=False))[0] == {"column_1": "a", "column_2": "b"}
 
 
 def test_a_value_that_spells_a_columns_name_is_no_header(load) -> None:
-    table, _ = load("a.csv", ",kind,text\n0,text,hello\n", "--template", "{text}")
+    table = load("a.csv", ",kind,text\n0,text,hello\n", wanted=["text"])
     assert (table.columns, table.count) == (["column_1", "kind", "text"], 1)
 
 
@@ -142,7 +141,7 @@ def test_a_value_that_spells_a_columns_name_is_no_header(load) -> None:
     ],
 )
 def test_neither_a_note_nor_a_row_is_taken_for_the_header(load, content: str, columns: list[str], count: int) -> None:
-    table, _ = load("a.csv", content)
+    table = load("a.csv", content)
     assert (table.columns, table.count) == (columns, count)
 
 
@@ -152,8 +151,8 @@ def test_plain_text_may_begin_like_json_or_a_table(load, first: str) -> None:
 
 
 def test_a_single_column_with_no_header_is_the_one_that_is_wanted(load) -> None:
-    assert cells(load("a.csv", "Hi\n", "--no-header")) == [{"prompt": "Hi"}]
-    assert cells(load("a.csv", "Hi\n", "--no-header", "--template", "Say {text}")) == [{"text": "Hi"}]
+    assert cells(load("a.csv", "Hi\n", header=False)) == [{"prompt": "Hi"}]
+    assert cells(load("a.csv", "Hi\n", header=False, wanted=["text"])) == [{"text": "Hi"}]
 
 
 def test_runs_of_punctuation_are_windows_1252(load) -> None:
@@ -162,7 +161,7 @@ def test_runs_of_punctuation_are_windows_1252(load) -> None:
 
 
 def test_a_broken_line_of_jsonl_fails_alone(load) -> None:
-    table, _ = load("a.jsonl", '{"prompt": "a"\n"b"\n\n[{"role": "user", "content": "c"}]\n')
+    table = load("a.jsonl", '{"prompt": "a"\n"b"\n\n[{"role": "user", "content": "c"}]\n')
     broken, string, conversation = table.rows()
     assert broken.cells == {"unread": '{"prompt": "a"'} and "not JSON" in broken.problem
     assert (string.cells, conversation.line, list(conversation.cells)) == ({"prompt": "b"}, 4, ["messages"])
@@ -172,7 +171,7 @@ def test_a_broken_line_of_jsonl_fails_alone(load) -> None:
 def test_an_array_reads_alike_wherever_its_chunks_end(load, monkeypatch: pytest.MonkeyPatch, chunk: int) -> None:
     monkeypatch.setattr(documents, "_CHUNK", chunk)
     values = [1.5e300, 10**25 + 1, "a ] b", True, -7, "// c"]
-    table, _ = load("a.json", json.dumps(values, indent=0).replace("[", "[ // an aside, 5"))
+    table = load("a.json", json.dumps(values, indent=0).replace("[", "[ // an aside, 5"))
     assert [(row.line, row.cells["prompt"]) for row in table.rows()] == list(enumerate(values, 2))
 
 
@@ -183,7 +182,7 @@ def test_a_file_is_never_held_whole(load, tmp_path, name: str) -> None:
     (tmp_path / name).write_text(content)
     tracemalloc.start()
     try:
-        table, _ = load(name)
+        table = load(name)
         assert table.count == 1000
         assert tracemalloc.get_traced_memory()[1] < len(content) * 0.6
     finally:
@@ -201,10 +200,10 @@ def test_a_worksheet_gives_what_it_shows(load, tmp_path) -> None:
     book["Data"]["B4"].number_format, book["Data"]["C4"].number_format = "00000", "dd/mm/yyyy"
     book.save(tmp_path / "a.xlsx")
 
-    table, _ = loaded = load("a.xlsx")
+    table = load("a.xlsx")
     dates = {"day": date(2026, 1, 2), "at": datetime(2026, 1, 2)}
-    assert cells(loaded) == [{"zip": "01234", **dates, "id": 1234567890123450000, "prompt": "a\nb", "sum": "=1+1"}]
-    assert "Data!G4 was never computed" in table.reading.notes["formula"]
+    assert cells(table) == [{"zip": "01234", **dates, "id": 1234567890123450000, "prompt": "a\nb", "sum": "=1+1"}]
+    assert "Data!G4 was never computed" in table.source.notes["formula"]
 
 
 def test_a_merged_cell_is_in_each_row_that_it_spans(load, tmp_path) -> None:
@@ -219,8 +218,8 @@ def test_a_merged_cell_is_in_each_row_that_it_spans(load, tmp_path) -> None:
 
 def test_two_sheets_with_prompts_need_a_choice(load, tmp_path) -> None:
     workbook(tmp_path / "a.xlsx", May=[["prompt"], ["a"]], June=[["prompt"], ["b"]])
-    with pytest.raises(Refusal, match="May, June; choose one with --sheet"):
+    with pytest.raises(InputError, match="May, June; choose one with --sheet"):
         load("a.xlsx")
-    with pytest.raises(Refusal, match="no sheet 'July', only May, June"):
-        load("a.xlsx", None, "--sheet", "July")
-    assert cells(load("a.xlsx", None, "--sheet", "june")) == [{"prompt": "b"}]
+    with pytest.raises(InputError, match="no sheet 'July', only May, June"):
+        load("a.xlsx", sheet="July")
+    assert cells(load("a.xlsx", sheet="june")) == [{"prompt": "b"}]
