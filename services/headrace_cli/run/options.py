@@ -175,5 +175,5 @@ def _describe(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("reading, where the file leaves a doubt").add_argument
     add("--sheet", metavar="NAME", help="The workbook's sheet. Default: the one with the columns.")
-    add("--encoding", type=_encoding, metavar="NAME", help="Default: UTF-8, UTF-16 or Windows-1252, by its bytes.")
+    add("--encoding", type=_encoding, metavar="NAME", help="Default: UTF-8, -16, -32 or Windows-1252, by its bytes.")
     add("--no-header", action="store_true", help="The first row is data. The columns are column_1, column_2, ...")

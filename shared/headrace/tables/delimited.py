@@ -43,7 +43,7 @@ def read(text: Text, usual: str) -> Table:
         lambda: grid.rows(records(), header, text.source, dialect.delimiter),
         header.announce(text.source),
         dialect.delimiter,
-        like_excel=dialect.delimiter == ";" or not text.is_plain,
+        like_excel=dialect.delimiter == ";" or text.encoding != "utf-8",
     )
 
 
