@@ -13,7 +13,7 @@ from headrace.settings.files import FileSettings, StoreSettings
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings
-from headrace_cli.flags import flag
+from headrace_cli.arguments import flag
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 HEAD = """\

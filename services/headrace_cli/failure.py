@@ -1,4 +1,4 @@
-"""How the command ends when it cannot do what was asked."""
+"""The command's exit statuses, and the error that ends it with one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,15 +16,15 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
-# Starting a service again does not help after these.
+# A supervisor does not restart a child that exits with one of these, since it would fail again.
 PERMANENT = frozenset({Exit.BAD_SETTING, Exit.MISSING_EXTRA, Exit.CANNOT_START})
 
-# A supervisor names a pipe here, on which its child gives the cause of its failure, for the supervisor to print.
-PARTING_FD = "_HEADRACE_PARTING_FD"
+# This variable names the pipe on which a supervised child reports why it failed, for the supervisor to print.
+ERROR_FD = "_HEADRACE_ERROR_FD"
 
 
 class Failure(Exception):
-    """Printed as one line, with no traceback."""
+    """Ends the command with this message as one line, and no traceback."""
 
     def __init__(self, message: str, code: Exit = Exit.FAILED) -> None:
         super().__init__(message)
@@ -37,7 +37,7 @@ class Failure(Exception):
 
 @contextmanager
 def needing(extra: str | None) -> Iterator[None]:
-    """A library that is missing within this is one of that extra's."""
+    """Turn a failed import of a third-party library into advice to install this extra."""
     try:
         yield
     except ModuleNotFoundError as error:

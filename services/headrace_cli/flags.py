@@ -11,21 +11,13 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsError
 
+from headrace_cli.arguments import flag, refuse_misspelt, variable, variables
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.spelling import refuse_misspelt
 
 Settings = TypeVar("Settings", bound=BaseSettings)
 
 _FORMS = {"device": "auto, cpu, mps, cuda or cuda:N", "namespace": "up to 64 letters, digits and _.-"}
 _PLACEHOLDERS: dict[object, str] = {int: "N", float: "NUMBER", Path: "PATH"}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def variable(name: str) -> str:
-    return "HEADRACE_" + name.upper()
 
 
 def export_flags(
@@ -34,7 +26,7 @@ def export_flags(
     *kinds: type[BaseSettings],
     without: Collection[str] = (),
 ) -> None:
-    """Where several kinds have a setting, the first describes it."""
+    """Parse a flag for each setting, and set its variable. Of kinds that share a setting, the first gives the help."""
     parser.usage = "%(prog)s [flags]"
     parser.epilog = "Each flag is also a variable: --redis-url is HEADRACE_REDIS_URL. The flag wins."
     seen = set(without)
@@ -50,14 +42,15 @@ def export_flags(
                 group.add_argument(flag(name), metavar=_placeholder(field), help=_help(field))
     given = vars(parser.parse_args(arguments))
     refuse_misspelt(given.keys())
-    os.environ.update({variable(name): str(value) for name, value in given.items() if value is not None})
+    os.environ.update(variables(given))
 
 
 def load(kind: type[Settings]) -> Settings:
+    """Read settings from the environment. An error names the flag and the variable."""
     try:
         return kind()
     except ValidationError as error:
-        raise Failure("; ".join(_complaint(kind, each) for each in error.errors()), Exit.BAD_SETTING) from error
+        raise Failure("; ".join(_explain(kind, each) for each in error.errors()), Exit.BAD_SETTING) from error
     except SettingsError as error:
         raise Failure(str(error), Exit.BAD_SETTING) from error
 
@@ -75,12 +68,12 @@ def _placeholder(field: FieldInfo) -> str:
     return _PLACEHOLDERS.get(choices[0] if choices else field.annotation, "TEXT")
 
 
-def _complaint(kind: type[BaseSettings], error: ErrorDetails) -> str:
+def _explain(kind: type[BaseSettings], error: ErrorDetails) -> str:
     reason = error["msg"].removeprefix("Value error, ")
     if not error["loc"]:
         return reason
     name = str(error["loc"][0]).removeprefix("headrace_")  # a setting with several variables goes by its first
     value = repr(error["input"]) if kind.model_fields[name].repr else "not valid"  # a secret is never echoed
-    if name in _FORMS:  # in place of a regular expression
+    if name in _FORMS:  # pydantic would quote the regular expression
         reason = f"it must be {_FORMS[name]}"
     return f"{flag(name)} ({variable(name)}) is {value}: {reason[0].lower()}{reason[1:]}"

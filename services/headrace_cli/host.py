@@ -1,4 +1,4 @@
-"""Tries what a service will need of this machine, and leaves nothing behind."""
+"""Probes this machine for what a service needs: Redis, a port, a folder and packages. It leaves nothing behind."""
 
 import os
 import re
@@ -6,9 +6,12 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 from headrace.observability.diagnosis.machine import Folder, Program
+
+_REQUIREMENT = re.compile(r"""([\w.-]+)(?:\[([^]]*)\])?[^;]*;\s*extra == ['"]([\w-]+)['"]""")
 
 
 def redis_programs() -> list[Program]:
@@ -16,8 +19,8 @@ def redis_programs() -> list[Program]:
     return [Program(str(Path(path).absolute()), _version_of(path)) for path in found]
 
 
-def port_refusal(host: str, port: int) -> str:
-    """Why nothing can listen there; empty if something can."""
+def port_error(host: str, port: int) -> str:
+    """Say why this port cannot be listened on, or return "" if it can."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         socket.create_server(address, family=family).close()
@@ -29,7 +32,7 @@ def port_refusal(host: str, port: int) -> str:
 
 
 def try_folder(path: Path) -> Folder:
-    """One that is not there yet is judged by where it would be made."""
+    """Test whether a folder can be written. For one that does not exist yet, test its nearest ancestor."""
     path = Path(os.path.abspath(os.path.expanduser(path)))
     try:
         there = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
@@ -45,3 +48,26 @@ def _version_of(program: str) -> str:
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return version[1] if (version := re.search(r"v=(\d+(\.\d+)+)", banner)) else ""
+
+
+def missing_packages() -> dict[str, list[str]]:
+    """Map each of Headrace's extras to those of its packages that are not installed."""
+    needs: dict[str, list[tuple[str, str]]] = {}
+    for match in filter(None, map(_REQUIREMENT.fullmatch, metadata.requires("headrace") or ())):
+        needs.setdefault(match[3], []).append((match[1], match[2]))
+
+    def packages(extra: str) -> set[str]:
+        nested = [each.strip() for name, extras in needs[extra] if name == "headrace" for each in extras.split(",")]
+        return {name for name, _ in needs[extra] if name != "headrace"}.union(*map(packages, nested))
+
+    wanted = {extra: packages(extra) for extra in needs if extra != "dev"}
+    absent = {name for name in set().union(*wanted.values()) if not _is_installed(name)}
+    return {extra: sorted(names & absent) for extra, names in wanted.items()}
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        metadata.distribution(package)
+    except metadata.PackageNotFoundError:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""One service in this process. Each is imported only once its settings are good."""
+"""The commands that run one service. Each imports it last, so that --help and a bad setting answer quickly."""
 
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from headrace.settings.gateway import GatewaySettings
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.failure import Exit, Failure, needing
 from headrace_cli.flags import export_flags, load
+from headrace_cli.host import try_folder
 
 Settings = TypeVar("Settings", bound=CommonSettings)
 
@@ -52,14 +53,10 @@ def controller(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 
 
 def check_store(settings: StoreSettings) -> None:
-    """Only a folder that was asked for, since a deployment with no files, batches or media never writes there."""
-    from headrace_cli.host import try_folder
-
-    if "data_dir" in settings.model_fields_set and not settings.files_url:
-        folder = try_folder(settings.data_dir / "files")
-        if folder.refusal:
-            message = f"cannot write to --data-dir {settings.data_dir}: {folder.refusal}; give another"
-            raise Failure(message, Exit.CANNOT_START)
+    """Fail if a given --data-dir cannot be written. The default is not tested, since many deployments never use it."""
+    is_given = "data_dir" in settings.model_fields_set and not settings.files_url
+    if is_given and (cause := try_folder(settings.data_dir / "files").refusal):
+        raise Failure(f"cannot write to --data-dir {settings.data_dir}: {cause}; give another", Exit.CANNOT_START)
 
 
 def start(run: Callable[[Settings], None], settings: Settings) -> None:

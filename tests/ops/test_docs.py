@@ -14,7 +14,7 @@ def test_the_settings_page_is_current() -> None:
 
 
 def test_each_guarantee_cites_tests_that_exist() -> None:
-    cited = set(re.findall(r"`((?:faults|cli|ops)/\w+\.py)`", (ROOT / "docs" / "guarantees.md").read_text()))
+    cited = set(re.findall(r"`((?:faults|cli|ops)/[\w/]+\.py)`", (ROOT / "docs" / "guarantees.md").read_text()))
     assert [name for name in cited if not (ROOT / "tests" / name).exists()] == []
     assert cited >= {f"faults/{path.name}" for path in (ROOT / "tests" / "faults").glob("test_*.py")}
 

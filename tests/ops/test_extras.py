@@ -45,7 +45,7 @@ def run_with(extra: str, owners: dict[str, set[str]], code: str) -> subprocess.C
 @pytest.mark.parametrize(
     ("extra", "modules"),
     [
-        ("", "headrace.client.synchronous, headrace.client.asynchronous, headrace_cli.operate"),
+        ("", "headrace.client.synchronous, headrace.client.asynchronous, headrace_cli.operate.command"),
         ("graph", "headrace_cli.services, headrace_worker.main, headrace_worker.tasks.graph"),
         ("remote", "headrace_worker.main, headrace_worker.engine.remote.engine, headrace_worker.tasks.mmlu"),
         ("gateway", "headrace_cli.services, headrace_gateway.main, headrace_aggregator.main"),

@@ -11,9 +11,10 @@ import yaml
 
 from headrace.catalog import TASKS
 from headrace.fleet import Wanted
-from headrace_cli import drain, services
-from headrace_cli.flags import variable
+from headrace_cli import services
+from headrace_cli.arguments import variable
 from headrace_cli.main import main
+from headrace_cli.operate import drain
 from headrace_gateway.answer.formats import Overview
 from rig.stack import clean_environment
 

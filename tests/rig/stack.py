@@ -19,7 +19,7 @@ from urllib.parse import quote
 import httpx
 import redis
 
-from headrace_cli.watchdog import WatchedProcess
+from headrace_cli.serve.watchdog import WatchedProcess
 
 T = TypeVar("T")
 
@@ -202,7 +202,7 @@ class Stack:
 
     def fake_redis(self) -> RedisServer:
         port = free_port()
-        command = [sys.executable, "-m", "headrace_cli.fake_redis", str(port)]
+        command = [sys.executable, "-m", "headrace_cli.serve.fake_redis", str(port)]
         server = self.run("fakeredis", command, f"redis://127.0.0.1:{port}", RedisServer).ready()
         self.common.setdefault("redis_url", server.url)
         return server

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from headrace.observability.diagnosis.findings import Finding, counted
+from headrace_cli.arguments import flag, variables
 from headrace_cli.failure import Exit
 
-# Each sets its variable, as for `headrace serve`. They are spelt out since the plain install has no settings.
+# Each flag sets its variable, as with `headrace serve`. They are listed here because the plain install lacks pydantic.
 _REDIS_FLAGS = {
     "redis_url": ("URL", "Ask Redis itself. Default: HEADRACE_REDIS_URL, if no gateway is named."),
     "namespace": ("NAME", "The deployment's, in that Redis."),
@@ -62,19 +63,18 @@ def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
     machine.add_argument("--machine", action="store_true", help="Check it, whatever is running.")
     for group, flags in ((running, _REDIS_FLAGS), (machine, _SERVE_FLAGS)):
         for name, (metavar, text) in flags.items():
-            group.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+            group.add_argument(flag(name), metavar=metavar, help=text)
     machine.add_argument("--trust-remote-code", action=BooleanOptionalAction)
     options = parser.parse_args(arguments)
     if options.url and options.redis_url:
         parser.error("--url and --redis-url are two ways to one deployment; give one")
-    for name in (*_REDIS_FLAGS, *_SERVE_FLAGS, "trust_remote_code"):
-        if (value := getattr(options, name)) is not None:
-            os.environ[f"HEADRACE_{name.upper()}"] = str(value)
+    names = (*_REDIS_FLAGS, *_SERVE_FLAGS, "trust_remote_code")
+    os.environ.update(variables({name: getattr(options, name) for name in names}))
     return options
 
 
 def _examine(options: Namespace) -> tuple[list[str], list[Finding]]:
-    """What was looked at, and what was found."""
+    """Choose what to check from the flags and variables. Return what was checked, and the findings."""
     from headrace_cli.doctor import deployment, machine
 
     here = options.machine or options.model

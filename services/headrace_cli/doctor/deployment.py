@@ -13,7 +13,7 @@ from headrace.client.calls import Call
 from headrace.observability.diagnosis.findings import Finding
 from headrace_cli.failure import Exit, Failure
 
-_TIMEOUT = httpx.Timeout(30, connect=3)  # a gateway gives a silent Redis several seconds
+_TIMEOUT = httpx.Timeout(30, connect=3)  # a gateway waits several seconds for a Redis that does not answer
 _KEY_CODES = ("invalid_api_key", "operator_key_needed")
 
 
@@ -37,41 +37,27 @@ def through_gateway(url: str, api_key: str | None) -> Found:
     except Unreachable as error:
         problem = str(error), "start it, or correct --url; --redis-url checks the rest without a gateway"
     except HeadraceError as error:
-        problem = f"it gives no diagnosis: {error}", "check --url; for an earlier release, give --redis-url instead"
+        problem = f"it gives no diagnosis: {error}", "check --url, or give --redis-url instead"
     return Found(_subject(url), [Finding("problem", "gateway", *problem)])
 
 
 def through_redis(url: str | None = None) -> Found:
-    import asyncio
-
-    from headrace.broker import Broker
     from headrace.observability.diagnosis.gathering import diagnose
-    from headrace.settings.common import CommonSettings
-    from headrace_cli.flags import load
-    from headrace_cli.redis_url import check_redis_url
+    from headrace_cli.redis_url import open_broker
 
-    async def ask() -> list[Finding]:
-        broker = Broker(settings)
-        try:
-            return await diagnose(broker, settings)
-        finally:
-            await broker.close()
-
-    settings = load(CommonSettings)
-    if url:
-        settings = settings.model_copy(update={"redis_url": url})
-    check_redis_url(settings.redis_url)
-    return Found(f"the namespace {settings.namespace} at {_public(settings.redis_url)}", asyncio.run(ask()))
+    with open_broker(url) as (broker, settings, runner):
+        findings = runner.run(diagnose(broker, settings))
+    return Found(f"the namespace {settings.namespace} at {_redacted(settings.redis_url)}", findings)
 
 
 def local(api_key: str | None) -> Found | None:
-    """The `headrace serve` of this machine: at its port or, if it has another, by its private Redis."""
+    """Diagnose this machine's `headrace serve`, found by its port or else by its private Redis."""
     with suppress(HeadraceError):
         return _ask(_local_url(), api_key)
     with suppress(ModuleNotFoundError, OSError), socket.socket(socket.AF_UNIX) as probe:
         from headrace.settings.serve import ServeSettings
         from headrace_cli.flags import load
-        from headrace_cli.private_redis import SOCKET
+        from headrace_cli.serve.private_redis import SOCKET
 
         probe.settimeout(1)
         probe.connect(path := os.path.abspath(os.path.expanduser(load(ServeSettings).data_dir / SOCKET)))
@@ -80,7 +66,7 @@ def local(api_key: str | None) -> Found | None:
 
 
 def has_gateway() -> bool:
-    """At this machine's --port. To be asked for a key is an answer too."""
+    """Whether a gateway answers at this machine's --port, if only to ask for a key."""
     with suppress(HeadraceError):
         return bool(_ask(_local_url(), None))
     return False
@@ -99,7 +85,7 @@ def _ask(url: str, api_key: str | None) -> Found:
         with httpx.Client(timeout=_TIMEOUT) as http:
             findings = _Doctor(url, api_key=api_key, retry_seconds=0, http=http).findings()
     except ValueError as error:
-        raise Failure(str(error).replace(repr(url), repr(_public(url))), Exit.BAD_SETTING) from error
+        raise Failure(str(error).replace(repr(url), repr(_redacted(url))), Exit.BAD_SETTING) from error
     except ApiError as error:
         if error.code not in _KEY_CODES:
             raise
@@ -110,10 +96,10 @@ def _ask(url: str, api_key: str | None) -> Found:
 
 
 def _subject(urls: str) -> str:
-    return f"the deployment at {', '.join(_public(url.strip()) for url in urls.split(','))}"
+    return f"the deployment at {', '.join(_redacted(url.strip()) for url in urls.split(','))}"
 
 
-def _public(url: str) -> str:
-    """Without the login and the query, either of which may hold a password."""
+def _redacted(url: str) -> str:
+    """Remove a URL's login and query, either of which may hold a password."""
     scheme, mark, rest = url.partition("://") if "://" in url else ("", "", url)
     return scheme + mark + rest.partition("?")[0].rpartition("@")[2]

@@ -9,44 +9,41 @@ from importlib.util import find_spec
 
 from headrace.observability.diagnosis import machine as checks
 from headrace.observability.diagnosis.findings import Finding, counted, size
-from headrace_cli import extras, host
+from headrace_cli import host
+from headrace_cli.arguments import unknown_variables
 from headrace_cli.failure import Failure
-from headrace_cli.spelling import strays
 
 
 def examine(alone: bool) -> list[Finding]:
-    """`alone`: `headrace serve` is to run here, and not only a worker for a deployment that was named."""
-    lacking, model = extras.lacking(), os.environ.get("HEADRACE_MODEL")
-    if model and lacking["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
-        raise Failure.missing(lacking["worker"][0], "worker")
-    findings = [checks.check_extras(lacking)]
+    """Check this machine. `alone` means that it is to run all of `headrace serve`, and not just a worker."""
+    missing, model = host.missing_packages(), os.environ.get("HEADRACE_MODEL")
+    if model and missing["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
+        raise Failure.missing(missing["worker"][0], "worker")
+    findings = [checks.check_extras(missing)]
     if alone and not os.environ.get("HEADRACE_REDIS_URL"):
         findings.append(checks.check_programs(host.redis_programs(), bool(find_spec("fakeredis"))))
-    if not lacking["service"]:
-        findings += checks.check_variables(strays())
-        findings += _room_to_serve() if alone else ()
-    if not lacking["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
-        _quieten()
+    if not missing["service"]:
+        findings += checks.check_variables(unknown_variables())
+        findings += _port_and_data() if alone else ()
+    if not missing["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
+        _silence_logs()
         findings += _model() if model else _processor()
     return findings
 
 
-def _room_to_serve() -> Iterator[Finding]:
+def _port_and_data() -> Iterator[Finding]:
     from headrace.settings.gateway import GatewaySettings
     from headrace_cli.doctor.deployment import has_gateway
     from headrace_cli.flags import load
-    from headrace_cli.private_redis import is_locked
+    from headrace_cli.serve.private_redis import is_locked
 
     settings = load(GatewaySettings)
-    folder, refusal = host.try_folder(settings.data_dir), host.port_refusal(settings.host, settings.port)
+    address = settings.host, settings.port
+    folder, port_error = host.try_folder(settings.data_dir), host.port_error(*address)
     locked = is_locked(folder.path)
-    own = locked and refusal and has_gateway()
+    own = locked and port_error and has_gateway()  # a running `serve` holds both, which is no problem
     yield checks.check_data(replace(folder, locked=locked and not own))
-    yield (
-        checks.serving(settings.host, settings.port)
-        if own
-        else checks.check_port(settings.host, settings.port, refusal)
-    )
+    yield checks.serving(*address) if own else checks.check_port(*address, port_error)
 
 
 def _processor() -> Iterator[Finding]:
@@ -65,9 +62,8 @@ def _processor() -> Iterator[Finding]:
             yield Finding("ok", "path", f"{kernels}, on {counted(usable_cores(), 'core')}, for the Llama family")
         except LoadError as lack:
             yield Finding("warning", "path", f"portable, which is slower, since {lack}", "use a newer processor")
-    yield Finding(
-        "ok", "memory", f"{size(free_memory())} free of {size(total_memory())}; --model weighs one against it"
-    )
+    free, total = size(free_memory()), size(total_memory())
+    yield Finding("ok", "memory", f"{free} free of {total}; --model weighs one against it")
 
 
 def _model() -> Iterator[Finding]:
@@ -97,9 +93,9 @@ def _model() -> Iterator[Finding]:
     yield fit
 
 
-def _quieten() -> None:
-    """The findings say what a worker would log. Only the one slow step is worth a word, to someone who waits."""
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # read as its library is imported
+def _silence_logs() -> None:
+    """Hide the worker's log, which the findings repeat. At a terminal, still announce the slow model inspection."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # huggingface_hub reads it on import
     logging.getLogger("headrace_worker").addHandler(logging.NullHandler())
     if sys.stderr.isatty():
         slow = logging.getLogger("headrace_worker.engine.loading.model_info")

@@ -1,19 +1,20 @@
-"""`headrace plan`: a trace and latency goals in; workers, cost and power out."""
+"""`headrace plan`: simulates a trace, and reports the workers, cost and power that meet the latency goals."""
 
 import json
 import math
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from headrace.messages import Role
 from headrace.tables.errors import InputError, needs_extra
+from headrace_cli.arguments import encoding, number
 from headrace_cli.failure import Failure
 from headrace_cli.plan.devices import DEFAULT_MODEL, FIGURES, read_device
 from headrace_cli.plan.traces import read_trace
-from headrace_cli.tables import table
+from headrace_cli.terminal import table
 from headrace_planner.cluster import ROLES, Cluster, Layout
 from headrace_planner.datasheets import GPUS, SHAPES
 from headrace_planner.device import Device
@@ -22,14 +23,15 @@ from headrace_planner.trace import Arrival, Unplannable, busiest, rate_of
 
 _LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)  # of the planned rate
 _PICTURES = (".svg", ".png", ".pdf")
-_MOST_REQUESTS = 2_000_000
+_MAX_REQUESTS = 2_000_000
+_POSITIVE = number("above 0", lambda value: 0 < value < math.inf)
 
 
 def plan(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     options = _parse(parser, arguments)
     if options.plot:
         with needs_extra("plan", "--plot"):
-            import headrace_planner.plot  # noqa: F401  # before the wait, not after it
+            import headrace_planner.plot  # noqa: F401  # fail before the slow simulation, and not after it
     try:
         _plan(options)
     except Unplannable as error:
@@ -44,7 +46,7 @@ def _plan(options: Namespace) -> None:
         raise InputError(f"the devices have different models, {' and '.join(sorted(models))}; give one --model")
     trace = read_trace(options.trace, options.encoding, options.sheet, _say)
     rate = options.rate or rate_of(trace)
-    if rate * options.seconds > _MOST_REQUESTS:
+    if rate * options.seconds > _MAX_REQUESTS:
         raise InputError(f"{rate:g} requests a second for {options.seconds:g} s is too many; lower --rate or --seconds")
     arrivals = busiest(trace, rate, options.seconds)
     goals = Goals(Latency(options.first_token, options.gap), options.percentile)
@@ -53,7 +55,7 @@ def _plan(options: Namespace) -> None:
     for layout in layouts:
         _say(f"Sizing a {layout} cluster...")
         trials.append(size(layout, devices, arrivals, goals, options.max_workers))
-    best = min((it for it in trials if it.met), key=lambda it: _expense(it.cluster), default=None)
+    best = min((it for it in trials if it.met), key=lambda it: _cost(it.cluster), default=None)
     report = {
         "simulated": True,
         "model": (model := models.pop()),
@@ -72,17 +74,17 @@ def _plan(options: Namespace) -> None:
 
 
 def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
-    def number(name: str, metavar: str, default: float | None, text: str) -> None:
+    def add_number(name: str, metavar: str, default: float | None, text: str) -> None:
         shown = f" Default: {default:g}." if default else ""
-        parser.add_argument(name, type=_positive, default=default, metavar=metavar, help=text + shown)
+        parser.add_argument(name, type=_POSITIVE, default=default, metavar=metavar, help=text + shown)
 
     parser.usage = "%(prog)s TRACE [flags]"
     parser.add_argument("trace", type=Path, metavar="TRACE", help="A table of arrival times and token counts.")
-    number("--first-token", "SECONDS", 2, "The goal for the time to the first token.")
-    number("--gap", "SECONDS", 0.1, "The goal for the gap between tokens.")
-    number("--percentile", "PERCENT", 99, "The share that must meet each goal.")
-    number("--rate", "NUMBER", None, "Requests a second, on average. Default: the trace's own.")
-    number("--seconds", "SECONDS", 60, "How much of the trace to play, from its busiest stretch.")
+    add_number("--first-token", "SECONDS", 2, "The goal for the time to the first token.")
+    add_number("--gap", "SECONDS", 0.1, "The goal for the gap between tokens.")
+    add_number("--percentile", "PERCENT", 99, "The share that must meet each goal.")
+    add_number("--rate", "NUMBER", None, "Requests a second, on average. Default: the trace's own.")
+    add_number("--seconds", "SECONDS", 60, "How much of the trace to play, from its busiest stretch.")
     kinds = f"{', '.join(GPUS)} or a file from `headrace measure`, then any of ,{'=N ,'.join(FIGURES)}=N."
     parser.add_argument("--device", default="h100", help=f"Each worker's: {kinds} Default: h100.")
     parser.add_argument("--prefill-device", metavar="DEVICE", help="For prefill workers. Default: --device.")
@@ -92,7 +94,7 @@ def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
     parser.add_argument("--max-workers", type=int, default=512, metavar="N", help="Give up beyond this. Default: 512.")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="Draw latency against load, as SVG, PNG or PDF.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
-    parser.add_argument("--encoding", help="The trace's, where it cannot be told.")
+    parser.add_argument("--encoding", type=encoding, help="The trace's, where it cannot be told.")
     parser.add_argument("--sheet", help="The trace's, in a workbook.")
     options = parser.parse_args(arguments)
     if options.percentile > 100:
@@ -104,16 +106,7 @@ def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
     return options
 
 
-def _positive(text: str) -> float:
-    try:
-        if 0 < (value := float(text)) < math.inf:
-            return value
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"{text!r} is not a number above 0")
-
-
-def _expense(cluster: Cluster) -> tuple[float, int]:
+def _cost(cluster: Cluster) -> tuple[float, int]:
     price = cluster.total("price")
     return math.inf if price is None else price, sum(cluster.workers.values())
 
@@ -139,7 +132,7 @@ def _text(report: dict[str, Any], devices: dict[Role, Device], best: Trial | Non
     rows = [
         {
             "layout": it["layout"],
-            "workers": _counted(it["workers"]),
+            "workers": _describe(it["workers"]),
             "cost/hour": "" if it["price"] is None else f"{it['price']:.2f}",
             "kw": "" if it["watts"] is None else f"{it['watts'] / 1000:.2f}",
             "first-token": f"{it['first_token']:.3f}",
@@ -148,7 +141,7 @@ def _text(report: dict[str, Any], devices: dict[Role, Device], best: Trial | Non
         }
         for it in report["clusters"]
     ]
-    verdict = ["", f"Cheapest: {best.cluster.layout}, with {_counted(best.cluster.workers)}."] if best else []
+    verdict = ["", f"Cheapest: {best.cluster.layout}, with {_describe(best.cluster.workers)}."] if best else []
     return "\n".join([*lines, "", table(rows), *verdict])
 
 
@@ -161,7 +154,7 @@ def _draw(
     planned = busiest(trace, rate, options.seconds)  # the same requests at every load, so that only the load differs
     played = {rate * load: [it._replace(at=it.at / load) for it in planned] for load in _LOADS}
     curves = {
-        f"{cluster.layout}: {_counted(cluster.workers)}": {
+        f"{cluster.layout}: {_describe(cluster.workers)}": {
             at: attempt(cluster, arrivals, goals).latency for at, arrivals in played.items()
         }
         for cluster in clusters
@@ -172,9 +165,9 @@ def _draw(
         raise Failure(f"cannot write {options.plot}: {error.strerror}") from error
 
 
-def _counted(workers: Any) -> str:
+def _describe(workers: Any) -> str:
     return " + ".join(f"{count} {role}" for role, count in workers.items())
 
 
-def _say(news: str) -> None:
-    print(news, file=sys.stderr, flush=True)
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

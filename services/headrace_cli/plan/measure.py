@@ -7,15 +7,16 @@ from collections.abc import Sequence
 import msgspec
 
 from headrace.settings.worker import WorkerSettings
+from headrace_cli.arguments import variable
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.flags import export_flags, load, variable
+from headrace_cli.flags import export_flags, load
 
 _FLAGS = (
     *("model", "revision", "device", "weights", "threads", "kv_cache_mb", "step_tokens", "batch_max_size"),
     *("trust_remote_code", "cache_dir"),
 )
 _ROUNDS = 5
-_SERVICES_SECONDS = 0.002  # a step, for the journal, Redis and a gateway; fitted once, as docs/planning.md says
+_SERVICES_SECONDS = 0.002  # what the journal, Redis and a gateway add to a step; docs/planning.md has the fit
 
 
 def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:

@@ -25,7 +25,7 @@ _EPOCH_MILLISECONDS = 1e11  # as seconds, this is in the year 5138
 
 
 def read_trace(path: Path, encoding: str | None, sheet: str | None, say: Callable[[str], None]) -> list[Arrival]:
-    """In order of arrival, from time 0."""
+    """Read the requests in order of arrival, with the first at time 0."""
     source = InputFile(path, str(path), (*_TIME, *_PROMPT, *_OUTPUT), encoding, sheet)
     try:
         table = formats.read(source)
@@ -77,7 +77,7 @@ def _count(text: str) -> int | None:
 
 
 def _moment(text: str) -> tuple[float, str] | None:
-    """In seconds, and how it was written."""
+    """Parse a time. Return it in seconds, with the name of its notation."""
     if _DECIMAL.fullmatch(text) and math.isfinite(number := float(text)):
         return (number, "seconds") if number < _EPOCH_MILLISECONDS else (number / 1000, "milliseconds since 1970")
     with suppress(ValueError):

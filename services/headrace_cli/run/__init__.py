@@ -1,1 +1,1 @@
-"""`headrace run`: a file of prompts to a file of answers, by way of the batch API."""
+"""`headrace run`: answers a file of prompts through the batch API, and writes a file of answers."""

@@ -1,8 +1,9 @@
-"""A gateway's file and batch routes. Each call outlasts an outage."""
+"""A client for a gateway's file and batch routes, which retries through an outage."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,17 +17,19 @@ from headrace.tables.errors import InputError
 
 Json = dict[str, Any]
 
-_OUTAGE_SECONDS = 600.0  # nobody is there at night to start the command again
+_OUTAGE_SECONDS = 600.0  # long, because a run is often unattended
 
 
+@dataclass(frozen=True)
 class Batches:
-    """`check` is called before each try, and may raise to end the waiting."""
-
-    def __init__(self, gateways: Gateways, http: httpx.Client, check: Callable[[], None]) -> None:
-        self._gateways, self._http, self._check = gateways, http, check
+    gateways: Gateways
+    http: httpx.Client
+    server: str  # the gateways' URLs without their logins, or "" for the run's own stack
+    check_alive: Callable[[], None] = lambda: None  # called before each try, and raises to end the retries
+    part_rows: int = 250_000  # the most rows in one batch
 
     def model(self, name: str | None) -> str | None:
-        """The model that answers under this name, if the server can tell yet. Someone is waiting, so it tries once."""
+        """Resolve a model's name on the server, unless it is still loading. Tries once, so a wrong URL fails fast."""
         try:
             return str(self._send(Call("GET", f"/v1/models/{quote(name or 'auto')}"), once=True)["id"])
         except ApiError as error:
@@ -38,7 +41,7 @@ class Batches:
         return str(self._send(Call("POST", "/v1/files"), upload=path)["id"])
 
     def create(self, file: str) -> Json:
-        """Named after its file, so that a repeat attaches to the first. Each line's own url overrides the endpoint."""
+        """Start a batch, keyed by the file's id so that a retry gets the same one. Each line names its own endpoint."""
         body = {"input_file_id": file, "endpoint": "/v1/chat/completions", "completion_window": "30d"}
         return self._send(Call("POST", "/v1/batches", body=body), headers={"Idempotency-Key": file})
 
@@ -49,11 +52,11 @@ class Batches:
         self._send(Call("GET", f"/v1/files/{file}/content"), download=path)
 
     def cancel(self, batch: str) -> None:
-        with suppress(HeadraceError):  # it has ended, or ends by itself
+        with suppress(HeadraceError):  # it has already ended, or will by itself
             self._send(Call("POST", f"/v1/batches/{batch}/cancel"), once=True)
 
     def delete(self, file: str) -> None:
-        with suppress(HeadraceError):  # it is gone, or expires by itself
+        with suppress(HeadraceError):  # it is already gone, or will expire
             self._send(Call("DELETE", f"/v1/files/{file}"), once=True)
 
     def _send(
@@ -65,16 +68,16 @@ class Batches:
         upload: Path | None = None,
         download: Path | None = None,
     ) -> Json:
-        attempts = Attempts(self._gateways, 0 if once else float("inf"))
+        attempts = Attempts(self.gateways, 0 if once else float("inf"))
         while True:
-            self._check()
+            self.check_alive()
             try:
                 with ExitStack() as resources:
                     request = attempts.request(call, headers)
                     if upload:
                         content = ("headrace-run.jsonl", resources.enter_context(upload.open("rb")))
                         request |= {"data": {"purpose": "batch"}, "files": {"file": content}}
-                    response = resources.enter_context(self._http.stream(**request))
+                    response = resources.enter_context(self.http.stream(**request))
                     if response.is_success and download:
                         resources.enter_context(download.open("wb")).writelines(response.iter_bytes())
                         return {}
@@ -88,11 +91,11 @@ class Batches:
 
 
 @contextmanager
-def connected(url: str, api_key: str | None, own_stack: Callable[[], None] | None = None) -> Iterator[Batches]:
-    """`own_stack` raises once the run's own stack has died. No proxy is used for that one."""
+def connected(url: str, api_key: str | None, use_proxy: bool = True) -> Iterator[Batches]:
     try:
         gateways = Gateways(url, api_key, _OUTAGE_SECONDS)
     except ValueError as error:
         raise InputError(str(error)) from error
-    with httpx.Client(timeout=TIMEOUT, trust_env=own_stack is None) as http:
-        yield Batches(gateways, http, own_stack or (lambda: None))
+    urls = (httpx.URL(each.strip()).copy_with(username=None, password=None) for each in url.split(","))
+    with httpx.Client(timeout=TIMEOUT, trust_env=use_proxy) as http:
+        yield Batches(gateways, http, ",".join(map(str, urls)))

@@ -2,21 +2,23 @@
 
 import json
 from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from headrace.catalog import TASKS
+from headrace.client.parts import image, is_url, recording, video
 from headrace.routing.router import route
 from headrace.tables.cells import as_plain, as_text, is_blank
 from headrace.tables.table import PROMPT_COLUMNS, Row, Table
-from headrace_cli.run.media import MediaColumns
+from headrace_cli.run.batches import Json
 from headrace_cli.run.options import SAMPLING, Options
-from headrace_cli.run.template import Template, Unanswerable, find_column, listing
+from headrace_cli.run.template import Column, RowError, Template, find_column, listing
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
 _CONSTRAINTS = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
-# An object with a prompt may set these. Its other keys are data, as every column of a table is.
+# A JSON row may set these request fields. Its other keys, like every column of a CSV, are only data.
 _OWN_FIELDS = (
     *SAMPLING,
     *_CONSTRAINTS,
@@ -25,16 +27,11 @@ _OWN_FIELDS = (
 )
 _NEVER_TEXT = {*SAMPLING, "max_completion_tokens", "samples", "ignore_eos", "refine"} - {"stop"}
 
-Json = dict[str, Any]
+Request = tuple[str, Json]  # an endpoint, and the body to send there
 
 
-class Request(NamedTuple):
-    endpoint: str
-    body: Json
-
-
-class Bodies:
-    """Refuses, when made, a table in which it can find no prompts."""
+class RequestBuilder:
+    """Builds each row's request. Creating it raises InputError if the table has nothing to make prompts from."""
 
     def __init__(self, table: Table, options: Options) -> None:
         self._options, self._objects = options, table.kind == "json"
@@ -51,39 +48,37 @@ class Bodies:
             if not names:
                 raise table.source.error(first.problem or "its objects are empty", first.line)
             example = max(names, key=lambda name: len(as_text(first.cells.get(name))))
-            raise table.source.error(
-                f"it has no column prompt or messages, only: {listing(table)}. "
-                f'Say what to ask with --template, as in --template "Summarize: {{{example}}}"'
-                + ". If its first row is a prompt too, give --no-header"
-                * (len(names) == 1 and not self._objects)
-            )
+            hint = f'Say what to ask with --template, as in --template "Summarize: {{{example}}}"'
+            if len(names) == 1 and not self._objects:
+                hint += ". If its first row is a prompt too, give --no-header"
+            raise table.source.error(f"it has no column prompt or messages, only: {listing(table)}. {hint}")
 
-    def of(self, row: Row) -> Request:
-        """Raises Unanswerable."""
+    def build(self, row: Row) -> Request:
+        """Return the request for a row, or raise RowError."""
         if row.problem:
-            raise Unanswerable(row.problem)
+            raise RowError(row.problem)
         options = self._options
         if options.task == "transcription":
             model = {"model": options.model} if options.model and options.url else {}
-            return Request(TRANSCRIPTIONS, options.sampling | model | {"file": self._media.only_recording(row)})
+            return TRANSCRIPTIONS, options.sampling | model | {"file": self._media.only_recording(row)}
         if self._fill is None and self._objects and _is_batch_line(row):
-            body = dict(row.cells["body"])  # which means what it would at OpenAI
+            body = dict(row.cells["body"])  # an OpenAI batch line is sent as it is, apart from the flags
             if row.cells.get("url", CHAT) not in (CHAT, COMPLETIONS):
-                raise Unanswerable(f"its url is {row.cells['url']}, and must be {CHAT} or {COMPLETIONS}")
+                raise RowError(f"its url is {row.cells['url']}, and must be {CHAT} or {COMPLETIONS}")
             if options.model and body.get("model") not in (None, "auto"):
                 body["model"] = options.model
         else:
-            body = {"prompt": self._fill(row)} if self._fill else self._given(row)
+            body = {"prompt": self._fill(row)} if self._fill else self._from_cells(row)
             if "prompt" in body and (self._fill or self._constraint or any(name in body for name in _CONSTRAINTS)):
                 body = {"task": "chat", "temperature": 0} | body
             if options.model:
                 body.pop("model", None)
         return self._with_flags(self._media.attached(body, row))
 
-    def _given(self, row: Row) -> Json:
+    def _from_cells(self, row: Row) -> Json:
         body = {name: _setting(name, row.cells[name]) for name in _OWN_FIELDS if self._objects and name in row.cells}
         body = {name: value for name, value in body.items() if value not in (None, "")}
-        if self._objects and as_text(row.cells.get("task")) in TASKS:  # data sets have a `task` of their own
+        if self._objects and as_text(row.cells.get("task")) in TASKS:  # data sets often use `task` for other things
             body["task"] = row.cells["task"]
         messages = self._messages.of(row) if self._messages else None
         prompt = self._prompt.of(row) if self._prompt else None
@@ -93,9 +88,9 @@ class Bodies:
             try:
                 return body | {"messages": json.loads(messages) if isinstance(messages, str) else as_plain(messages)}
             except ValueError as error:
-                raise Unanswerable(f"its messages are not JSON: {error}") from error
+                raise RowError(f"its messages are not JSON: {error}") from error
         if is_blank(prompt):
-            raise Unanswerable("it has no prompt")
+            raise RowError("it has no prompt")
         if isinstance(prompt, list):
             return body | {"prompt": as_plain(prompt)}
         return body | {"prompt": as_text(prompt) if self._objects else as_text(prompt).strip()}
@@ -113,15 +108,15 @@ class Bodies:
         prompt = body.get("prompt")
         if body.get("task") == "chat" and isinstance(prompt, str):
             body.setdefault("messages", [{"role": "user", "content": body.pop("prompt")}])
-        if options.model and options.url and body.get("model") in (None, "auto"):  # an own stack has no other model
+        if options.model and options.url and body.get("model") in (None, "auto"):  # the run's own stack has only one
             body["model"] = options.model
             if "messages" not in body and "task" not in body and isinstance(prompt, str):
-                body["task"] = route(prompt).task  # the gateway routes no prompt that names a model
-        return Request(CHAT if "messages" in body else COMPLETIONS, body)
+                body["task"] = route(prompt).task  # the gateway does not route a prompt that names a model
+        return CHAT if "messages" in body else COMPLETIONS, body
 
 
 def _setting(name: str, value: object) -> Any:
-    """A data frame with a gap in a column writes 5 as 5.0, and the gap as NaN. What was a CSV has "5"."""
+    """Restore a setting's type: a data frame may write 5 as 5.0 and a gap as NaN, and a CSV turns 5 into "5"."""
     if isinstance(value, str) and name in _NEVER_TEXT:
         with suppress(ValueError):
             value = json.loads(value.lower())
@@ -130,3 +125,66 @@ def _setting(name: str, value: object) -> Any:
 
 def _is_batch_line(row: Row) -> bool:
     return isinstance(row.cells.get("body"), dict) and row.cells.keys().isdisjoint(PROMPT_COLUMNS)
+
+
+class MediaColumns:
+    """Attaches the files that a row's --image, --video and --audio columns name."""
+
+    def __init__(self, table: Table, options: Options) -> None:
+        self._folder, self._detail = options.file.parent, options.detail
+        self._columns: list[tuple[str, Column]] = []
+        for kind, name in options.media:
+            if (column := find_column(name, table)) is None:
+                raise table.source.error(f"--{kind} names {name!r}, which is none of its columns: {listing(table)}")
+            self._columns.append((kind, column))
+
+    def attached(self, body: Json, row: Row) -> Json:
+        """Turn the body into a chat whose last user message begins with the row's files."""
+        if not self._columns:
+            return body
+        parts = self._parts(row)
+        body = {"temperature": 0} | body | {"task": "chat"}
+        prompt = body.pop("prompt", None)
+        messages = body.get("messages") or [{"role": "user", "content": prompt}]
+        turns = list(messages) if isinstance(messages, list) else []
+        asking = [at for at, turn in enumerate(turns) if isinstance(turn, dict) and turn.get("role") == "user"]
+        if not asking or not isinstance(content := turns[asking[-1]].get("content"), str | list):
+            raise RowError("it has no user message for its files to go with")
+        rest = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        turns[asking[-1]] = turns[asking[-1]] | {"content": parts + rest}
+        return body | {"messages": turns}
+
+    def only_recording(self, row: Row) -> str:
+        """Return the row's one recording, in the form that a transcription's `file` takes."""
+        part, *others = self._parts(row)
+        if others:
+            raise RowError(f"it names {1 + len(others)} recordings; give each a row of its own")
+        return str(part["input_audio"]["data"])
+
+    def _parts(self, row: Row) -> list[Json]:
+        parts = [self._part(kind, name) for kind, column in self._columns for name in _names(column.of(row))]
+        if not parts:
+            raise RowError(f"it names no file in {' or '.join(it.spellings[0] for _, it in self._columns)}")
+        return parts
+
+    def _part(self, kind: str, name: str) -> Json:
+        try:
+            source = name if is_url(name) else self._path(name)
+            if kind == "audio":
+                return recording(source)
+            return (image if kind == "image" else video)(source, detail=self._detail)
+        except (OSError, ValueError) as error:
+            raise RowError(f"cannot read {name[:200]}: {getattr(error, 'strerror', None) or error}") from error
+
+    def _path(self, name: str) -> Path:
+        """Find a file beside the table or in the current folder. Its path may have Windows's backslashes."""
+        paths = [Path(spelling).expanduser() for spelling in (name, name.replace("\\", "/"))]
+        places = [folder / path for path in paths for folder in (self._folder, Path())]
+        if found := next((place for place in places if place.is_file()), None):
+            return found
+        raise RowError(f"there is no file {name[:200]}, beside the table or in the current folder")
+
+
+def _names(cell: object) -> list[str]:
+    """List the file names in a cell, without the quotes that Windows puts around a copied path."""
+    return [as_text(it).strip().strip('"') for it in (cell if isinstance(cell, list) else [cell]) if not is_blank(it)]

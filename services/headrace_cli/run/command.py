@@ -1,52 +1,46 @@
-"""The course of a run: read the input, take up earlier work, answer the rest, write the output."""
+"""The steps of a run: read the input, resume earlier work, answer the rest, and write the output."""
 
 import io
 import shutil
 import signal
 import sys
 from argparse import ArgumentParser
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
 
-import httpx
-
-from headrace import ApiError, HeadraceError
 from headrace.tables import formats
-from headrace.tables.errors import InputError
+from headrace.tables.errors import InputError, needs_extra
 from headrace.tables.formats import writer_for
 from headrace.tables.state import State, opened
-from headrace.tables.table import PROMPT_COLUMNS, InputFile, Outcome, Results, Table
+from headrace.tables.table import Outcome, Results, Table
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.run import output, resuming
-from headrace_cli.run.answering import Answering, Cancelled, Server
-from headrace_cli.run.batches import connected
-from headrace_cli.run.bodies import Bodies
+from headrace_cli.run import resuming
+from headrace_cli.run.batches import Batches, connected
+from headrace_cli.run.bodies import RequestBuilder
 from headrace_cli.run.options import Options, parse
-from headrace_cli.run.progress import Progress
-from headrace_cli.run.summary import Summary
+from headrace_cli.run.progress import Progress, Summary
+from headrace_cli.run.runner import Cancelled, Runner
 
 _UNANSWERED = Outcome(finish_reason="abort", error="its batch was cancelled; the same command carries on")
 
 
 def run(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    options = parse(parser, arguments)
+    options = parse(parser, arguments, _add_stack_flags)
     writer_for(options.output)
-    output.check_path(options)
+    resuming.check_path(options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the summary quotes rows, whatever the terminal can show
-    # SIGINT too, which a shell makes its background jobs ignore.
+    # SIGINT is set too, because a shell starts background jobs with it ignored.
     before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        with opened(options.output.resolve()) as state:
+        server = connected(options.url, options.api_key) if options.url else nullcontext()
+        with server as remote, opened(options.output.resolve()) as state:
             try:
-                _run(options, state)
+                _run(options, state, remote)
             except KeyboardInterrupt:
-                raise Failure(_parting(options, state), Exit.INTERRUPTED) from None
-    except HeadraceError as error:
-        needs_key = isinstance(error, ApiError) and error.status in (401, 403)
-        raise Failure(f"{error}{' (here: --api-key or HEADRACE_API_KEY)' * needs_key}") from error
+                raise Failure(_how_to_resume(options, state), Exit.INTERRUPTED) from None
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -56,9 +50,15 @@ def run(parser: ArgumentParser, arguments: Sequence[str]) -> None:
             signal.signal(number, handler)
 
 
-def _run(options: Options, state: State) -> None:
+def _add_stack_flags(parser: ArgumentParser) -> list[str]:
+    with needs_extra("serve", "without --url, the run starts its own stack, which"):
+        from headrace_cli.run import stack
+    return stack.add_flags(parser)
+
+
+def _run(options: Options, state: State, remote: Batches | None) -> None:
     table = _read(options, state)
-    bodies = Bodies(table, options)
+    builder = RequestBuilder(table, options)
     progress = Progress(min(options.limit or table.count, table.count))
     whole = options.limit is None
     write = writer_for(options.output, progress.total, len(table.columns))
@@ -67,25 +67,28 @@ def _run(options: Options, state: State) -> None:
     if table.like_excel and options.output.suffix.lower() == ".csv" and not options.excel:
         progress.say("The output will be plain UTF-8 with commas. To open it in Excel, give --excel or write .xlsx.")
 
-    settings = resuming.settings_of(options, table, _model(options))
+    settings = resuming.settings_of(options, table, _model(options, remote))
     start_over = resuming.must_start_over(state, settings, table, options)
     if state.fact("complete") and not start_over:
-        state.forget_rows()  # which a crash may have cut short
+        state.forget_rows()  # a crash may have interrupted this last time
         print(f"{options.output} is already complete. To compute it again, give --overwrite.")
         return
     if not options.overwrite:
-        output.check_replaceable(options.output, state)
+        resuming.check_replaceable(options.output, state)
     if start_over:
-        _abandon(options, state)
+        for part in state.parts():
+            if remote and part.batch:
+                remote.cancel(part.batch)
+        state.forget_rows()
     state.record(settings=settings, whole=whole, ended=False, complete=False, answered=None)
 
-    _answer(options, state, table, bodies, progress)
+    _answer(options, state, remote, table, builder, progress)
 
     summary = Summary(table, options)
     rows = enumerate(islice(table.rows(), progress.total))
     outcomes = summary.counting((row, state.outcome(index) or _UNANSWERED) for index, row in rows)
     results = Results(table, outcomes, for_excel=options.excel)
-    output.publish(write, results, options, state)
+    resuming.publish(write, results, options, state)
     if whole and not summary.failed:
         state.record(ended=True, complete=True)
         state.forget_rows()
@@ -95,80 +98,62 @@ def _run(options: Options, state: State) -> None:
     report = "\n".join(summary.lines(results, *progress.computed))
     try:
         print(report, flush=True)
-    finally:  # also where nobody reads the report
+    finally:  # the exit status must show failed rows even if stdout is closed
         if summary.failed:
             raise Failure(f"{summary.failed:,} of {summary.rows:,} rows failed; --retry-failed runs only those again")
 
 
 def _read(options: Options, state: State) -> Table:
-    """From a copy, so that the input may be a pipe, and may be edited or moved while the run goes on."""
-    wanted = options.wanted or PROMPT_COLUMNS
+    """Copy the input and read the copy, so that it may be a pipe, or be edited or moved while the run goes on."""
     try:
         original = options.file.open("rb")
     except OSError as error:
         raise InputError(f"cannot read {options.file}: {error.strerror}") from error
     with original, (path := state.scratch / "input").open("wb") as copy:
         shutil.copyfileobj(original, copy)
-    source = InputFile(path, str(options.file), wanted, options.encoding, options.sheet, not options.no_header)
-    return formats.read(source)
+    return formats.read(options.source(path))
 
 
-def _model(options: Options) -> dict[str, Any]:
-    if not options.url:
-        from headrace_cli.run import stack
+def _model(options: Options, remote: Batches | None) -> dict[str, Any]:
+    """Return the settings that say which model answers."""
+    if remote:
+        return {"model": remote.model(options.model)}
+    from headrace_cli.run import stack
 
-        return stack.configure(options)
-    with connected(options.url, options.api_key) as batches:
-        return {"model": batches.model(options.model)}
-
-
-def _abandon(options: Options, state: State) -> None:
-    if options.url:
-        with connected(options.url, options.api_key) as batches:
-            for part in state.parts():
-                if part.batch:
-                    batches.cancel(part.batch)
-    state.forget_rows()
+    return stack.configure(options)
 
 
-def _answer(options: Options, state: State, table: Table, bodies: Bodies, progress: Progress) -> None:
+def _answer(
+    options: Options, state: State, remote: Batches | None, table: Table, builder: RequestBuilder, progress: Progress
+) -> None:
     done, failed = state.count(progress.total)
     if not state.parts() and done == progress.total and not (failed and options.retry_failed):
         return
     if done or state.parts():
         progress.say("Carrying on from where the last run ended.")
-    with _server(options, state, progress) as server:
-        answering = Answering(server, state, progress)
+    with nullcontext(remote) if remote else _own_stack(state, progress) as batches:
+        runner = Runner(batches, state, progress)
         try:
             if options.retry_failed:
                 if state.parts():
-                    answering.follow()
+                    runner.follow()
                 state.forget_failures(progress.total)
-            answering.answer(table, bodies)
+            runner.answer(table, builder)
         except Cancelled:
             progress.say("A batch was cancelled on the server. The output has the rows that were finished.")
         finally:
             progress.clear()
 
 
-@contextmanager
-def _server(options: Options, state: State, progress: Progress) -> Iterator[Server]:
-    if options.url:
-        with connected(options.url, options.api_key) as batches:
-            urls = (httpx.URL(url.strip()).copy_with(username=None, password=None) for url in options.url.split(","))
-            yield Server(batches, ",".join(map(str, urls)))
-    else:
-        from headrace_cli.run import stack
+def _own_stack(state: State, progress: Progress) -> AbstractContextManager[Batches]:
+    from headrace_cli.run import stack
 
-        model = state.fact("settings")["model"]
-        progress.say(
-            f"Starting Headrace with {model}, which its first use downloads." if model else "Starting Headrace."
-        )
-        with stack.started(state.stack, progress) as server:
-            yield server
+    model = state.fact("settings")["model"]
+    progress.say(f"Starting Headrace with {model}, which its first use downloads." if model else "Starting Headrace.")
+    return stack.started(state.stack, progress)
 
 
-def _parting(options: Options, state: State) -> str:
+def _how_to_resume(options: Options, state: State) -> str:
     batches = [part.batch for part in state.parts() if part.batch]
     if options.url and batches:
         return (

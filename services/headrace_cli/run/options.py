@@ -1,20 +1,19 @@
-"""The command line."""
+"""The flags of `headrace run`."""
 
-import codecs
 import json
-import math
 import os
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from headrace.catalog import TASKS
 from headrace.client.parts import Detail
-from headrace.tables.errors import InputError, needs_extra
-from headrace.tables.table import PROMPT_COLUMNS
-from headrace_cli.arguments import positive
+from headrace.tables.errors import InputError
+from headrace.tables.table import PROMPT_COLUMNS, InputFile
+from headrace_cli.arguments import encoding, flag, number, positive
 from headrace_cli.run.template import Template
 
 
@@ -23,7 +22,7 @@ class Options:
     file: Path
     output: Path
     template: str | None
-    media: list[tuple[str, str]]  # each column of files, behind its flag
+    media: list[tuple[str, str]]  # ("image", column) for --image COLUMN, and so on
     detail: Detail | None
     choices: list[str] | None
     schema: dict[str, Any] | None
@@ -42,20 +41,14 @@ class Options:
     stack: dict[str, Any]  # the settings of the run's own stack
 
     @property
-    def wanted(self) -> Sequence[str] | None:
+    def wanted(self) -> Sequence[str]:
+        """The columns that the flags name, by which a reader recognizes the header."""
         files = [column for _, column in self.media]
-        if self.template is None:
-            return [*PROMPT_COLUMNS, *files] if files else None
-        return [*Template(self.template, may_be_fixed=bool(files)).names, *files]
+        names = PROMPT_COLUMNS if self.template is None else Template(self.template, may_be_fixed=bool(files)).names
+        return [*names, *files]
 
-
-def _number(text: str) -> float:
-    try:
-        if math.isfinite(value := float(text)):
-            return value
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"{text!r} is not a number such as 0.5")
+    def source(self, path: Path) -> InputFile:
+        return InputFile(path, str(self.file), self.wanted, self.encoding, self.sheet, not self.no_header)
 
 
 def _choices(text: str) -> list[str]:
@@ -82,18 +75,7 @@ def _json(text: str | bytes) -> Any:
         raise ArgumentTypeError(f"it is not JSON: {error}") from error
 
 
-def _of_kind(kind: str) -> Callable[[str], tuple[str, str]]:
-    return lambda column: (kind, column)
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError as error:
-        raise ArgumentTypeError(f"there is no encoding {name!r}") from error
-    return codecs.lookup(name).name
-
-
+_number = number("such as 0.5")
 SAMPLING: dict[str, Callable[[str], object]] = {
     "max_tokens": positive,
     "temperature": _number,
@@ -109,16 +91,16 @@ SAMPLING: dict[str, Callable[[str], object]] = {
 _EFFORTS = ("none", "low", "medium", "high")
 
 
-def parse(parser: ArgumentParser, arguments: Sequence[str]) -> Options:
+def parse(
+    parser: ArgumentParser, arguments: Sequence[str], add_stack_flags: Callable[[ArgumentParser], list[str]]
+) -> Options:
+    """Parse and check the arguments. With no URL, `add_stack_flags` adds more flags and returns their names."""
     _describe(parser)
     given, unknown = parser.parse_known_args(arguments)
-    url, settings = given.url or os.environ.get("HEADRACE_URL"), []
+    url = given.url or os.environ.get("HEADRACE_URL")
     if url and unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)} (with --url, the server has its own settings)")
-    if not url:
-        with needs_extra("serve", "without --url, the run starts its own stack, which"):
-            from headrace_cli.run import stack
-        settings = stack.add_flags(parser)
+    settings = [] if url else add_stack_flags(parser)
     values = vars(parser.parse_args(arguments))
 
     def chosen(names: Sequence[str]) -> dict[str, Any]:
@@ -155,25 +137,23 @@ def _describe(parser: ArgumentParser) -> None:
     add, constraint = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add("--template", metavar="TEXT", help='Builds the prompt from columns: "Classify: {text}".')
     for kind in ("image", "video", "audio"):
+        tagged = partial(lambda kind, column: (kind, column), kind)
         about = f"A column of {kind} files' paths, to put before the prompt. It can be given several times."
-        add(f"--{kind}", dest="media", action="append", default=[], type=_of_kind(kind), metavar="COLUMN", help=about)
+        add(f"--{kind}", dest="media", action="append", default=[], type=tagged, metavar="COLUMN", help=about)
     add("--detail", choices=("low", "high"), help="low shows each picture whole and small, which is much faster.")
     constraint("--choices", type=_choices, metavar="A,B,C", help="The answer is one of these.")
     constraint("--schema", type=_schema, metavar="JSON|PATH", help="The answer is JSON that fits this schema.")
-    add(
-        "--task",
-        choices=[*TASKS, "transcription"],
-        help="Default: chat with a template or a constraint, and otherwise routed.",
-    )
+    tasks = [*TASKS, "transcription"]
+    add("--task", choices=tasks, help="Default: chat with a template or a constraint, and otherwise routed.")
     add("--model", metavar="NAME", help="Default: the server's.")
     add("--reasoning-effort", choices=_EFFORTS, help="none stops a reasoning model from thinking first.")
 
     add = parser.add_argument_group("sampling, as in the HTTP API").add_argument
     for name, read in SAMPLING.items():
         placeholder = "NUMBER" if read is _number else "TEXT" if read is str else "N"
-        add(f"--{name.replace('_', '-')}", type=read, metavar=placeholder, action="append" if read is str else "store")
+        add(flag(name), type=read, metavar=placeholder, action="append" if read is str else "store")
 
     add = parser.add_argument_group("reading, where the file leaves a doubt").add_argument
     add("--sheet", metavar="NAME", help="The workbook's sheet. Default: the one with the columns.")
-    add("--encoding", type=_encoding, metavar="NAME", help="Default: UTF-8, -16, -32 or Windows-1252, by its bytes.")
+    add("--encoding", type=encoding, metavar="NAME", help="Default: UTF-8, -16, -32 or Windows-1252, by its bytes.")
     add("--no-header", action="store_true", help="The first row is data. The columns are column_1, column_2, ...")

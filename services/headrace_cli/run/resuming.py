@@ -1,26 +1,31 @@
-"""Decides whether a command carries on an earlier run, replaces it, or is refused."""
+"""Protects earlier work: decides whether a command resumes or replaces a run, and when it may write the output."""
 
 import hashlib
+import os
+import shutil
+from pathlib import Path
 from typing import Any
 
 from headrace.tables.cells import as_json
 from headrace.tables.errors import InputError
+from headrace.tables.formats import Writer
 from headrace.tables.state import State
-from headrace.tables.table import Table
+from headrace.tables.table import Results, Table
+from headrace_cli.arguments import flag
 from headrace_cli.run.options import Options
 
 Settings = dict[str, Any]
 
 
 def settings_of(options: Options, table: Table, model: Settings) -> Settings:
-    """Whatever decides the answers."""
+    """Collect everything that decides the answers. A run resumes only if all of it is unchanged."""
     shared = {"template": options.template, "choices": options.choices, "schema": options.schema, "task": options.task}
     media = {kind: [column for its, column in options.media if its == kind] for kind, _ in options.media}
     return {"input": table.digest, **shared, **media, "detail": options.detail, **model, **options.sampling}
 
 
 def must_start_over(state: State, settings: Settings, table: Table, options: Options) -> bool:
-    """Raises InputError where that would discard work which the command has not given up."""
+    """Whether the stored run must be discarded. Raise InputError if that would lose work without --overwrite."""
     before = state.fact("settings")
     if before is None:
         return False
@@ -28,7 +33,7 @@ def must_start_over(state: State, settings: Settings, table: Table, options: Opt
         before["model"] = settings["model"] = settings["model"] or before["model"]
     changed = [name for name in {**before, **settings} if before.get(name) != settings.get(name)]
     if changed == ["input"] and options.retry_failed and state.fact("answered") == answered_digest(state, table):
-        changed = []  # only rows that failed were mended
+        changed = []  # only rows that had failed were edited
     causes = [_change(name, before.get(name), settings.get(name), table) for name in changed]
     if state.fact("whole") and options.limit:
         causes.append("--limit would cut it short")
@@ -37,7 +42,7 @@ def must_start_over(state: State, settings: Settings, table: Table, options: Opt
         return True
     if not causes:
         return False
-    # Trying out a template is what a preview is for.
+    # A finished preview may be discarded without asking, since it is there to try templates out.
     precious = complete or state.parts() or (state.has_answers() and (state.fact("whole") or not state.fact("ended")))
     if precious and not options.overwrite:
         raise InputError(
@@ -48,7 +53,7 @@ def must_start_over(state: State, settings: Settings, table: Table, options: Opt
 
 
 def answered_digest(state: State, table: Table) -> str:
-    """Of the rows that have answers, and where they are."""
+    """Hash the answered rows with their positions, to tell later whether only failed rows were edited."""
     digest = hashlib.sha256(str(table.count).encode())
     for index, row in enumerate(table.rows()):
         if (outcome := state.outcome(index)) and outcome.error is None:
@@ -60,4 +65,53 @@ def _change(name: str, before: object, now: object, table: Table) -> str:
     if name == "input":
         return f"the input {table.source.name} has changed"
     was, now = ("not given" if value is None else as_json(value)[:200] for value in (before, now))
-    return f"--{name.replace('_', '-')} has changed: it was {was}, and is {now}"
+    return f"{flag(name)} has changed: it was {was}, and is {now}"
+
+
+def check_path(options: Options) -> None:
+    output = options.output
+    if not output.parent.is_dir():
+        raise InputError(f"-o {output}: there is no folder {output.parent}")
+    if output.exists() and not output.is_file():
+        raise InputError(f"-o {output} is not a file")
+    if output.exists() and options.file.exists() and output.samefile(options.file):
+        raise InputError(f"-o {output} is the input; choose another name")
+
+
+def check_replaceable(output: Path, state: State) -> None:
+    """Refuse to replace a file that this run did not write, or that was edited since."""
+    if not output.exists() or not output.stat().st_size:
+        return
+    written = state.fact("written")
+    if not written:
+        raise InputError(f"{output} exists; move it away, choose another -o, or give --overwrite")
+    if _digest(output) not in written:
+        raise InputError(f"{output} was edited after this run wrote it; move it away, or give --overwrite")
+
+
+def publish(write: Writer, results: Results, options: Options, state: State) -> None:
+    """Write the output so that it appears whole or not at all."""
+    target, draft = options.output.resolve(), state.scratch / "output"
+    write(results, draft)
+    _sync(draft)
+    if not options.overwrite:
+        check_replaceable(options.output, state)  # again, since hours may have passed
+    if target.exists():
+        shutil.copymode(target, draft)
+    # Record both the new and the old file as this run's, since a crash could leave either in place.
+    state.record(written=[_digest(path) for path in (draft, target) if path.exists()])
+    draft.replace(target)
+    _sync(target.parent)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -3,58 +3,44 @@
 import argparse
 import importlib.util
 import os
+import re
 import secrets
 import socket
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings
+from headrace_cli.arguments import flag, variable, variables
 from headrace_cli.failure import PERMANENT, Exit, Failure
-from headrace_cli.flags import flag, load, variable
-from headrace_cli.private_redis import find_server
-from headrace_cli.run.answering import Server
-from headrace_cli.run.batches import connected
+from headrace_cli.flags import load
+from headrace_cli.run.batches import Batches, connected
 from headrace_cli.run.options import Options
 from headrace_cli.run.progress import Progress
-from headrace_cli.watchdog import WatchedProcess
+from headrace_cli.serve.private_redis import find_server
+from headrace_cli.serve.watchdog import WatchedProcess, stop_all
 
-# Variables that are meant for a deployment would make this stack join it, or collide with it.
+# These variables are meant for a deployment. With them, this stack would join it or collide with it.
 _NOT_INHERITED = (
-    "redis_url",
-    "redis_replicas",
-    "namespace",
-    "host",
-    "health_port",
-    "health_host",
-    "files_url",
-    "data_dir",
+    *("redis_url", "redis_replicas", "namespace", "files_url", "data_dir"),
+    *("host", "health_port", "health_host"),
 )
-_TASK_SETTINGS = (
-    "mmlu_",
-    "infobench_",
-    "max_new_tokens",
-    "max_prompt_tokens",
-    "media_",
-    "max_media_",
-    "max_image_",
-    "max_video_",
-    "max_audio_",
-)
+_TASK_SETTING = re.compile("mmlu_|infobench_|media_|max_(new_tokens|prompt_tokens|media_|image_|video_|audio_)")
 _MEDIA_BODY_BYTES = 64 << 20  # a row holds its files, in base64
 _STOP_SECONDS = 30.0
-_VOLATILE_PART_ROWS = 64  # where the queue dies with the stack, only collected parts outlast a crash
+_VOLATILE_PART_ROWS = 64  # fakeredis loses its queue in a crash, so small batches keep that loss small
 
 
 def add_flags(parser: argparse.ArgumentParser) -> list[str]:
-    """Adds the stack's settings to the run's own, and returns their names."""
+    """Add a flag for each setting of the stack, and return the settings' names."""
     fields = {"workers": ServeSettings.model_fields["workers"], **WorkerSettings.model_fields}
-    fields |= {name: field for name, field in GatewaySettings.model_fields.items() if name.startswith(_TASK_SETTINGS)}
+    fields |= {name: field for name, field in GatewaySettings.model_fields.items() if _TASK_SETTING.match(name)}
     names = [name for name in fields if name not in _NOT_INHERITED]
     for name in names:
         if name != "model":
@@ -64,19 +50,17 @@ def add_flags(parser: argparse.ArgumentParser) -> list[str]:
 
 
 def configure(options: Options) -> dict[str, Any]:
-    """Sets the variables that the stack inherits. Returns those that say which model answers."""
+    """Set the variables that the stack will inherit, and return the settings that decide its answers."""
     for name in (*_NOT_INHERITED, "api_keys", "operator_keys"):
         os.environ.pop(variable(name), None)
     settings = dict(options.stack)
-    if options.task == "graph":
-        settings.setdefault("tasks", "graph")  # which loads no model
-    if options.task == "transcription":
-        settings.setdefault("tasks", "transcription")
+    if options.task in ("graph", "transcription"):  # a worker that takes only these loads no language model
+        settings.setdefault("tasks", options.task)
     if "max_tokens" in options.sampling:
         settings.setdefault("max_new_tokens", max(options.sampling["max_tokens"], load(GatewaySettings).max_new_tokens))
     if options.media:
         settings["max_body_bytes"] = max(_MEDIA_BODY_BYTES, load(GatewaySettings).max_body_bytes)
-    os.environ.update({variable(name): str(value) for name, value in settings.items()})
+    os.environ.update(variables(settings))
     serve, worker, gateway = load(ServeSettings), load(WorkerSettings), load(GatewaySettings)
     if any(kind == "audio" for kind, _ in options.media) and not worker.speech_model:
         raise Failure("--audio needs --speech-model, such as openai/whisper-small", Exit.BAD_SETTING)
@@ -88,12 +72,12 @@ def configure(options: Options) -> dict[str, Any]:
 
 
 @contextmanager
-def started(folder: Path, progress: Progress) -> Iterator[Server]:
-    """WatchedProcess, so that it ends however this process does."""
+def started(folder: Path, progress: Progress) -> Iterator[Batches]:
+    """Run the stack, and give a client for it once it is ready. A watchdog ends it if this process is killed."""
     folder.mkdir(exist_ok=True)
     log, key, port = folder / "serve.log", secrets.token_hex(24), _free_port()
-    own = {"data_dir": str(folder), "port": str(port), "api_keys": key}
-    env = {variable("log_format"): "text"} | os.environ | {variable(name): value for name, value in own.items()}
+    own = variables({"data_dir": folder, "port": port, "api_keys": key})
+    env = {variable("log_format"): "text"} | os.environ | own
     durable = find_server() is not None
     if not durable and importlib.util.find_spec("fakeredis"):
         progress.say("There is no redis-server or valkey-server, so after a crash a few hundred rows may run again.")
@@ -112,20 +96,11 @@ def started(folder: Path, progress: Progress) -> Iterator[Server]:
         while b"Headrace is ready" not in log.read_bytes():
             check()
             time.sleep(0.05)
-        with connected(f"http://127.0.0.1:{port}", key, check) as batches:
-            yield Server(batches, "") if durable else Server(batches, "", _VOLATILE_PART_ROWS)
+        with connected(f"http://127.0.0.1:{port}", key, use_proxy=False) as batches:
+            part_rows = batches.part_rows if durable else _VOLATILE_PART_ROWS
+            yield replace(batches, server="", check_alive=check, part_rows=part_rows)
     finally:
-        _stop(serve)
-
-
-def _stop(serve: WatchedProcess) -> None:
-    try:
-        serve.ask_to_stop()
-        deadline = time.monotonic() + _STOP_SECONDS
-        while not serve.ended() and time.monotonic() < deadline:
-            time.sleep(0.02)
-    finally:  # a second Ctrl-C does not wait
-        serve.close()
+        stop_all([serve], _STOP_SECONDS)
 
 
 def _free_port() -> int:

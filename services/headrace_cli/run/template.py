@@ -14,8 +14,8 @@ _NAME = re.compile(r" *\w[\w .\-]*")
 _LISTED = 20
 
 
-class Unanswerable(Exception):
-    """What is wrong with one row. The others go on."""
+class RowError(Exception):
+    """One row cannot be made into a request. It fails, and the others go on."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Column:
 
 
 def find_column(name: str, table: Table) -> Column | None:
-    """By its exact name, or else without regard to case and spacing."""
+    """Find a column by its exact name, or else ignoring case and spacing."""
     alike = [each for each in table.columns if folded(each) == folded(name)]
     if name in alike or len(alike) == 1 or (alike and table.kind == "json"):
         return Column(tuple(sorted(alike, key=lambda each: each != name)))
@@ -43,18 +43,18 @@ def listing(table: Table) -> str:
 
 
 class Template:
-    """Braces around anything but a name are text, so an example of JSON needs no escapes. `{{name}}` is text too."""
+    """Text with `{column}` placeholders. Other braces are literal, so JSON needs no escapes; `{{name}}` is too."""
 
     def __init__(self, text: str, may_be_fixed: bool = False) -> None:
-        self._may_be_fixed = may_be_fixed  # as where rows differ by their pictures
-        self._pieces: list[tuple[str, bool]] = []  # each with whether it is in single braces
+        self._may_be_fixed = may_be_fixed  # it need not name a column when rows differ by their media
+        self._pieces: list[tuple[str, bool]] = []  # each piece, and whether it is in single braces
         opened: list[str] = []
-        second = False
+        closing = False
         for token in _TOKEN.findall(text):
-            if token == "}" and second:  # of the pair that closes a {{
-                second = False
+            if token == "}" and closing:  # the second brace of the }} that closes a {{
+                closing = False
                 continue
-            second = token == "}" and bool(opened) and opened.pop() == "{{"
+            closing = token == "}" and bool(opened) and opened.pop() == "{{"
             if token in ("{", "{{"):
                 opened.append(token)
             self._pieces.append(("{" if token == "{{" else token, len(token) > 2 and token[0] == "{"))
@@ -66,6 +66,7 @@ class Template:
             )
 
     def bind(self, table: Table) -> Callable[[Row], str]:
+        """Check the placeholders against a table, and return the function that fills them from a row."""
         pieces = [_resolved(piece, table) if is_braced else piece for piece, is_braced in self._pieces]
         columns = [piece for piece in pieces if isinstance(piece, Column)]
         if not columns and not self._may_be_fixed:
@@ -77,7 +78,7 @@ class Template:
 
         def fill(row: Row) -> str:
             if not self._may_be_fixed and all(is_blank(column.of(row)) for column in columns):
-                raise Unanswerable(f"it has nothing in {names}")
+                raise RowError(f"it has nothing in {names}")
             return "".join(piece if isinstance(piece, str) else as_text(piece.of(row)).strip() for piece in pieces)
 
         return fill

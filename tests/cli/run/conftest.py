@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from headrace.tables import formats
-from headrace.tables.table import PROMPT_COLUMNS, InputFile, Table
+from headrace.tables.table import Table
 from headrace_cli.run.options import Options, parse
 
 
@@ -17,9 +17,9 @@ def load(tmp_path: Path) -> Callable[..., tuple[Table, Options]]:
         path = tmp_path / name
         if content is not None:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        options = parse(ArgumentParser(), [str(path), "-o", "out.csv", "--url", "http://unused.invalid", *flags])
-        wanted = options.wanted or PROMPT_COLUMNS
-        source = InputFile(path, name, wanted, options.encoding, options.sheet, not options.no_header)
-        return formats.read(source), options
+        options = parse(
+            ArgumentParser(), [str(path), "-o", "out.csv", "--url", "http://unused.invalid", *flags], pytest.fail
+        )
+        return formats.read(options.source(path)), options
 
     return load

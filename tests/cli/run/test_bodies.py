@@ -6,8 +6,8 @@ import re
 import pytest
 
 from headrace.tables.errors import InputError
-from headrace_cli.run.bodies import CHAT, COMPLETIONS, Bodies, Request
-from headrace_cli.run.template import Unanswerable
+from headrace_cli.run.bodies import CHAT, COMPLETIONS, Request, RequestBuilder
+from headrace_cli.run.template import RowError
 
 TABLE = "id,Review Text,Why? (1-5),note\n007, {id} was good ,3,\n"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -19,7 +19,7 @@ def request_for(load):
         table, options = load(
             *(("a.csv", content) if isinstance(content, str) else ("a.json", json.dumps(content))), *flags
         )
-        return Bodies(table, options).of(next(table.rows()))
+        return RequestBuilder(table, options).build(next(table.rows()))
 
     return request_for
 
@@ -68,26 +68,26 @@ def test_a_column_that_is_not_there_is_named(request_for, content: str, template
     ],
 )
 def test_a_row_with_nothing_to_ask_fails_alone(request_for, content: object, flags: list[str], cause: str) -> None:
-    with pytest.raises(Unanswerable, match=cause):
+    with pytest.raises(RowError, match=cause):
         request_for(content, *flags)
 
 
 def test_only_an_objects_own_settings_reach_its_request(request_for) -> None:
     row = {"Prompt": "Hello", "max_tokens": 5.0, "seed": float("nan"), "task": "gsm8k", "priority": "high", "id": 1}
-    assert json.dumps(request_for([row]).body) == json.dumps({"max_tokens": 5, "prompt": "Hello"})
+    assert json.dumps(request_for([row])[1]) == json.dumps({"max_tokens": 5, "prompt": "Hello"})
     assert request_for("prompt,model,temperature\nHello,Civic,23\n") == (COMPLETIONS, {"prompt": "Hello"})
     assert request_for([{"messages": HELLO}]) == (CHAT, {"messages": HELLO})
 
 
 def test_a_number_given_as_text_is_a_number_where_a_setting_takes_one(request_for) -> None:
     row = {"prompt": "7", "max_tokens": "5", "temperature": " 0.5", "refine": "False", "stop": "5", "seed": "any"}
-    assert request_for([row]).body == row | {"max_tokens": 5, "temperature": 0.5, "refine": False}
+    assert request_for([row])[1] == row | {"max_tokens": 5, "temperature": 0.5, "refine": False}
 
 
 def test_flags_win_over_a_rows_own_settings(request_for) -> None:
     body = {"model": "gpt-4o", "messages": HELLO, "max_completion_tokens": 9, "response_format": {}, "n": 2}
     flags = ["--model", "m", "--max-tokens", "3", "--choices", "yes, no"]
-    assert request_for([{"custom_id": "a", "url": CHAT, "body": body}], *flags).body == {
+    assert request_for([{"custom_id": "a", "url": CHAT, "body": body}], *flags)[1] == {
         "model": "m",
         "messages": HELLO,
         "n": 2,
@@ -97,6 +97,6 @@ def test_flags_win_over_a_rows_own_settings(request_for) -> None:
 
 
 def test_a_bare_prompt_is_routed_whatever_the_model_unless_it_is_constrained(request_for) -> None:
-    assert request_for(["Hello"], "--model", "m").body == {"prompt": "Hello", "model": "m", "task": "infobench"}
-    constrained = request_for(["Hello"], "--schema", '{"type": "object"}')
-    assert (constrained.endpoint, constrained.body["temperature"]) == (CHAT, 0)
+    assert request_for(["Hello"], "--model", "m")[1] == {"prompt": "Hello", "model": "m", "task": "infobench"}
+    endpoint, body = request_for(["Hello"], "--schema", '{"type": "object"}')
+    assert (endpoint, body["temperature"]) == (CHAT, 0)

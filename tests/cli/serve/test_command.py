@@ -10,7 +10,7 @@ import pytest
 from headrace import Client
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.failure import Exit
-from headrace_cli.launch import plan_workers
+from headrace_cli.serve.launch import plan_workers
 from rig.stack import PATIENCE, Process, Stack, wait_for
 
 GRAPH = "Edges: A -> B: 1, B -> C: 2, A -> C: 9. What is the shortest path from A to C?"

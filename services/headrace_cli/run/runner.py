@@ -1,68 +1,64 @@
-"""Gets an outcome for every row: sends those that have none as batches, follows them, and stores what comes back."""
+"""Sends the rows that have no outcome as batches, follows those, and stores what comes back."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 from headrace import ApiError
+from headrace.tables.cells import as_json, as_text
 from headrace.tables.errors import InputError
 from headrace.tables.state import Part, State
 from headrace.tables.table import Outcome, Table
 from headrace_cli.failure import Failure
 from headrace_cli.run.batches import Batches, Json
-from headrace_cli.run.bodies import Bodies
+from headrace_cli.run.bodies import RequestBuilder
 from headrace_cli.run.progress import Progress
-from headrace_cli.run.replies import outcomes_in
-from headrace_cli.run.template import Unanswerable
+from headrace_cli.run.template import RowError
 
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _PART_BYTES = 100 << 20
 _PARTS_AT_ONCE = 4
 _REFUSED_AT_ONCE = 1000
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
-
-
-@dataclass(frozen=True)
-class Server:
-    batches: Batches
-    name: str  # its URL, or nothing for the run's own stack
-    part_rows: int = 250_000
+_NEVER_RAN = ("batch_expired", "batch_cancelled")
+_POSITION = re.compile(r"^prompt 0(?: failed)?: |(?<=^prompt) 0")  # "prompt 0" would be mistaken for a row number
 
 
 class Cancelled(Exception):
-    """Someone cancelled a batch on the server. What it had finished is stored."""
+    """Someone cancelled a batch on the server. The rows that it had finished are stored."""
 
 
-class Answering:
-    def __init__(self, server: Server, state: State, progress: Progress) -> None:
-        self._server, self._batches, self._state, self._progress = server, server.batches, state, progress
+class Runner:
+    def __init__(self, batches: Batches, state: State, progress: Progress) -> None:
+        self._batches, self._state, self._progress = batches, state, progress
         self._cancelled = False
         self._reported: set[str] = set()
 
-    def answer(self, table: Table, bodies: Bodies) -> None:
-        """A batch that expires or is lost leaves rows without an outcome, which the next round sends again."""
+    def answer(self, table: Table, builder: RequestBuilder) -> None:
+        """Get an outcome for every row. The rows of a batch that expires or is lost are sent again."""
         total = self._progress.total
         while True:
             inherited, before = self._state.parts(), self._state.count(total)[0]
             if before == total and not inherited:
                 return
-            self._send(self._lines(table, bodies, inherited))
+            self._send(self._lines(table, builder, inherited))
             self.follow()
             if not inherited and self._state.count(total)[0] == before:
-                raise Failure("the server ended its batches without answering a row; see whether it has a worker")
+                raise Failure("the server ended its batches without runner a row; see whether it has a worker")
 
     def follow(self, until: int = 0) -> None:
-        """Returns once no more than so many parts are open, or raises Cancelled once none is."""
+        """Poll until at most `until` parts are open. After a cancellation, wait for all and raise Cancelled."""
         pause, stored = _FIRST_PAUSE, self._state.count(self._progress.total)
         while True:
             parts = self._state.parts()
-            running = [batch for part in parts if (batch := self._advance(part))]
+            running = [batch for part in parts if (batch := self._poll(part))]
             if len(running) < len(parts):
                 stored = self._state.count(self._progress.total)
-            counts = [batch.get("request_counts") or {} for batch in running]
-            completed, failed = (sum(each.get(name, 0) for each in counts) for name in ("completed", "failed"))
+            completed, failed = (sum(it["request_counts"][name] for it in running) for name in ("completed", "failed"))
             self._progress.update(stored[0] + completed + failed, stored[1] + failed)
             if self._cancelled and not running:
                 raise Cancelled
@@ -71,8 +67,8 @@ class Answering:
             time.sleep(pause)
             pause = min(pause * 1.2, _LONGEST_PAUSE)
 
-    def _advance(self, part: Part) -> Json | None:
-        """The part's batch, while it runs."""
+    def _poll(self, part: Part) -> Json | None:
+        """Start, check or collect a part's batch. Return the batch if it is still running."""
         try:
             batch = self._batches.get(part.batch) if part.batch else self._batches.create(part.file)
             if not part.batch:
@@ -84,9 +80,9 @@ class Answering:
         except ApiError as error:
             if error.status != 404:
                 raise
-            self._give_up(part)
+            self._forget_lost(part)
             return None
-        for cause in set(filter(None, [*_causes(batch), batch.get("warning")])) - self._reported:
+        for cause in set(filter(None, [*_errors(batch), batch.get("warning")])) - self._reported:
             self._reported.add(cause)
             self._progress.say(f"The server is waiting: {cause}")
         if self._cancelled and batch["status"] != "cancelling":
@@ -94,33 +90,33 @@ class Answering:
         return batch
 
     def _collect(self, part: Part, batch: Json) -> None:
-        files = [file for name in ("output_file_id", "error_file_id") if (file := batch.get(name))]
+        files = [file for name in ("output_file_id", "error_file_id") if (file := batch[name])]
         for file in files:
             self._batches.download(file, path := self._state.scratch / "replies.jsonl")
-            self._state.store(outcomes_in(path))
+            self._state.store(_outcomes_in(path))
         self._state.delete_part(part)
         for file in (part.file, *files):
             self._batches.delete(file)
         self._cancelled |= batch["status"] == "cancelled"
         if batch["status"] == "failed":
-            raise Failure(f"the server failed the batch {batch['id']}: {'; '.join(_causes(batch))}")
+            raise Failure(f"the server failed the batch {batch['id']}: {'; '.join(_errors(batch))}")
 
-    def _give_up(self, part: Part) -> None:
-        if part.server != self._server.name:
+    def _forget_lost(self, part: Part) -> None:
+        if part.server != self._batches.server:
             remedy = f"give --url {part.server}" if part.server else "leave out --url"
             raise InputError(f"--url has changed, and this server lacks the run's unfinished rows; {remedy} to finish")
         self._progress.say(f"The server no longer has the batch {part.batch or part.file}. Its rows are sent again.")
         self._state.delete_part(part)
 
-    def _lines(self, table: Table, bodies: Bodies, inherited: list[Part]) -> Iterator[tuple[int, bytes]]:
-        """A batch line for each row that still needs one. A row that makes no request fails here."""
+    def _lines(self, table: Table, builder: RequestBuilder, inherited: list[Part]) -> Iterator[tuple[int, bytes]]:
+        """Yield a batch line for each row with no outcome and no open part. A row that makes no request fails here."""
         refused: list[tuple[int, Outcome]] = []
         for index, row in enumerate(islice(table.rows(), self._progress.total)):
             if self._state.outcome(index):
                 continue
             try:
-                endpoint, body = bodies.of(row)
-            except Unanswerable as error:
+                endpoint, body = builder.build(row)
+            except RowError as error:
                 refused.append((index, Outcome.failure(str(error))))
                 if len(refused) == _REFUSED_AT_ONCE:
                     self._state.store(refused)
@@ -137,15 +133,39 @@ class Answering:
             with path.open("wb") as file:
                 file.write(line)
                 last = first
-                for index, line in islice(lines, self._server.part_rows - 1):
+                for index, line in islice(lines, self._batches.part_rows - 1):
                     file.write(line)
                     last = index
                     if file.tell() >= _PART_BYTES:
                         break
             self.follow(until=_PARTS_AT_ONCE - 1)
-            self._state.save_part(Part(self._batches.upload(path), self._server.name, first, last))
-            self.follow(until=_PARTS_AT_ONCE)  # which starts its batch
+            self._state.save_part(Part(self._batches.upload(path), self._batches.server, first, last))
+            self.follow(until=_PARTS_AT_ONCE)  # one poll, which starts the new part's batch
 
 
-def _causes(batch: Json) -> list[str]:
-    return [each["message"] for each in (batch.get("errors") or {}).get("data", [])]
+def _errors(batch: Json) -> list[str]:
+    return [each["message"] for each in batch["errors"]["data"]] if batch["errors"] else []
+
+
+def _outcomes_in(path: Path) -> Iterator[tuple[int, Outcome]]:
+    with path.open("rb") as file:
+        for line in map(json.loads, file):
+            body = (line.get("response") or {}).get("body") or {}
+            error = body.get("error") or line.get("error")
+            if line.get("custom_id") is not None and not (error and error.get("code") in _NEVER_RAN):
+                outcome = Outcome.failure(_POSITION.sub("", error["message"])) if error else _outcome(body)
+                yield int(line["custom_id"]), outcome
+
+
+def _outcome(body: dict[str, Any]) -> Outcome:
+    choices = body["choices"]
+    answers = [_answer(choice) for choice in choices]
+    worst = next((choice for choice in choices if choice.get("error")), choices[0])
+    error = worst.get("error") or ("it was aborted" if worst["finish_reason"] == "abort" else None)
+    return Outcome(answers[0] if len(answers) == 1 else as_json(answers), worst["task"], worst["finish_reason"], error)
+
+
+def _answer(choice: dict[str, Any]) -> str:
+    if (message := choice.get("message")) is None:
+        return as_text(choice["text"])
+    return as_text(message.get("tool_calls") or message["content"])

@@ -13,16 +13,16 @@ from headrace.service import CannotStart, check_redis, default_name, run_until_s
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings
-from headrace_cli.flags import variable
-from headrace_cli.host import port_refusal
-from headrace_cli.private_redis import private_redis
-from headrace_cli.scaler import Scaler
-from headrace_cli.supervisor import Child, Supervisor
+from headrace_cli.arguments import variables
+from headrace_cli.host import port_error
+from headrace_cli.serve.private_redis import private_redis
+from headrace_cli.serve.scaler import Scaler
+from headrace_cli.serve.supervisor import Child, Supervisor
 from headrace_worker.engine.loading.host import usable_cores
 
 
 def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> dict[str, dict[str, str]]:
-    """Each worker's name, and the settings in which it differs from the others."""
+    """Name the workers to run, and give each its tasks and its share of the cores."""
     prefix = settings.name or default_name()
     light = [task for task in settings.task_names if not ALL_TASKS[task].needs_model]
     heavy = [task for task in settings.task_names if task in TASKS and TASKS[task].needs_model]
@@ -36,7 +36,7 @@ def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> di
 
 def launch(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings) -> None:
     configure_logs("serve", settings)
-    check_traces(settings)  # or each child would say so
+    check_traces(settings)  # fail once here, and not in every child
     with ExitStack() as resources:
         redis = []
         if not settings.redis_url:
@@ -47,17 +47,17 @@ def launch(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSett
         always, workers = (plan_workers(worker, count, usable_cores()) for count in settings.worker_range)
         spares = {name: workers.pop(name) for name in list(workers) if name not in always}
         services = _run_services(supervisor, settings, gateway, workers, spares, own_redis=bool(redis))
-        run_until_signal(together(supervisor.keep(redis), services))
+        run_until_signal(together(supervisor.supervise(redis), services))
 
 
 def _await_port(gateway: GatewaySettings) -> None:
-    """The gateway would find out too, but only after the others had started."""
-    for _ in range(20):  # that of a serve that was just killed needs a moment to go
-        if not (refusal := port_refusal(gateway.host, gateway.port)):
+    """Fail before any child starts if the gateway's port is taken."""
+    for _ in range(20):  # the gateway of a `serve` that was just killed may still hold it
+        if not (cause := port_error(gateway.host, gateway.port)):
             return
         time.sleep(0.05)
     place = f"{gateway.host} port {gateway.port}"
-    raise CannotStart(f"cannot listen on {place}: {refusal}; choose another with --host or --port")
+    raise CannotStart(f"cannot listen on {place}: {cause}; choose another with --host or --port")
 
 
 async def _run_services(
@@ -69,8 +69,8 @@ async def _run_services(
     own_redis: bool,
 ) -> None:
     def service(title: str, command: str, **own: str) -> Child:
-        values = {"redis_url": settings.redis_url, "model": settings.model, **own}
-        env = {variable(name): value for name, value in values.items()}  # not flags, which any user can read
+        # Settings go in variables, because any user can read a process's flags.
+        env = variables({"redis_url": settings.redis_url, "model": settings.model, **own})
         return Child(title, [sys.executable, "-m", "headrace_cli", command], env)
 
     def as_children(planned: dict[str, dict[str, str]]) -> dict[str, Child]:
@@ -92,9 +92,9 @@ async def _run_services(
         return {member.name if member.service == "worker" else member.service for member in fresh}
 
     broker, (least, most) = Broker(settings), settings.worker_range
-    if not own_redis:  # our own is set up right, and is expected to take a moment to start
+    if not own_redis:  # the private Redis needs no check, and is still starting
         await check_redis(broker)
-    earlier = {member.id for member in await persist(broker.members)}  # those of a killed run linger for a lease
+    earlier = {member.id for member in await persist(broker.members)}  # a killed run's stay listed for a lease
     children = [*as_children(workers).values(), service("gateway", "gateway"), service("aggregator", "aggregator")]
     children += [service("controller", "controller")] if most > 1 else []
-    await together(supervisor.keep(children), announce_and_scale())
+    await together(supervisor.supervise(children), announce_and_scale())

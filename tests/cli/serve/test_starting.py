@@ -10,7 +10,7 @@ from threading import Thread
 import pytest
 
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.supervisor import Child, Supervisor
+from headrace_cli.serve.supervisor import Child, Supervisor
 from rig.stack import HEADRACE, Stack, free_port
 
 
@@ -55,7 +55,7 @@ def test_each_obstacle_is_one_line(needs_redis: None, stack: Stack, web_port: in
 
 async def test_a_supervisor_gives_its_childs_cause_as_its_own(capfd: pytest.CaptureFixture[str]) -> None:
     with Supervisor() as supervisor, pytest.raises(Failure) as caught:
-        await supervisor.keep([Child("it", [*HEADRACE, "sreve"])])
+        await supervisor.supervise([Child("it", [*HEADRACE, "sreve"])])
     assert str(caught.value).startswith("it cannot start: there is no command 'sreve'")
     assert (caught.value.code, capfd.readouterr().err) == (Exit.BAD_SETTING, "")
 
@@ -63,4 +63,4 @@ async def test_a_supervisor_gives_its_childs_cause_as_its_own(capfd: pytest.Capt
 async def test_a_child_that_only_logs_is_quoted(tmp_path: Path) -> None:
     command = [sys.executable, "-c", "print('starting'); print('bad file format'); exit(4)"]
     with Supervisor() as supervisor, pytest.raises(Failure, match=r"it\.log ends: bad file format$"):
-        await supervisor.keep([Child("it", command, log_file=tmp_path / "it.log")])
+        await supervisor.supervise([Child("it", command, log_file=tmp_path / "it.log")])

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from headrace_cli.status.frame import Line
+from headrace_cli.operate.frame import Line
 
 # The alternate screen, with no cursor and no wrapping; and all that undone.
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from headrace_cli.status import report
-from headrace_cli.status.history import History, Point
-from headrace_cli.status.report import Snapshot
-from headrace_cli.tables import Row, cut, duration, inert, table, width
+from headrace_cli.operate import report
+from headrace_cli.operate.history import History, Point
+from headrace_cli.operate.report import Snapshot
+from headrace_cli.terminal import Row, cut, duration, inert, table, width
 
 Style = Literal["plain", "title", "heading", "warning"]
 

@@ -14,12 +14,12 @@ from urllib.parse import quote
 
 from headrace.service import CannotStart
 from headrace_cli.host import redis_programs
-from headrace_cli.supervisor import Child
+from headrace_cli.serve.supervisor import Child
 
 log = logging.getLogger(__name__)
 
 SOCKET = "redis.sock"
-_LONGEST_SOCKET_PATH = 100  # the limit is 104 bytes on macOS and 108 on Linux
+_MAX_SOCKET_PATH = 100  # the limit is 104 bytes on macOS and 108 on Linux
 _CONFIG = {
     "port": "0",
     "unixsocketperm": "700",
@@ -28,13 +28,13 @@ _CONFIG = {
     "save": "",
     "maxmemory-policy": "noeviction",
     "loglevel": "warning",
-    "hz": "2",  # its housekeeping is otherwise much of what an idle stack costs
+    "hz": "2",  # at the default rate, its housekeeping is much of an idle stack's processor time
 }
 
 
 @contextmanager
 def private_redis(data_dir: Path) -> Iterator[tuple[Child, str]]:
-    """The child to run, and its URL: a Unix socket that only this user can open."""
+    """Lock the data folder, and give the Redis child to run and its URL: a socket that only this user can open."""
     data_dir = data_dir.expanduser().absolute()
     with _locked(data_dir) as lock, _socket_path(data_dir) as path:
         if program := find_server():
@@ -42,7 +42,7 @@ def private_redis(data_dir: Path) -> Iterator[tuple[Child, str]]:
             command = [program, *(word for name, value in config.items() for word in (f"--{name}", value))]
         elif importlib.util.find_spec("fakeredis"):
             log.warning("no Redis 7 on PATH, so the queue will not survive a restart; install redis-server or valkey")
-            command = [sys.executable, "-m", "headrace_cli.fake_redis", str(path)]
+            command = [sys.executable, "-m", "headrace_cli.serve.fake_redis", str(path)]
         else:
             raise CannotStart("no Redis 7 on PATH; install redis-server or valkey, or give --redis-url")
         # Redis holds the lock too, so that no second one opens its files while it is dying.
@@ -55,7 +55,7 @@ def find_server() -> str | None:
 
 
 def is_locked(data_dir: Path) -> bool:
-    """Whether a `headrace serve` is using it."""
+    """Whether a `headrace serve` is using this data folder."""
     try:
         with (data_dir / "lock").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -72,7 +72,7 @@ def _locked(data_dir: Path) -> Iterator[IO[str]]:
     except OSError as error:
         raise CannotStart(f"cannot write to --data-dir {data_dir}: {error.strerror}; give another") from error
     with lock:
-        for _ in range(40):  # the Redis of a serve that was just killed needs a moment to go
+        for _ in range(40):  # the Redis of a `serve` that was just killed may still hold it
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
@@ -85,7 +85,7 @@ def _locked(data_dir: Path) -> Iterator[IO[str]]:
 
 @contextmanager
 def _socket_path(data_dir: Path) -> Iterator[Path]:
-    if len(bytes(path := data_dir / SOCKET)) <= _LONGEST_SOCKET_PATH:
+    if len(bytes(path := data_dir / SOCKET)) <= _MAX_SOCKET_PATH:
         yield path
     else:
         with tempfile.TemporaryDirectory(prefix="headrace-", dir="/tmp") as folder:  # TMPDIR may be long as well

@@ -1,25 +1,25 @@
-"""The commands that ask a gateway. They need only the client."""
+"""`headrace status`, `requests` and `abort`. They ask a gateway, so the plain install is enough."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import islice
 from typing import get_args
 
 import httpx
 
-from headrace import ApiError, Client, HeadraceError, Status, Unreachable
+from headrace import ApiError, Client, Status, Unreachable
 from headrace.client.gateways import DEFAULT_URL, TIMEOUT
-from headrace_cli.arguments import positive
+from headrace_cli.arguments import number, positive
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.status.report import age, look, report
-from headrace_cli.status.watch import watch
-from headrace_cli.tables import table
+from headrace_cli.operate.report import age, look, report
+from headrace_cli.operate.watch import watch
+from headrace_cli.terminal import table
 
-_RETRY_SECONDS = 1  # someone is waiting at a terminal
-_WATCH_PATIENCE_SECONDS = 5  # a frozen gateway must not look like a quiet one
+_RETRY_SECONDS = 1  # short, because someone is waiting at a terminal
+_WATCH_TIMEOUT_SECONDS = 5  # a frozen gateway must not look like a quiet one
 
 
 def status(parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -27,12 +27,12 @@ def status(parser: ArgumentParser, arguments: Sequence[str]) -> None:
         "--watch",
         nargs="?",
         const=1.0,
-        type=_interval,
+        type=number("of seconds from 0.1 to 3600", lambda seconds: 0.1 <= seconds <= 3600),
         metavar="SECONDS",
         help="Keep it up to date, with throughput and latency, until Ctrl-C. Default: every second.",
     )
     options = parse(parser, arguments)
-    with connected(options, _WATCH_PATIENCE_SECONDS if options.watch else None) as client:
+    with connected(options, _WATCH_TIMEOUT_SECONDS if options.watch else None) as client:
         if options.watch:
             watch(client, options.watch, options.json)
         else:
@@ -73,28 +73,19 @@ def abort(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 
 
 def parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
+    """Add the flags that all these commands share, and parse the arguments."""
     parser.add_argument("--url", help=f"The gateway. Default: HEADRACE_URL, or {DEFAULT_URL}.")
     parser.add_argument("--api-key", metavar="KEY", help="Default: HEADRACE_API_KEY, which other users cannot see.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     return parser.parse_args(arguments)
 
 
-def _interval(text: str) -> float:
-    with suppress(ValueError):
-        if 0.1 <= float(text) <= 3600:
-            return float(text)
-    raise ArgumentTypeError(f"{text!r} is not a number of seconds from 0.1 to 3600")
-
-
 @contextmanager
-def connected(options: Namespace, patience_seconds: float | None = None) -> Iterator[Client]:
+def connected(options: Namespace, timeout_seconds: float | None = None) -> Iterator[Client]:
     try:
-        with httpx.Client(timeout=patience_seconds or TIMEOUT) as http:
+        with httpx.Client(timeout=timeout_seconds or TIMEOUT) as http:
             yield Client(options.url, api_key=options.api_key, retry_seconds=_RETRY_SECONDS, http=http)
     except ValueError as error:
         raise Failure(str(error), Exit.BAD_SETTING) from error
     except Unreachable as error:
         raise Failure(f"{error}; start one with `headrace serve`, or give --url") from error
-    except HeadraceError as error:
-        needs_key = isinstance(error, ApiError) and error.status in (401, 403)
-        raise Failure(f"{error}{' (here: --api-key or HEADRACE_API_KEY)' * needs_key}") from error

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace_cli.status.report import Snapshot, is_unfinished, rows_done
-from headrace_cli.tables import Row
+from headrace_cli.operate.report import Snapshot, is_unfinished, rows_done
+from headrace_cli.terminal import Row
 
 COUNTERS = ("completion_tokens", "prompt_tokens", "cached_tokens", "jobs")
 HISTOGRAMS = ("interactive_first_token_seconds", "token_gap_seconds", "queue_wait_seconds")

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from headrace.service import together
-from headrace_cli.failure import PARTING_FD, PERMANENT, Exit, Failure
-from headrace_cli.watchdog import WatchedProcess
+from headrace_cli.failure import ERROR_FD, PERMANENT, Exit, Failure
+from headrace_cli.serve.watchdog import WatchedProcess, stop_all
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 8.0  # from SIGTERM to SIGKILL
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _STEADY_SECONDS = 10.0  # a child that lived this long is not in a crash loop
-_TRIES_TO_COME_UP = 3
+_STARTUP_ATTEMPTS = 3
 _CAUSE_BYTES = 4096
 
 
@@ -33,16 +33,16 @@ class Child:
     pass_fds: Sequence[int] = ()
     log_file: Path | None = None  # for its output, which otherwise joins this process's
 
-    def spawn(self, parting: int) -> WatchedProcess:
-        env = {**os.environ, **self.env, PARTING_FD: str(parting)}
-        options = {"env": env, "cwd": self.cwd, "pass_fds": [*self.pass_fds, parting]}
+    def spawn(self, error_pipe: int) -> WatchedProcess:
+        env = {**os.environ, **self.env, ERROR_FD: str(error_pipe)}
+        options = {"env": env, "cwd": self.cwd, "pass_fds": [*self.pass_fds, error_pipe]}
         if self.log_file is None:
             return WatchedProcess(self.command, **options)
         with self.log_file.open("ab") as output:
             return WatchedProcess(self.command, stdout=output, stderr=output, **options)
 
-    def last_words(self) -> str:
-        """For a child that gave no cause."""
+    def log_hint(self) -> str:
+        """Point to the log of a child that reported no cause, and quote its last line."""
         if self.log_file is None:
             return "its log is above"
         with self.log_file.open("rb") as output:
@@ -52,11 +52,11 @@ class Child:
 
 
 class Supervisor:
-    """A context: leaving it stops the children, a tier at a time, the last started first."""
+    """Restarts children that die. Leaving the context stops them a tier at a time, the last started first."""
 
     def __init__(self) -> None:
-        # At first, a child that keeps dying is a failure to start. Once the stack has been ready, one bad prompt can
-        # kill a worker several times over, and the worker has to come back each time.
+        # Until the stack has been ready, a child that keeps dying is a failure to start. After that it is always
+        # restarted, because one bad prompt can kill a worker several times.
         self.has_been_ready = False
         self._tiers: list[list[str]] = []
         self._running: dict[str, WatchedProcess] = {}
@@ -66,28 +66,21 @@ class Supervisor:
 
     def __exit__(self, *_: object) -> None:
         for tier in reversed(self._tiers):
-            children = [self._running[name] for name in tier if name in self._running]
-            for child in children:
-                child.ask_to_stop()
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while not all(child.ended() for child in children) and time.monotonic() < deadline:
-                time.sleep(0.01)
-            for child in children:
-                child.close()
+            stop_all([self._running[name] for name in tier if name in self._running], _GRACE_SECONDS)
 
-    async def keep(self, children: Sequence[Child]) -> None:
-        """Run one tier until cancelled. Raises Failure for a child that starting again would not help."""
+    async def supervise(self, children: Sequence[Child]) -> None:
+        """Run these children as a new tier until cancelled. Raise Failure if restarting one would not help."""
         self._tiers.append([child.name for child in children])
-        await together(*map(self._keep, children))
+        await together(*map(self._restart_forever, children))
 
-    async def keep_another(self, child: Child) -> None:
-        """Like `keep`, but as one more of the latest tier."""
+    async def supervise_another(self, child: Child) -> None:
+        """Add a child to the latest tier, and run it until cancelled."""
         if child.name not in self._tiers[-1]:
             self._tiers[-1].append(child.name)
-        await self._keep(child)
+        await self._restart_forever(child)
 
     async def stop(self, child: Child) -> None:
-        """Once nothing keeps it any more."""
+        """Stop one child. Cancel the task that supervises it first, or that would start it again."""
         if running := self._running.get(child.name):
             running.ask_to_stop()
             deadline = time.monotonic() + _GRACE_SECONDS
@@ -95,33 +88,33 @@ class Supervisor:
                 await asyncio.sleep(_POLL_SECONDS)
             self._running.pop(child.name).close()
 
-    async def _keep(self, child: Child) -> None:
+    async def _restart_forever(self, child: Child) -> None:
         deaths, pause = 0, _FIRST_PAUSE
         while True:
-            born = time.monotonic()
-            (status, cause), deaths = await self._live(child), deaths + 1
-            news = f"{child.name} {_describe(status)}" + f" ({cause})" * bool(cause)
+            started = time.monotonic()
+            (status, cause), deaths = await self._run_once(child), deaths + 1
+            ending = f"{child.name} {_describe(status)}" + f" ({cause})" * bool(cause)
             if status in PERMANENT:
-                raise Failure(f"{child.name} cannot start: {cause or child.last_words()}", Exit(status))
-            if deaths >= _TRIES_TO_COME_UP and not self.has_been_ready:
-                hint = "it may be out of memory" if status == -signal.SIGKILL else child.last_words()
-                raise Failure(f"{news}, {deaths} times while starting; {hint}", Exit.CANNOT_START)
-            if time.monotonic() - born > _STEADY_SECONDS:
+                raise Failure(f"{child.name} cannot start: {cause or child.log_hint()}", Exit(status))
+            if deaths >= _STARTUP_ATTEMPTS and not self.has_been_ready:
+                hint = "it may be out of memory" if status == -signal.SIGKILL else child.log_hint()
+                raise Failure(f"{ending}, {deaths} times while starting; {hint}", Exit.CANNOT_START)
+            if time.monotonic() - started > _STEADY_SECONDS:
                 pause = _FIRST_PAUSE
-            log.warning("%s; starting it again in %.1f s", news, pause)
+            log.warning("%s; starting it again in %.1f s", ending, pause)
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
 
-    async def _live(self, child: Child) -> tuple[int, str]:
-        """Runs it once. Returns its status, and the cause that it gave."""
-        ours, theirs = os.pipe()
-        with open(ours, "rb", buffering=0) as parting:
-            with open(theirs, "wb"):
-                running = self._running[child.name] = child.spawn(theirs)
+    async def _run_once(self, child: Child) -> tuple[int, str]:
+        """Run the child until it ends, and return its exit status and the cause that it reported."""
+        read_end, write_end = os.pipe()
+        with open(read_end, "rb", buffering=0) as error_pipe:
+            with open(write_end, "wb"):
+                running = self._running[child.name] = child.spawn(write_end)
             while not running.ended():
                 await asyncio.sleep(_POLL_SECONDS)
-            os.set_blocking(ours, False)
-            return running.close(), (parting.read(_CAUSE_BYTES) or b"").decode(errors="replace")
+            os.set_blocking(read_end, False)
+            return running.close(), (error_pipe.read(_CAUSE_BYTES) or b"").decode(errors="replace")
 
 
 def _describe(status: int) -> str:

@@ -1,4 +1,4 @@
-"""fakeredis as a server, for machines with no Redis: `python -m headrace_cli.fake_redis SOCKET_PATH|PORT`.
+"""Serves fakeredis, for machines with no Redis: `python -m headrace_cli.serve.fake_redis SOCKET_PATH|PORT`.
 
 fakeredis's own server polls for published messages every 10 ms, leaves Nagle's algorithm on, and drops a connection
 whose reply outgrows the socket's buffer. This one blocks instead, with a thread for each direction.

@@ -16,10 +16,10 @@ import pytest
 
 from headrace import Client
 from headrace_cli.failure import Exit
-from headrace_cli.status.frame import frame
-from headrace_cli.status.history import COUNTERS, HISTOGRAMS, History
-from headrace_cli.status.report import Snapshot, look, report
-from headrace_cli.tables import width
+from headrace_cli.operate.frame import frame
+from headrace_cli.operate.history import COUNTERS, HISTOGRAMS, History
+from headrace_cli.operate.report import Snapshot, look, report
+from headrace_cli.terminal import width
 from rig.stack import HEADRACE, Process, Stack, clean_environment, wait_for
 
 GRAPH = "Edges: A -> B: 1. What is the shortest path from A to B?"

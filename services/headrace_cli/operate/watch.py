@@ -9,11 +9,11 @@ from itertools import chain
 from typing import TypeVar
 
 from headrace import ApiError, Client, HeadraceError
-from headrace_cli.status.frame import frame
-from headrace_cli.status.history import History
-from headrace_cli.status.report import look
-from headrace_cli.status.screen import Terminal, screen
-from headrace_cli.tables import duration, inert
+from headrace_cli.operate.frame import frame
+from headrace_cli.operate.history import History
+from headrace_cli.operate.report import look
+from headrace_cli.operate.screen import Terminal, screen
+from headrace_cli.terminal import duration, inert
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
-"""`headrace drain`: through a gateway, or straight through Redis, as beside a worker that knows no gateway."""
+"""`headrace drain`. It asks a gateway, or Redis itself, as it must in a worker's pod that knows no gateway."""
 
-import asyncio
 import json
 import os
 import time
@@ -11,11 +10,11 @@ from typing import Any
 
 from headrace import ApiError
 from headrace_cli.failure import Failure
-from headrace_cli.operate import connected, parse
+from headrace_cli.operate.command import connected, parse
 
 _POLL_SECONDS = 0.2
 
-Ask = Callable[[bool], Mapping[str, Any] | None]  # starts or undoes a drain; None: no such worker
+Ask = Callable[[bool], Mapping[str, Any] | None]  # starts or undoes a drain; returns None if there is no such worker
 
 
 def drain(parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -34,10 +33,10 @@ def drain(parser: ArgumentParser, arguments: Sequence[str]) -> None:
             if options.timeout is not None and time.monotonic() - start >= options.timeout:
                 raise Failure(f"{name} still has {progress['jobs']} jobs after {options.timeout:g} s, and drains on")
             time.sleep(_POLL_SECONDS)
-            # Asked for each time, since a worker that has restarted knows of no drain. One that is gone has drained.
+            # Ask each time, since a worker that restarts forgets its drain. One that is gone counts as drained.
             progress = ask(True) or {"name": name, "jobs": 0, "drained": True}
-    news = f"{name} takes jobs again" if options.undo else f"{name} has drained, and can be stopped"
-    print(json.dumps(progress) if options.json else news)
+    message = f"{name} takes jobs again" if options.undo else f"{name} has drained, and can be stopped"
+    print(json.dumps(progress) if options.json else message)
 
 
 @contextmanager
@@ -56,20 +55,11 @@ def _through_gateway(options: Namespace) -> Iterator[Ask]:
 
 @contextmanager
 def _through_redis(options: Namespace) -> Iterator[Ask]:
-    from headrace.broker import Broker, Unavailable
-    from headrace.settings.common import CommonSettings
-    from headrace_cli.flags import load, variable
-    from headrace_cli.redis_url import check_redis_url
+    from headrace.broker import Unavailable
+    from headrace_cli.redis_url import open_broker
 
-    if options.redis_url:
-        os.environ[variable("redis_url")] = options.redis_url
-    settings = load(CommonSettings)
-    check_redis_url(settings.redis_url)
-    broker = Broker(settings)
-    with asyncio.Runner() as runner:
+    with open_broker(options.redis_url) as (broker, _, runner):
         try:
             yield lambda on: runner.run(broker.control.drain(options.worker, on))
         except Unavailable as error:
             raise Failure(f"{str(error).rstrip('.')}; check --redis-url") from error
-        finally:
-            runner.run(broker.close())

@@ -12,8 +12,8 @@ from headrace.broker.control import Drain, Overview
 from headrace.fleet import Wanted
 from headrace.settings.serve import ServeSettings
 from headrace_cli.failure import Exit
-from headrace_cli.scaler import Scaler
-from headrace_cli.supervisor import Child, Supervisor
+from headrace_cli.serve.scaler import Scaler
+from headrace_cli.serve.supervisor import Child, Supervisor
 from rig.stack import until
 
 
@@ -53,7 +53,7 @@ def children() -> set[int]:
 async def fleet(tmp_path: Path) -> AsyncIterator[Fleet]:
     before = children()
     with Supervisor() as supervisor:
-        await supervisor.keep([])
+        await supervisor.supervise([])
         yield (fleet := Fleet(supervisor, tmp_path))
         running = asyncio.create_task(fleet.scaler.run())
         await asyncio.sleep(0)

@@ -5,11 +5,12 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from headrace.broker import Unavailable
 from headrace.broker.control import Control
 from headrace_cli.failure import Failure
-from headrace_cli.supervisor import Child, Supervisor
+from headrace_cli.serve.supervisor import Child, Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -17,18 +18,15 @@ _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 60.0  # after a spare could not start
 
 
+@dataclass
 class Scaler:
-    def __init__(
-        self, supervisor: Supervisor, control: Control, model: str, least: int, spares: Mapping[str, Child]
-    ) -> None:
-        """`least` workers run anyway. `spares` are by their names as workers, and start in this order."""
-        self._supervisor, self._control, self._model, self._least, self._spares = (
-            supervisor,
-            control,
-            model,
-            least,
-            spares,
-        )
+    supervisor: Supervisor
+    control: Control
+    model: str
+    least: int  # the workers that always run, which are not among the spares
+    spares: Mapping[str, Child]  # by worker name, in the order in which they start
+
+    def __post_init__(self) -> None:
         self._running: dict[str, asyncio.Task[None]] = {}
         self._draining: set[str] = set()
         self._retry_at = 0.0
@@ -44,37 +42,37 @@ class Scaler:
                 task.cancel()
 
     async def adjust(self) -> None:
-        overview = await self._control.overview()
-        if not overview.controller:  # no advice is not advice to have no workers
+        overview = await self.control.overview()
+        if not overview.controller:  # with no controller the list is empty, which does not mean zero workers
             return
-        wanted = sum(it.workers for it in overview.wanted if it.model == self._model)
-        for place, name in enumerate(self._spares, self._least):
+        wanted = sum(it.workers for it in overview.wanted if it.model == self.model)
+        for place, name in enumerate(self.spares, self.least):
             if place >= wanted and name in self._running:
-                await self._let_go(name)
+                await self._retire(name)
             elif place < wanted and name in self._draining:
-                await self._control.drain(name, False)
+                await self.control.drain(name, False)
                 self._draining.discard(name)
                 log.info("%s is wanted after all", name)
             elif place < wanted and name not in self._running and time.monotonic() >= self._retry_at:
                 log.info("starting %s, since %d workers are wanted", name, wanted)
-                self._running[name] = asyncio.create_task(self._keep(name))
+                self._running[name] = asyncio.create_task(self._supervise(name))
 
-    async def _keep(self, name: str) -> None:
+    async def _supervise(self, name: str) -> None:
         try:
-            await self._supervisor.keep_another(self._spares[name])
-        except Failure as failure:  # as when memory has run out, which is no reason to stop the others
+            await self.supervisor.supervise_another(self.spares[name])
+        except Failure as failure:  # memory may have run out, which is no reason to stop the others
             log.warning("%s; going on without it for %.0f s", failure, _RETRY_SECONDS)
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._draining.discard(name)
             del self._running[name]
 
-    async def _let_go(self, name: str) -> None:
+    async def _retire(self, name: str) -> None:
         if name not in self._draining:
             log.info("draining %s, which is no longer wanted", name)
             self._draining.add(name)
-        progress = await self._control.drain(name)  # each time, since a worker that has restarted knows of no drain
+        progress = await self.control.drain(name)  # ask each time, since a worker that restarts forgets its drain
         if (progress is None or progress["drained"]) and (task := self._running.pop(name, None)):
             task.cancel()
             self._draining.discard(name)
-            await self._supervisor.stop(self._spares[name])
+            await self.supervisor.stop(self.spares[name])
             log.info("stopped %s", name)

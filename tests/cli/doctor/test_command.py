@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from headrace import Client
-from headrace_cli import extras
+from headrace_cli import host
 from rig.stack import MODEL, RedisServer, Served, Stack, free_port, redis_program, wait_for
 from rig.toy import TOY
 
@@ -164,6 +164,6 @@ def test_a_machine_with_nothing_running(doctor: Callable, tmp_path: Path, monkey
 
     usage = shutil.disk_usage(tmp_path)._replace(free=1 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(extras, "_is_installed", lambda package: package != "torch")
+    monkeypatch.setattr(host, "_is_installed", lambda package: package != "torch")
     found = doctor()
     assert has(found, "problem data", "1.0 MB free") and has(found, "warning install", "lacks torch")

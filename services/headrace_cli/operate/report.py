@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from headrace import Client
-from headrace_cli.tables import Row, duration, inert, table
+from headrace_cli.terminal import Row, duration, inert, table
 
 _MOST_BATCHES = 100  # that a gateway lists at once
 _ENDED_BATCHES = 3

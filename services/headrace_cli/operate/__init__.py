@@ -1,0 +1,1 @@
+"""The commands that inspect and steer a running deployment: status, requests, abort and drain."""

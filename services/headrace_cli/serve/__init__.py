@@ -1,0 +1,1 @@
+"""`headrace serve`: runs Redis and every service on one machine, as supervised child processes."""

@@ -1,1 +1,0 @@
-"""What `headrace status` shows, once or as it changes. It needs only the client."""
