@@ -1,6 +1,5 @@
 """Decides what to examine, and prints the findings."""
 
-import io
 import json
 import os
 import sys
@@ -12,6 +11,7 @@ from dataclasses import asdict
 from headrace.observability.diagnosis.findings import Finding, counted
 from headrace_cli.arguments import flag, variables
 from headrace_cli.failure import Exit
+from headrace_cli.terminal import columns, literal, show
 
 # Each flag sets its variable, as with `headrace serve`. They are listed here because the plain install lacks pydantic.
 _REDIS_FLAGS = {
@@ -32,7 +32,7 @@ _SERVE_FLAGS = {
     "cache_dir": ("PATH", None),
     "port": ("N", None),
 }
-_COLOURS = {"ok": 32, "warning": 33, "problem": 31}
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 def doctor(parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -41,9 +41,7 @@ def doctor(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     if options.json:
         print(json.dumps({"checked": subjects, "findings": [asdict(finding) for finding in findings]}))
     else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")
-        print(_report(subjects, findings, sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+        _print_report(subjects, findings)
     if any(finding.level == "problem" for finding in findings):
         sys.stdout.flush()
         sys.exit(Exit.FAILED)
@@ -94,18 +92,12 @@ def _examine(options: Namespace) -> tuple[list[str], list[Finding]]:
     return ["this machine" if here else "this machine, since no `headrace serve` was found running"], own
 
 
-def _report(subjects: Sequence[str], findings: Sequence[Finding], coloured: bool) -> str:
-    lines, width = [f"Checked {' and '.join(subjects)}.", ""], max(len(finding.topic) for finding in findings)
+def _print_report(subjects: Sequence[str], findings: Sequence[Finding]) -> None:
+    rows: list[tuple[object, str, str]] = []
     for it in findings:
-        level = f"\x1b[{_COLOURS.get(it.level, 0)}m{it.level:7}\x1b[0m" if coloured else f"{it.level:7}"
-        lines.append(f"{level}  {_printable(it.topic):{width}}  {_printable(it.text)}")
+        rows.append((literal(it.level.ljust(len("warning")), _COLOURS.get(it.level, "")), it.topic, it.text))
         if it.remedy:
-            lines.append(f"{'':{width + 11}}-> {_printable(it.remedy)}")
+            rows.append(("", "", f"-> {it.remedy}"))
     levels = Counter(finding.level for finding in findings)
     total = ", ".join(counted(levels[level], level) for level in ("problem", "warning") if levels[level])
-    return "\n".join([*lines, "", f"{total or 'All is well'}."])
-
-
-def _printable(text: str) -> str:
-    """Names of workers, models and requests must not steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    show(f"Checked {' and '.join(subjects)}.", "", *columns(rows), "", f"{total or 'All is well'}.")

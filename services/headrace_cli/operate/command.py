@@ -14,9 +14,9 @@ from headrace import ApiError, Client, Status, Unreachable
 from headrace.client.gateways import DEFAULT_URL, TIMEOUT
 from headrace_cli.arguments import number, positive
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.operate.report import age, look, report
+from headrace_cli.operate.report import age, fetch, report
 from headrace_cli.operate.watch import watch
-from headrace_cli.terminal import table
+from headrace_cli.terminal import show, table
 
 _RETRY_SECONDS = 1  # short, because someone is waiting at a terminal
 _WATCH_TIMEOUT_SECONDS = 5  # a frozen gateway must not look like a quiet one
@@ -35,8 +35,10 @@ def status(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     with connected(options, _WATCH_TIMEOUT_SECONDS if options.watch else None) as client:
         if options.watch:
             watch(client, options.watch, options.json)
+        elif options.json:
+            print(json.dumps(client.status()))
         else:
-            print(json.dumps(client.status()) if options.json else "\n\n".join(report(look(client))))
+            show(*report(fetch(client)))
 
 
 def requests(parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -50,7 +52,7 @@ def requests(parser: ArgumentParser, arguments: Sequence[str]) -> None:
         print(json.dumps([asdict(request) for request in shown]))
         return
     rows = [{"id": it.id, "status": it.status, "prompts": it.prompts, "age": age(it.created)} for it in shown]
-    print(table(rows) if rows else "No requests.")
+    show(*table(rows) if rows else ["No requests."])
     if found != shown:
         print("There are more; raise --limit.")
 

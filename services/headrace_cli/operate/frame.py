@@ -1,18 +1,17 @@
-"""Lays out one screenful of `status --watch`. Pure: it is given the size, and returns lines."""
+"""Lays out one screenful of `status --watch`, as lines. It does no I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+
+from rich.text import Text
 
 from headrace_cli.operate import report
 from headrace_cli.operate.history import History, Point
 from headrace_cli.operate.report import Snapshot
-from headrace_cli.terminal import Row, cut, duration, inert, table, width
-
-Style = Literal["plain", "title", "heading", "warning"]
+from headrace_cli.terminal import Row, literal, table
 
 _LEVELS = "▁▂▃▄▅▆▇█"
-_LONGEST_SPARKLINE = 60
+_MAX_SPARKLINE = 60
 _BAR = 8
 _LATENCIES = {
     "interactive_first_token_seconds": "First token",
@@ -21,75 +20,71 @@ _LATENCIES = {
 }
 
 
-class Line(NamedTuple):
-    text: str
-    style: Style = "plain"
-
-
 @dataclass
 class _Section:
     title: str
     rows: list[Row]
-    spare: Sequence[str] = ()  # the columns that go where there is no room, the first one first
-    unseen: int = 0  # rows that are not shown
+    optional: Sequence[str] = ()  # the columns to drop, in this order, when the terminal is narrow
+    hidden: int = 0  # the rows that are not shown
 
     @property
     def height(self) -> int:
         return 2 + bool(self.rows) + len(self.rows)
 
-    def lines(self, columns: int) -> list[Line]:
+    def lines(self, width: int) -> list[Text]:
         if not self.rows:
-            return [Line(""), Line(f"{self.title}: {self.unseen or 'none'}", "title")]
-        rows, spare = self.rows, list(self.spare)
-        while spare and max(map(width, table(rows).split("\n"))) > columns:
-            gone = spare.pop(0)
-            rows = [{name: value for name, value in row.items() if name != gone} for row in rows]
-        heading, *body = table(rows, columns).split("\n")
-        title = self.title + f" ({len(rows)} of {len(rows) + self.unseen})" * bool(self.unseen)
-        return [Line(""), Line(title, "title"), Line(heading, "heading"), *map(Line, body)]
+            return [Text(), literal(f"{self.title}: {self.hidden or 'none'}", "bold")]
+        rows = self.rows
+        for column in self.optional:
+            if max(line.cell_len for line in table(rows)) <= width:
+                break
+            rows = [_without(row, column) for row in rows]
+        title = self.title + f" ({len(rows)} of {len(rows) + self.hidden})" * bool(self.hidden)
+        return [Text(), literal(title, "bold"), *table(rows, width)]
 
 
-def frame(title: str, outage: str, snapshot: Snapshot, history: History, columns: int, height: int) -> list[Line]:
-    """During an `outage` the snapshot is the last that was had."""
+def frame(title: str, outage: str, snapshot: Snapshot, history: History, width: int, height: int) -> list[Text]:
+    """Fit the status into this size. During an `outage`, the snapshot is the last one received."""
     overview = snapshot.overview
-    lines = [Line(title, "title")]
-    lines += [Line(f"! {inert(it)}", "warning") for it in ([outage] if outage else report.warnings(overview))]
-    lines += [Line(""), *map(Line, _figures(overview, list(history.points), columns))]
+    lines = [literal(title, "bold")]
+    lines += [literal(f"! {it}", "bold yellow") for it in ([outage] if outage else report.warnings(overview))]
+    lines += map(literal, ["", *_figures(overview, list(history.points), width)])
 
+    queues = [_without(report.queue_row(queue), "revision") for queue in overview["queues"]]
     letters = [report.letter_row(letter) for letter in overview["dead_letters"]]
     sections = [
         _Section("Workers", [_worker(it) for it in overview["workers"]], ("tasks", "model", "sequences")),
-        _Section("Queues", [_queue(it) for it in overview["queues"]], ("model",)),
+        _Section("Queues", queues, ("model",)),
         _Section("Batches", [_batch(it, history) for it in snapshot.batches], ("age", "failed", "tenant")),
         _Section("Dead letters", letters, ("reason",), overview["dead_letter_count"] - len(letters)),
     ]
     while len(lines) + sum(it.height for it in sections) > height and any(it.rows for it in sections):
         longest = max(reversed(sections), key=lambda it: len(it.rows))
         if len(longest.rows) == 1 and len(lines) + sum(it.height - 1 for it in sections) <= height:
-            break  # the blank lines go first
-        longest.rows, longest.unseen = longest.rows[:-1], longest.unseen + 1
-    lines += [line for section in sections for line in section.lines(columns)]
+            break  # drop the blank lines before a section's last row
+        longest.rows, longest.hidden = longest.rows[:-1], longest.hidden + 1
+    lines += [line for section in sections for line in section.lines(width)]
     if len(lines) > height:
-        lines = [line for line in lines if line.text]
-    return [Line(cut(text, columns), style) for text, style in lines[:height]]
+        lines = [line for line in lines if line][:height]
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return lines
 
 
-def _figures(overview: Row, points: list[Point], columns: int) -> list[str]:
+def _figures(overview: Row, points: list[Point], width: int) -> list[str]:
     queues = overview["queues"]
     jobs = f"{sum(it['running'] for it in queues):,} running, {sum(it['waiting'] for it in queues):,} waiting"
-    if "totals" not in overview:
-        return [f"{'Jobs':<13}{jobs}", f"{'Throughput':<13}not known: the gateway is of an earlier release"]
     if not points:
         return [f"{'Jobs':<13}{jobs}", *(f"{name:<13}measuring" for name in ("Throughput", *_LATENCIES.values()))]
 
     def line(name: str, figures: str, values: Sequence[float | None]) -> str:
         start = f"{name:<13}{figures:<32} "
-        return (start + _sparkline(values, min(columns - len(start), _LONGEST_SPARKLINE))).rstrip()
+        return (start + _sparkline(values, min(width - len(start), _MAX_SPARKLINE))).rstrip()
 
     now, moves = points[-1], overview["handovers"] + overview["migrations"]
-    mishaps = f"{overview['totals']['takeovers']:,.0f} takeovers, {moves:,} moves"
+    events = f"{overview['totals']['takeovers']:,.0f} takeovers, {moves:,} moves"
     tokens = f"{_rate(now.rates['completion_tokens'])} tokens/s out, {_rate(now.rates['prompt_tokens'])} in"
-    lines = [f"{'Jobs':<13}{jobs}, {_rate(now.rates['jobs'])} done/s; {mishaps}"]
+    lines = [f"{'Jobs':<13}{jobs}, {_rate(now.rates['jobs'])} done/s; {events}"]
     lines.append(line("Throughput", tokens, [it.rates["completion_tokens"] for it in points]))
     for key, name in _LATENCIES.items():
         figures = f"p50 {_latency(now.medians[key]):<9}p95 {_latency(now.tails[key])}"
@@ -107,14 +102,14 @@ def _worker(worker: Row) -> Row:
     }
 
 
-def _queue(queue: Row) -> Row:
-    return {name: value for name, value in report.queue_row(queue).items() if name != "revision"}
+def _without(row: Row, column: str) -> Row:
+    return {name: value for name, value in row.items() if name != column}
 
 
 def _batch(batch: Row, history: History) -> Row:
     row, share, left = report.batch_row(batch), report.progress(batch), history.seconds_left(batch)
     done = "" if share is None else f"{_bar(share)} {row['done']}"
-    return row | {"done": done, "left": duration(left) if left else ""}
+    return row | {"done": done, "left": report.duration(left) if left else ""}
 
 
 def _sparkline(values: Sequence[float | None], room: int) -> str:

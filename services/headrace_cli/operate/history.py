@@ -26,19 +26,18 @@ class History:
     def __init__(self) -> None:
         self.points: deque[Point] = deque(maxlen=_KEPT_POINTS)
         self._samples: list[Row] = []
-        self._marks: dict[str, list[tuple[float, int]]] = {}  # for each batch, times and the rows done by then
+        self._progress: dict[str, list[tuple[float, int]]] = {}  # by batch: recent times, and the rows done by then
 
     def add(self, snapshot: Snapshot, time: float) -> None:
-        if totals := snapshot.overview.get("totals"):
-            self._add_totals(totals)
+        self._add_totals(snapshot.overview["totals"])
         marks = {it["id"]: (time, rows_done(it)) for it in snapshot.batches if is_unfinished(it)}
-        self._marks = {id: [*self._marks.get(id, ()), mark] for id, mark in marks.items()}
-        for own in self._marks.values():
+        self._progress = {id: [*self._progress.get(id, ()), mark] for id, mark in marks.items()}
+        for own in self._progress.values():
             while len(own) > 2 and time - own[0][0] > _PACE_SECONDS:
                 del own[0]
 
     def seconds_left(self, batch: Row) -> float | None:
-        if not (marks := self._marks.get(batch["id"])):
+        if not (marks := self._progress.get(batch["id"])):
             return None
         (then, before), (now, done) = marks[0], marks[-1]
         return (batch["request_counts"]["total"] - done) * (now - then) / (done - before) if done > before else None
@@ -61,13 +60,13 @@ class History:
         self.points.append(Point(rates, percentiles(0.5), percentiles(0.95)))
 
     def _before(self, seconds: float) -> Row:
-        """The latest sample that is so old, or else the oldest."""
+        """Return the latest sample that is at least this old, or else the oldest."""
         now = self._samples[-1]["time"]
         return next((it for it in reversed(self._samples) if now - it["time"] >= seconds), self._samples[0])
 
 
 def _follows(totals: Row, last: Row) -> bool:
-    """False when the totals began again with an empty Redis."""
+    """Whether these totals continue the last ones. They do not when they restart from an empty Redis."""
 
     def numbers(it: Row) -> list[float]:
         return [it["time"], *(it[name] for name in COUNTERS), *(n for name in HISTOGRAMS for n in it[name]["counts"])]
@@ -77,7 +76,7 @@ def _follows(totals: Row, last: Row) -> bool:
 
 
 def _quantile(histogram: Row, earlier: Sequence[int], share: float) -> float | None:
-    """Of what came since the earlier counts. Interpolated within its bucket, as Prometheus does."""
+    """Estimate a quantile of what was counted since `earlier`, interpolating in its bucket as Prometheus does."""
     counts = [new - old for new, old in zip(histogram["counts"], earlier, strict=True)]
     rank, lower = share * sum(counts), 0.0
     if not rank:

@@ -1,13 +1,15 @@
-"""The deployment at one moment, as tables. An earlier release's gateway lacks some figures, which show as a dash."""
+"""Fetches a deployment's status, and turns it into tables."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from headrace import Client
-from headrace_cli.terminal import Row, duration, inert, table
+from rich.text import Text
 
-_MOST_BATCHES = 100  # that a gateway lists at once
+from headrace import Client
+from headrace_cli.terminal import Row, literal, table
+
+_MAX_BATCHES = 100  # the most that a gateway lists at once
 _ENDED_BATCHES = 3
 _UNFINISHED = ("validating", "in_progress", "finalizing", "cancelling")
 
@@ -18,38 +20,39 @@ class Snapshot:
     batches: list[Row]  # the unfinished ones, and then the latest that ended
 
 
-def look(client: Client) -> Snapshot:
-    overview, batches = client.status(), client.batches(_MOST_BATCHES, tenant="*")
+def fetch(client: Client) -> Snapshot:
+    overview, batches = client.status(), client.batches(_MAX_BATCHES, tenant="*")
     ended = [batch for batch in batches if not is_unfinished(batch)]
     return Snapshot(overview, [*filter(is_unfinished, batches), *ended[:_ENDED_BATCHES]])
 
 
-def report(snapshot: Snapshot) -> Iterator[str]:
-    def section(title: str, rows: list[Row]) -> str:
-        return f"{title}\n{table(rows)}" if rows else f"{title}: none"
+def report(snapshot: Snapshot) -> Iterator[str | Text]:
+    def section(title: str, rows: list[Row]) -> list[str | Text]:
+        return ["", literal(title, "bold"), *table(rows)] if rows else ["", literal(f"{title}: none", "bold")]
 
     overview = snapshot.overview
     yield f"Gateways: {len(overview['gateways'])}  Aggregators: {len(overview['aggregators'])}"
-    yield section("Models", [_model(card) for card in overview["models"]])
-    yield section("Workers", [worker_row(worker) for worker in overview["workers"]])
+    models = [_pick(card, "model", "revision", "engine", "context", "fingerprint") for card in overview["models"]]
+    yield from section("Models", models)
+    yield from section("Workers", [worker_row(worker) for worker in overview["workers"]])
     if overview["wanted"]:
-        yield section("Workers wanted", overview["wanted"])
+        yield from section("Workers wanted", overview["wanted"])
     if overview["handovers"] or overview["migrations"]:
-        yield f"Handovers: {overview['handovers']}  Migrations: {overview['migrations']}"
-    yield section("Queues", [queue_row(queue) for queue in overview["queues"]])
-    yield section("Batches", [batch_row(batch) for batch in snapshot.batches])
+        yield from ("", f"Handovers: {overview['handovers']}  Migrations: {overview['migrations']}")
+    yield from section("Queues", [queue_row(queue) for queue in overview["queues"]])
+    yield from section("Batches", [batch_row(batch) for batch in snapshot.batches])
     letters, count = [letter_row(letter) for letter in overview["dead_letters"]], overview["dead_letter_count"]
-    yield section("Dead letters" + f" (the latest of {count})" * (count > len(letters)), letters)
-    if found := list(warnings(overview)):
-        yield "\n".join(f"Warning: {warning}" for warning in found)
+    yield from section("Dead letters" + f" (the latest of {count})" * (count > len(letters)), letters)
+    if found := [literal(f"Warning: {warning}", "yellow") for warning in warnings(overview)]:
+        yield from ("", *found)
 
 
 def warnings(overview: Row) -> Iterator[str]:
-    """What keeps prompts from being answered."""
-    stranded = [queue for queue in overview["queues"] if queue.get("workers") == 0 and queue["waiting"]]
+    """Say what keeps prompts from being answered."""
+    stranded = [queue for queue in overview["queues"] if queue["workers"] == 0 and queue["waiting"]]
     for model in dict.fromkeys(queue["model"] for queue in stranded):
         tasks = ", ".join(dict.fromkeys(queue["task"] for queue in stranded if queue["model"] == model))
-        what = inert(tasks + f" on {model}" * bool(model))
+        what = f"{tasks} on {model}" if model else tasks
         if any(worker["model"] == model and not worker["ready"] for worker in overview["workers"]):
             yield f"the worker for {what} is still loading"
         else:
@@ -61,24 +64,24 @@ def warnings(overview: Row) -> Iterator[str]:
 def worker_row(worker: Row) -> Row:
     state = "draining" if worker["draining"] else "ready" if worker["ready"] else "loading"
     doing = {"tasks": ",".join(worker["tasks"]), "state": state, "jobs": worker["figures"].get("jobs", 0)}
-    room = {"places": worker.get("places") or "", "kv": percent(kv_use(worker))}
-    return _some(worker, "name", "model", "revision") | doing | _some(worker, "role", "sequences", "pages") | room
+    room = {"places": worker["places"] or "", "kv": percent(kv_use(worker))}
+    return _pick(worker, "name", "model", "revision") | doing | _pick(worker, "role", "sequences", "pages") | room
 
 
 def queue_row(queue: Row) -> Row:
-    named = _some(queue, "task", "model", "revision", "priority", "tenant", "waiting", "running")
-    return named | {"oldest": duration(queue["oldest_seconds"]), "workers": queue.get("workers", "")}
+    named = _pick(queue, "task", "model", "revision", "priority", "tenant", "waiting", "running")
+    return named | {"oldest": duration(queue["oldest_seconds"]), "workers": queue["workers"]}
 
 
 def batch_row(batch: Row) -> Row:
     counts = batch["request_counts"]
-    named = {"id": batch["id"], "tenant": batch.get("tenant", ""), "status": batch["status"]}
+    named = _pick(batch, "id", "tenant", "status")
     rows = {"rows": f"{rows_done(batch)}/{counts['total']}", "failed": counts["failed"]}
     return named | rows | {"done": percent(progress(batch)), "age": age(batch["created_at"])}
 
 
 def letter_row(letter: Row) -> Row:
-    return {"age": age(letter["time"])} | _some(letter, "tenant", "id", "index", "task", "reason")
+    return {"age": age(letter["time"])} | _pick(letter, "tenant", "id", "index", "task", "reason")
 
 
 def kv_use(worker: Row) -> float | None:
@@ -99,7 +102,7 @@ def progress(batch: Row) -> float | None:
 
 
 def percent(share: float | None) -> str:
-    """Rounded down, so that 100% means all. 0% means none."""
+    """Format a share so that 100% means all and 0% means none."""
     if share is None:
         return ""
     return "<1%" if 0 < share < 0.01 else f"{int(100 * share + 1e-9)}%"
@@ -109,9 +112,12 @@ def age(moment: float) -> str:
     return duration(time.time() - moment)
 
 
-def _model(card: Row) -> Row:
-    return _some(card, "model", "revision", "engine", "context", "fingerprint")
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"
 
 
-def _some(record: Row, *names: str) -> Row:
+def _pick(record: Row, *names: str) -> Row:
     return {name: record[name][:12] if name == "revision" else record[name] for name in names}

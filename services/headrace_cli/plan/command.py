@@ -14,7 +14,7 @@ from headrace_cli.arguments import encoding, number
 from headrace_cli.failure import Failure
 from headrace_cli.plan.devices import DEFAULT_MODEL, FIGURES, read_device
 from headrace_cli.plan.traces import read_trace
-from headrace_cli.terminal import table
+from headrace_cli.terminal import show, table
 from headrace_planner.cluster import ROLES, Cluster, Layout
 from headrace_planner.datasheets import GPUS, SHAPES
 from headrace_planner.device import Device
@@ -66,7 +66,10 @@ def _plan(options: Namespace) -> None:
         "clusters": [_record(trial) for trial in trials],
         "best": best and best.cluster.layout,
     }
-    print(json.dumps(report) if options.json else _text(report, devices, best), flush=True)
+    if options.json:
+        print(json.dumps(report), flush=True)
+    else:
+        _print_report(report, devices, best)
     if options.plot:
         _draw(options, trace, rate, goals, [trial.cluster for trial in trials], model)
     if not best:
@@ -117,7 +120,7 @@ def _record(trial: Trial) -> dict[str, Any]:
     return {"layout": cluster.layout, "workers": cluster.workers, **totals, **trial.latency._asdict(), "met": trial.met}
 
 
-def _text(report: dict[str, Any], devices: dict[Role, Device], best: Trial | None) -> str:
+def _print_report(report: dict[str, Any], devices: dict[Role, Device], best: Trial | None) -> None:
     goals = report["goals"]
     lines = [
         f"Simulated: {report['model']} at {report['rate']:.3g} requests a second, played as the busiest "
@@ -142,7 +145,7 @@ def _text(report: dict[str, Any], devices: dict[Role, Device], best: Trial | Non
         for it in report["clusters"]
     ]
     verdict = ["", f"Cheapest: {best.cluster.layout}, with {_describe(best.cluster.workers)}."] if best else []
-    return "\n".join([*lines, "", table(rows), *verdict])
+    show(*lines, "", *table(rows), *verdict)
 
 
 def _draw(
@@ -170,4 +173,4 @@ def _describe(workers: Any) -> str:
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    show(message, file=sys.stderr)

@@ -1,9 +1,7 @@
 """The steps of a run: read the input, resume earlier work, answer the rest, and write the output."""
 
-import io
 import shutil
 import signal
-import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,6 +20,7 @@ from headrace_cli.run.bodies import RequestBuilder
 from headrace_cli.run.options import Options, parse
 from headrace_cli.run.progress import Progress, Summary
 from headrace_cli.run.runner import Cancelled, Runner
+from headrace_cli.terminal import show
 
 _UNANSWERED = Outcome(finish_reason="abort", error="its batch was cancelled; the same command carries on")
 
@@ -30,8 +29,6 @@ def run(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     options = parse(parser, arguments, _add_stack_flags)
     writer_for(options.output)
     resuming.check_path(options)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # the summary quotes rows, whatever the terminal can show
     # SIGINT is set too, because a shell starts background jobs with it ignored.
     before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -71,7 +68,7 @@ def _run(options: Options, state: State, remote: Batches | None) -> None:
     start_over = resuming.must_start_over(state, settings, table, options)
     if state.fact("complete") and not start_over:
         state.forget_rows()  # a crash may have interrupted this last time
-        print(f"{options.output} is already complete. To compute it again, give --overwrite.")
+        show(f"{options.output} is already complete. To compute it again, give --overwrite.")
         return
     if not options.overwrite:
         resuming.check_replaceable(options.output, state)
@@ -95,9 +92,8 @@ def _run(options: Options, state: State, remote: Batches | None) -> None:
     else:
         state.record(ended=True, answered=resuming.answered_digest(state, table) if summary.failed else None)
         state.clear_stack()
-    report = "\n".join(summary.lines(results, *progress.computed))
     try:
-        print(report, flush=True)
+        show(*summary.lines(results, *progress.computed))
     finally:  # the exit status must show failed rows even if stdout is closed
         if summary.failed:
             raise Failure(f"{summary.failed:,} of {summary.rows:,} rows failed; --retry-failed runs only those again")

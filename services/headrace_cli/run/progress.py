@@ -1,33 +1,41 @@
-"""Rows done, their rate and the time left: one line that is redrawn at a terminal, or a line now and then in a log."""
+"""What a run tells its user: progress while it works, and a summary at the end."""
 
 import re
-import shutil
 import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bar
+from rich.text import Text
+
+from headrace.observability.diagnosis.findings import counted
 from headrace.tables.cells import as_text
 from headrace.tables.table import Outcome, Results, Row, Table
 from headrace_cli.run.options import Options
+from headrace_cli.terminal import Output, columns, show
 
-_RATE_SECONDS = 120.0  # the rate is that of so long a past
+_RATE_SECONDS = 120.0  # the rate is measured over this much of the recent past
 _LOG_SECONDS = 15.0
-_BAR = 20
 _CAUSES = 5
 _PREVIEWED = 20
 _FIGURES = re.compile(r"\d+")
 
 
 class Progress:
+    """Shows the rows done, their rate and the time left: as a bar at a terminal, or a line now and then in a log."""
+
     def __init__(self, total: int) -> None:
         self.total = total
         self.done = 0
         self._history: deque[tuple[float, int]] = deque()
         self._first: tuple[float, int] | None = None
         self._logged: float | None = None
-        self._drawn = False
+        layout = BarColumn(20), TextColumn("{task.description}")
+        self._bar = Bar(*layout, console=Output(sys.stderr), auto_refresh=False, transient=True, redirect_stdout=False)
+        self._task = self._bar.add_task("", total=total)
 
     @property
     def computed(self) -> tuple[int, float]:
@@ -44,55 +52,53 @@ class Progress:
         while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
             self._history.popleft()
         line = self._line(failed)
-        if sys.stderr.isatty():
-            filled = _BAR * self.done // self.total
-            line = f"[{'#' * filled}{'.' * (_BAR - filled)}] {line}"[: shutil.get_terminal_size().columns - 1]
-            _emit(f"\r{line}\x1b[K")
-            self._drawn = True
+        if sys.stderr.isatty() and self._bar.console.is_interactive:
+            self._bar.update(self._task, completed=self.done, description=line)
+            with suppress(OSError):
+                self._bar.start()
+                self._bar.console.show_cursor()  # Rich hides it, and Ctrl-Z or a kill would leave it hidden
+                self._bar.refresh()
         elif self._logged is None or now - self._logged >= _LOG_SECONDS:
             self._logged = now
             self.say(line)
 
     def say(self, message: str) -> None:
         self.clear()
-        _emit(f"{message}\n")
+        with suppress(OSError):  # a run goes on after its terminal or pipe has closed
+            show(message, file=sys.stderr)
 
     def clear(self) -> None:
-        if self._drawn:
-            _emit("\r\x1b[K")
-            self._drawn = False
+        with suppress(OSError):
+            self._bar.live.stop()
 
     def _line(self, failed: int) -> str:
         parts = [f"{self.done:,}/{self.total:,} rows"] + [f"{failed:,} failed"] * bool(failed)
         (then, before), (now, _) = self._history[0], self._history[-1]
         if self.total > self.done > before and now > then:
             per_second = (self.done - before) / (now - then)
-            parts += [rate(per_second), f"{clock((self.total - self.done) / per_second)} left"]
+            parts += [_rate(per_second), f"{_clock((self.total - self.done) / per_second)} left"]
         return ", ".join(parts)
 
 
-def rate(per_second: float) -> str:
+def _rate(per_second: float) -> str:
     return f"{per_second:,.0f} rows/s" if per_second >= 10 else f"{float(f'{per_second * 3600:.2g}'):,.0f} rows/h"
 
 
-def clock(seconds: float) -> str:
+def _clock(seconds: float) -> str:
     minutes, seconds = divmod(max(round(seconds), 1), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
-def _emit(text: str) -> None:
-    with suppress(OSError):  # a run outlives the pipe or terminal that it reports to
-        print(text, end="", file=sys.stderr, flush=True)
-
-
 class Summary:
+    """Counts the outcomes as they pass to the writer, and then describes them."""
+
     def __init__(self, table: Table, options: Options) -> None:
         self._table, self._options = table, options
         self.rows = self.failed = self._cut = 0
         self._labels = Counter(dict.fromkeys(options.choices or (), 0))
-        self._causes: dict[str, tuple[str, int]] = {}  # by the message without its figures: the first, and how many
-        self._preview: list[str] = []
+        self._causes: dict[str, tuple[str, int]] = {}  # each kind of error's first example, and its count
+        self._preview: list[tuple[str, str]] = []
 
     def counting(self, rows: Iterable[tuple[Row, Outcome]]) -> Iterator[tuple[Row, Outcome]]:
         for row, outcome in rows:
@@ -105,21 +111,21 @@ class Summary:
             if self._options.limit and self.rows <= _PREVIEWED:
                 longest = max(map(as_text, row.cells.values()), key=len, default="")
                 result = outcome.answer or "" if outcome.error is None else f"failed: {outcome.error}"
-                self._preview.append(f"  {_shown(longest, 48):48}  {_shown(result, 200)}")
+                self._preview.append((f"  {_shortened(longest, 48)}", _shortened(result, 200)))
             yield row, outcome
 
-    def lines(self, results: Results, computed: int, seconds: float) -> Iterator[str]:
-        yield from self._preview
+    def lines(self, results: Results, computed: int, seconds: float) -> Iterator[str | Text]:
+        yield from columns(self._preview)
         outcome = f"{self.rows - self.failed:,} answered" + f", {self.failed:,} failed" * bool(self.failed)
-        yield f"Wrote {_rows(self.rows)} to {self._options.output}: {outcome}."
+        yield f"Wrote {counted(self.rows, 'row')} to {self._options.output}: {outcome}."
         if self._labels:
             yield "  " + ", ".join(f"{label} {count:,}" for label, count in self._labels.most_common(_PREVIEWED))
         for first, count in self._causes.values():
-            yield f"  {first}" + f" (and {_rows(count - 1)} like it)" * (count > 1)
+            yield f"  {first}" + f" (and {counted(count - 1, 'row')} like it)" * (count > 1)
         if computed > 0 and seconds:
-            yield f"{_rows(computed)} took {clock(seconds)}: {rate(computed / seconds)}."
+            yield f"{counted(computed, 'row')} took {_clock(seconds)}: {_rate(computed / seconds)}."
         if self._cut:
-            yield f"{_rows(self._cut)} ran out of tokens; see finish_reason, and --max-tokens."
+            yield f"{counted(self._cut, 'row')} ran out of tokens; see finish_reason, and --max-tokens."
         for usual, name in zip(Outcome._fields, results.added, strict=True):
             if name != usual:
                 yield f"The input has a column {usual}, so the new one is {name}."
@@ -129,17 +135,12 @@ class Summary:
 
     def _count_failure(self, row: Row, error: str) -> None:
         self.failed += 1
-        kind = _FIGURES.sub("", error)[:30]
+        kind = _FIGURES.sub("", error)[:30]  # errors that differ only in their numbers are of one kind
         if kind in self._causes or len(self._causes) < _CAUSES:
-            first, count = self._causes.get(kind, (f"{self._table.place(row)}: {_shown(error, 300)}", 0))
+            first, count = self._causes.get(kind, (f"{self._table.place(row)}: {_shortened(error, 300)}", 0))
             self._causes[kind] = first, count + 1
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
-def _shown(text: str, width: int) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    text = "".join(each if each.isprintable() else "?" for each in " ".join(text[: 4 * width].split()))
-    return text if len(text) <= width else f"{text[: width - 3]}..."
+def _shortened(text: str, length: int) -> str:
+    text = " ".join(text[: 4 * length].split())
+    return text if len(text) <= length else f"{text[: length - 3]}..."

@@ -10,16 +10,15 @@ import struct
 import subprocess
 import termios
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import pytest
+from rich.cells import cell_len as width
 
 from headrace import Client
 from headrace_cli.failure import Exit
 from headrace_cli.operate.frame import frame
 from headrace_cli.operate.history import COUNTERS, HISTOGRAMS, History
-from headrace_cli.operate.report import Snapshot, look, report
-from headrace_cli.terminal import width
+from headrace_cli.operate.report import Snapshot, fetch
 from rig.stack import HEADRACE, Process, Stack, clean_environment, wait_for
 
 GRAPH = "Edges: A -> B: 1. What is the shortest path from A to B?"
@@ -40,7 +39,7 @@ def gateway(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Process]:
 @pytest.fixture(scope="module")
 def snapshot(gateway: Process) -> Snapshot:
     with Client(gateway.url) as client:
-        return look(client)
+        return fetch(client)
 
 
 class Tty:
@@ -58,8 +57,8 @@ class Tty:
 
     def screen(self) -> str:
         """The latest whole frame, without its styles."""
-        frames = re.findall(r"\x1b\[H(.*?)\x1b\[J", self.read().decode(errors="ignore"), re.DOTALL)
-        return re.sub(r"\x1b\[[0-9;]*[mK]|\r", "", frames[-1]) if frames else ""
+        frames = self.read().decode(errors="ignore").split("\x1b[H")[1:-1]
+        return re.sub(r"\x1b\[[0-9;]*m|\r| +(?=\r|$)", "", frames[-1]) if frames else ""
 
     def shows(self, pattern: str) -> None:
         wait_for(lambda: re.search(pattern, self.screen()), f"{pattern} on the screen")
@@ -120,7 +119,7 @@ def test_a_bad_interval_is_one_line(headrace: Callable, seconds: str) -> None:
     assert outcome.code == Exit.BAD_SETTING and f"'{seconds}' is not a number of seconds" in outcome.err
 
 
-def kv_cache_full(snapshot: Snapshot) -> Snapshot:
+def crowded(snapshot: Snapshot) -> Snapshot:
     [worker] = snapshot.overview["workers"]
     worker = worker | {"model": "org/" + "m" * 60, "places": 8, "figures": {"jobs": 2, "pages": 10, "pages_used": 5}}
     lane = {"task": "chat", "model": "m", "revision": "", "priority": "low", "tenant": "acme"}
@@ -134,25 +133,12 @@ def kv_cache_full(snapshot: Snapshot) -> Snapshot:
 
 @pytest.mark.parametrize(("columns", "height"), [(200, 100), (79, 24), (50, 15), (10, 3), (1, 1)])
 def test_a_frame_fits_and_says_what_it_leaves_out(snapshot: Snapshot, columns: int, height: int) -> None:
-    lines = [line.text for line in frame("Title", "", kv_cache_full(snapshot), History(), columns, height)]
+    lines = [line.plain for line in frame("Title", "", crowded(snapshot), History(), columns, height)]
     assert len(lines) <= height and max(map(width, lines)) <= columns
     assert all(line.isprintable() for line in lines)
     if height == 24:
         shown = r"no worker takes chat on m.*Workers \(\d of 30\).*2/8.*████░░░░ 50%.*50/200.*25%.*\(\d of 90\)"
         assert re.search(shown, " ".join(lines))
-
-
-def test_an_earlier_releases_status_is_shown_without_what_it_lacks(snapshot: Snapshot) -> None:
-    def earlier(value: Any) -> Any:
-        if isinstance(value, list):
-            return [{name: it for name, it in row.items() if name not in ("places", "workers")} for row in value]
-        return value
-
-    overview = {name: earlier(value) for name, value in kv_cache_full(snapshot).overview.items() if name != "totals"}
-    old, history = Snapshot(overview, []), History()
-    history.add(old, 0)
-    assert "Warning" not in "".join(report(old)) and "50%" in "".join(report(old))
-    assert "earlier release" in "".join(line.text for line in frame("Title", "", old, history, 100, 50))
 
 
 def test_rates_and_percentiles_survive_a_reset() -> None:
