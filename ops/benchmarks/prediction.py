@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from driver import chunk_times, open_url
 
-from headrace_cli.plan.traces import read_trace
+from headrace_cli.plan.inputs import read_trace
 from headrace_planner.cluster import ROLES, Cluster, simulate
 from headrace_planner.device import Device
 from headrace_planner.outcome import Outcome, percentile

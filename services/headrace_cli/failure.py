@@ -1,11 +1,6 @@
 """The command's exit statuses, and the error that ends it with one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import IntEnum
-from typing import Self
-
-from headrace.extras import install
 
 
 class Exit(IntEnum):
@@ -29,18 +24,3 @@ class Failure(Exception):
     def __init__(self, message: str, code: Exit = Exit.FAILED) -> None:
         super().__init__(message)
         self.code = code
-
-    @classmethod
-    def missing(cls, package: str, extra: str) -> Self:
-        return cls(f"{package} is not installed; {install(extra)}", Exit.MISSING_EXTRA)
-
-
-@contextmanager
-def needing(extra: str | None) -> Iterator[None]:
-    """Turn a failed import of a third-party library into advice to install this extra."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if extra is None or not error.name or error.name.startswith("headrace"):
-            raise
-        raise Failure.missing(error.name, extra) from error

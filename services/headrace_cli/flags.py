@@ -21,12 +21,9 @@ _PLACEHOLDERS: dict[object, str] = {int: "N", float: "NUMBER", Path: "PATH"}
 
 
 def export_flags(
-    parser: argparse.ArgumentParser,
-    arguments: Sequence[str],
-    *kinds: type[BaseSettings],
-    without: Collection[str] = (),
+    parser: argparse.ArgumentParser, arguments: Sequence[str], *kinds: type[BaseSettings], without: Collection[str] = ()
 ) -> None:
-    """Parse a flag for each setting, and set its variable. Of kinds that share a setting, the first gives the help."""
+    """Parse a flag for each setting and set its variable. A setting in `without` has no flag, and is unset."""
     parser.usage = "%(prog)s [flags]"
     parser.epilog = "Each flag is also a variable: --redis-url is HEADRACE_REDIS_URL. The flag wins."
     seen = set(without)
@@ -43,6 +40,8 @@ def export_flags(
     given = vars(parser.parse_args(arguments))
     refuse_misspelt(given.keys())
     os.environ.update(variables(given))
+    for name in without:
+        os.environ.pop(variable(name), None)
 
 
 def load(kind: type[Settings]) -> Settings:

@@ -8,9 +8,9 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from headrace import ApiError, HeadraceError
-from headrace.tables.errors import InputError, MissingExtra, StateError
+from headrace.tables.errors import InputError, MissingExtra, StateError, needs_extra
 from headrace_cli.arguments import Parser, drop_service_links, nearest
-from headrace_cli.failure import ERROR_FD, Exit, Failure, needing
+from headrace_cli.failure import ERROR_FD, Exit, Failure
 
 
 class Command(NamedTuple):
@@ -20,7 +20,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "serve": Command("serve.command:serve", "Run the whole stack, each service a supervised process.", "serve"),
+    "serve": Command("services:serve", "Run the whole stack, each service a supervised process.", "serve"),
     "run": Command("run.command:run", "Answer a file of prompts or a spreadsheet, and write a file of answers."),
     "gateway": Command("services:gateway", "Run a gateway, which takes requests over HTTP.", "gateway"),
     "worker": Command("services:worker", "Run a worker, which answers prompts from the queue.", "worker"),
@@ -30,7 +30,7 @@ COMMANDS = {
     "controller": Command(
         "services:controller", "Run a controller, which balances workers and says how many are wanted.", "service"
     ),
-    "drain": Command("operate.drain:drain", "Move a worker's jobs to others, and give it no more.", "service"),
+    "drain": Command("operate.command:drain", "Move a worker's jobs to others, and give it no more.", "service"),
     "plan": Command("plan.command:plan", "Simulate a trace, and say how many workers meet latency goals.", "plan"),
     "measure": Command("plan.measure:measure", "Time a model's steps here, and print them for `plan`.", "worker"),
     "doctor": Command("doctor.command:doctor", "Check a deployment or this machine, and say what to do.", "service"),
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if name := _choose(arguments[0] if arguments else "--help"):
             prog, command = f"headrace {name}", COMMANDS[name]
             parser = Parser(prog=prog, description=command.summary, allow_abbrev=False)
-            with needing(command.extra):
+            with needs_extra(command.extra):
                 resolve_name(f"headrace_cli.{command.target}")(parser, arguments[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # as in `headrace requests | head`

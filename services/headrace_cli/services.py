@@ -1,58 +1,78 @@
-"""The commands that run one service. Each imports it last, so that --help and a bad setting answer quickly."""
+"""The commands that run services. Each imports its service last, so that --help and a bad setting answer quickly."""
 
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from headrace.catalog import TASKS
 from headrace.settings.aggregator import AggregatorSettings
 from headrace.settings.common import CommonSettings
 from headrace.settings.controller import ControllerSettings
 from headrace.settings.files import StoreSettings
 from headrace.settings.gateway import GatewaySettings
+from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings
-from headrace_cli.failure import Exit, Failure, needing
+from headrace.tables.errors import MissingExtra, needs_extra
+from headrace_cli.failure import Exit, Failure
 from headrace_cli.flags import export_flags, load
-from headrace_cli.host import try_folder
+from headrace_cli.host import missing_packages, try_folder
 
 Settings = TypeVar("Settings", bound=CommonSettings)
+_PER_PROCESS = ("health_port", "health_host", "transfer_port")  # several children cannot share one port
+
+
+def serve(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    """Check every service's settings, so that a bad one is reported before any process starts, and run them all."""
+    kinds = (ServeSettings, GatewaySettings, WorkerSettings, AggregatorSettings, ControllerSettings)
+    export_flags(parser, arguments, *kinds, without=_PER_PROCESS)
+    settings, gateway, worker = load(ServeSettings), load(GatewaySettings), load(WorkerSettings)
+    load(AggregatorSettings)
+    load(ControllerSettings)
+    if gateway.port == 0:
+        raise Failure("--port is 0, but a restarted gateway has to keep its port; choose one", Exit.BAD_SETTING)
+    _check_extras(worker, has_model_workers=settings.worker_range[1] > 0)
+    _check_store(gateway)
+    from headrace_cli.serve.launch import launch
+
+    start(lambda settings: launch(settings, gateway, worker), settings)
 
 
 def gateway(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    export_flags(parser, arguments, GatewaySettings)
-    settings = load(GatewaySettings)
-    check_store(settings)
+    _check_store(settings := _parse(parser, arguments, GatewaySettings))
     from headrace_gateway.main import run
 
     start(run, settings)
 
 
 def worker(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    export_flags(parser, arguments, WorkerSettings)
-    settings = load(WorkerSettings)
-    with needing("remote" if settings.engine == "remote" else "graph" if settings.task_names == ["graph"] else None):
+    settings = _parse(parser, arguments, WorkerSettings)
+    smaller_extra = "remote" if settings.engine == "remote" else "graph" if settings.task_names == ["graph"] else None
+    with needs_extra(smaller_extra):
         from headrace_worker.main import run
 
         start(run, settings)
 
 
 def aggregator(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    export_flags(parser, arguments, AggregatorSettings)
-    settings = load(AggregatorSettings)
-    check_store(settings)
+    _check_store(settings := _parse(parser, arguments, AggregatorSettings))
     from headrace_aggregator.main import run
 
     start(run, settings)
 
 
 def controller(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    export_flags(parser, arguments, ControllerSettings)
-    settings = load(ControllerSettings)
+    settings = _parse(parser, arguments, ControllerSettings)
     from headrace_controller.main import run
 
     start(run, settings)
 
 
-def check_store(settings: StoreSettings) -> None:
+def _parse(parser: ArgumentParser, arguments: Sequence[str], kind: type[Settings]) -> Settings:
+    export_flags(parser, arguments, kind)
+    return load(kind)
+
+
+def _check_store(settings: StoreSettings) -> None:
     """Fail if a given --data-dir cannot be written. The default is not tested, since many deployments never use it."""
     is_given = "data_dir" in settings.model_fields_set and not settings.files_url
     if is_given and (cause := try_folder(settings.data_dir / "files").refusal):
@@ -69,3 +89,13 @@ def start(run: Callable[[Settings], None], settings: Settings) -> None:
         run(settings)
     except CannotStart as error:
         raise Failure(str(error), Exit.CANNOT_START) from error
+
+
+def _check_extras(worker: WorkerSettings, has_model_workers: bool) -> None:
+    needed = ["gateway", *["graph"] * ("graph" in worker.task_names)]
+    if has_model_workers and any(task in TASKS and TASKS[task].needs_model for task in worker.task_names):
+        needed.append("remote" if worker.engine == "remote" else "worker")
+    missing = missing_packages()
+    for extra in needed + ["voice"] * bool(worker.voice_model):
+        if missing.get(extra):
+            raise MissingExtra("this command", missing[extra][0], "voice" if extra == "voice" else "serve")

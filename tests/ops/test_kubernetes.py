@@ -14,7 +14,7 @@ from headrace.fleet import Wanted
 from headrace_cli import services
 from headrace_cli.arguments import variable
 from headrace_cli.main import main
-from headrace_cli.operate import drain
+from headrace_cli.operate import command
 from headrace_gateway.answer.formats import Overview
 from rig.stack import clean_environment
 
@@ -97,8 +97,8 @@ def test_a_worker_drains_itself_within_its_grace(settings: dict[str, Any], monke
         assert options.timeout < PODS["worker"]["terminationGracePeriodSeconds"]
         raise InterruptedError
 
-    monkeypatch.setattr(drain, "_through_redis", through_redis)
-    monkeypatch.setattr(drain, "_through_gateway", lambda options: pytest.fail("a worker's pod knows no gateway"))
+    monkeypatch.setattr(command, "_through_redis", through_redis)
+    monkeypatch.setattr(command, "_through_gateway", lambda options: pytest.fail("a worker's pod knows no gateway"))
     with pytest.raises(InterruptedError):
         main(shlex.split(re.sub(r"\$(\w+)", lambda match: env[match[1]], script))[1:])
 

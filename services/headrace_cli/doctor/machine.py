@@ -9,16 +9,16 @@ from importlib.util import find_spec
 
 from headrace.observability.diagnosis import machine as checks
 from headrace.observability.diagnosis.findings import Finding, counted, size
+from headrace.tables.errors import MissingExtra
 from headrace_cli import host
 from headrace_cli.arguments import unknown_variables
-from headrace_cli.failure import Failure
 
 
 def examine(alone: bool) -> list[Finding]:
     """Check this machine. `alone` means that it is to run all of `headrace serve`, and not just a worker."""
     missing, model = host.missing_packages(), os.environ.get("HEADRACE_MODEL")
     if model and missing["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
-        raise Failure.missing(missing["worker"][0], "worker")
+        raise MissingExtra("--model", missing["worker"][0], "worker")
     findings = [checks.check_extras(missing)]
     if alone and not os.environ.get("HEADRACE_REDIS_URL"):
         findings.append(checks.check_programs(host.redis_programs(), bool(find_spec("fakeredis"))))

@@ -12,8 +12,7 @@ from headrace.messages import Role
 from headrace.tables.errors import InputError, needs_extra
 from headrace_cli.arguments import encoding, number
 from headrace_cli.failure import Failure
-from headrace_cli.plan.devices import DEFAULT_MODEL, FIGURES, read_device
-from headrace_cli.plan.traces import read_trace
+from headrace_cli.plan.inputs import DEFAULT_MODEL, FIGURES, read_device, read_trace
 from headrace_cli.terminal import show, table
 from headrace_planner.cluster import ROLES, Cluster, Layout
 from headrace_planner.datasheets import GPUS, SHAPES

@@ -1,13 +1,11 @@
 """`headrace measure`: times a model's steps here, for `headrace plan`."""
 
-import os
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
 import msgspec
 
 from headrace.settings.worker import WorkerSettings
-from headrace_cli.arguments import variable
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.flags import export_flags, load
 
@@ -20,10 +18,7 @@ _SERVICES_SECONDS = 0.002  # what the journal, Redis and a gateway add to a step
 
 
 def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    others = WorkerSettings.model_fields.keys() - _FLAGS
-    export_flags(parser, arguments, WorkerSettings, without=others)
-    for name in others:
-        os.environ.pop(variable(name), None)
+    export_flags(parser, arguments, WorkerSettings, without=WorkerSettings.model_fields.keys() - _FLAGS)
     settings = load(WorkerSettings).model_copy(update={"engine": "paged"})
     from headrace_planner import measure as timing
     from headrace_planner.device import Device

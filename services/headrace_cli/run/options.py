@@ -2,10 +2,8 @@
 
 import json
 import os
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +15,7 @@ from headrace_cli.arguments import encoding, flag, number, positive
 from headrace_cli.run.template import Template
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(Namespace):
     file: Path
     output: Path
     template: str | None
@@ -75,6 +72,10 @@ def _json(text: str | bytes) -> Any:
         raise ArgumentTypeError(f"it is not JSON: {error}") from error
 
 
+def _tagged(kind: str) -> Callable[[str], tuple[str, str]]:
+    return lambda column: (kind, column)
+
+
 _number = number("such as 0.5")
 SAMPLING: dict[str, Callable[[str], object]] = {
     "max_tokens": positive,
@@ -101,20 +102,20 @@ def parse(
     if url and unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)} (with --url, the server has its own settings)")
     settings = [] if url else add_stack_flags(parser)
-    values = vars(parser.parse_args(arguments))
+    options = parser.parse_args(arguments, Options())
 
     def chosen(names: Sequence[str]) -> dict[str, Any]:
-        return {name: values[name] for name in names if values[name] is not None}
+        return {name: value for name in names if (value := getattr(options, name)) is not None}
 
-    if (values["choices"] or values["schema"] is not None) and values["task"] not in (None, "chat", "completion"):
-        raise InputError(f"--task {values['task']} gives answers of its own form; leave out --choices and --schema")
-    if values["task"] == "transcription":
-        if [kind for kind, _ in values["media"]] != ["audio"] or values["template"] is not None:
-            raise InputError("--task transcription takes one --audio COLUMN, and no other media or template")
-    elif values["media"] and values["task"] not in (None, "chat"):
-        raise InputError(f"--task {values['task']} takes only text; leave it out, or --{values['media'][0][0]}")
-    values |= {"url": url, "sampling": chosen([*SAMPLING, "reasoning_effort"]), "stack": chosen(settings)}
-    return Options(**{each.name: values[each.name] for each in fields(Options)})
+    task, kinds = options.task, [kind for kind, _ in options.media]
+    if (options.choices or options.schema is not None) and task not in (None, "chat", "completion"):
+        raise InputError(f"--task {task} gives answers of its own form; leave out --choices and --schema")
+    if task == "transcription" and (kinds != ["audio"] or options.template is not None):
+        raise InputError("--task transcription takes one --audio COLUMN, and no other media or template")
+    if kinds and task not in (None, "chat", "transcription"):
+        raise InputError(f"--task {task} takes only text; leave it out, or --{kinds[0]}")
+    options.url, options.sampling, options.stack = url, chosen([*SAMPLING, "reasoning_effort"]), chosen(settings)
+    return options
 
 
 def _describe(parser: ArgumentParser) -> None:
@@ -137,9 +138,8 @@ def _describe(parser: ArgumentParser) -> None:
     add, constraint = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add("--template", metavar="TEXT", help='Builds the prompt from columns: "Classify: {text}".')
     for kind in ("image", "video", "audio"):
-        tagged = partial(lambda kind, column: (kind, column), kind)
         about = f"A column of {kind} files' paths, to put before the prompt. It can be given several times."
-        add(f"--{kind}", dest="media", action="append", default=[], type=tagged, metavar="COLUMN", help=about)
+        add(f"--{kind}", dest="media", action="append", default=[], type=_tagged(kind), metavar="COLUMN", help=about)
     add("--detail", choices=("low", "high"), help="low shows each picture whole and small, which is much faster.")
     constraint("--choices", type=_choices, metavar="A,B,C", help="The answer is one of these.")
     constraint("--schema", type=_schema, metavar="JSON|PATH", help="The answer is JSON that fits this schema.")

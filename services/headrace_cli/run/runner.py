@@ -48,7 +48,7 @@ class Runner:
             self._send(self._lines(table, builder, inherited))
             self.follow()
             if not inherited and self._state.count(total)[0] == before:
-                raise Failure("the server ended its batches without runner a row; see whether it has a worker")
+                raise Failure("the server ended its batches without answering a row; see whether it has a worker")
 
     def follow(self, until: int = 0) -> None:
         """Poll until at most `until` parts are open. After a cancellation, wait for all and raise Cancelled."""
@@ -90,7 +90,7 @@ class Runner:
         return batch
 
     def _collect(self, part: Part, batch: Json) -> None:
-        files = [file for name in ("output_file_id", "error_file_id") if (file := batch[name])]
+        files = [file for name in ("output_file_id", "error_file_id") if (file := batch.get(name))]
         for file in files:
             self._batches.download(file, path := self._state.scratch / "replies.jsonl")
             self._state.store(_outcomes_in(path))

@@ -75,7 +75,9 @@ def configure(options: Options) -> dict[str, Any]:
 def started(folder: Path, progress: Progress) -> Iterator[Batches]:
     """Run the stack, and give a client for it once it is ready. A watchdog ends it if this process is killed."""
     folder.mkdir(exist_ok=True)
-    log, key, port = folder / "serve.log", secrets.token_hex(24), _free_port()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    log, key = folder / "serve.log", secrets.token_hex(24)
     own = variables({"data_dir": folder, "port": port, "api_keys": key})
     env = {variable("log_format"): "text"} | os.environ | own
     durable = find_server() is not None
@@ -101,8 +103,3 @@ def started(folder: Path, progress: Progress) -> Iterator[Batches]:
             yield replace(batches, server="", check_alive=check, part_rows=part_rows)
     finally:
         stop_all([serve], _STOP_SECONDS)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 from headrace.tables.cells import as_text, folded, is_blank
 from headrace.tables.errors import InputError
@@ -18,8 +18,7 @@ class RowError(Exception):
     """One row cannot be made into a request. It fails, and the others go on."""
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     spellings: tuple[str, ...]  # the objects of a JSON file may differ in how they write a key
 
     def of(self, row: Row) -> object:

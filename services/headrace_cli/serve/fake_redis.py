@@ -4,6 +4,7 @@ fakeredis's own server polls for published messages every 10 ms, leaves Nagle's 
 whose reply outgrows the socket's buffer. This one blocks instead, with a thread for each direction.
 """
 
+import os
 import socket
 import sys
 from contextlib import suppress
@@ -18,7 +19,13 @@ from redis.exceptions import NoScriptError
 _HUNG_UP = object()
 
 
-def serve(listener: socket.socket) -> None:
+def serve(address: str) -> None:
+    if address.isdigit():
+        listener = socket.create_server(("127.0.0.1", int(address)))
+    else:
+        Path(address).unlink(missing_ok=True)
+        os.umask(0o077)  # so that only this user can open the socket
+        listener = socket.create_server(address, family=socket.AF_UNIX)
     server = FakeServer()
     while True:
         client, _ = listener.accept()
@@ -62,16 +69,5 @@ def _encode(value: Any) -> bytes:
     return _encode(str(value).encode())
 
 
-def _listen(address: str) -> socket.socket:
-    if address.isdigit():
-        return socket.create_server(("127.0.0.1", int(address)))
-    Path(address).unlink(missing_ok=True)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(address)
-    Path(address).chmod(0o700)
-    listener.listen()
-    return listener
-
-
 if __name__ == "__main__":
-    serve(_listen(sys.argv[1]))
+    serve(sys.argv[1])

@@ -94,7 +94,7 @@ async def _run_services(
     broker, (least, most) = Broker(settings), settings.worker_range
     if not own_redis:  # the private Redis needs no check, and is still starting
         await check_redis(broker)
-    earlier = {member.id for member in await persist(broker.members)}  # a killed run's stay listed for a lease
+    earlier = {member.id for member in await persist(broker.members)}  # killed services stay listed for a while
     children = [*as_children(workers).values(), service("gateway", "gateway"), service("aggregator", "aggregator")]
     children += [service("controller", "controller")] if most > 1 else []
     await together(supervisor.supervise(children), announce_and_scale())

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
@@ -36,7 +36,9 @@ _CONFIG = {
 def private_redis(data_dir: Path) -> Iterator[tuple[Child, str]]:
     """Lock the data folder, and give the Redis child to run and its URL: a socket that only this user can open."""
     data_dir = data_dir.expanduser().absolute()
-    with _locked(data_dir) as lock, _socket_path(data_dir) as path:
+    with _lock(data_dir) as lock, ExitStack() as resources:
+        if len(bytes(path := data_dir / SOCKET)) > _MAX_SOCKET_PATH:  # TMPDIR may be too long as well
+            path = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="headrace-", dir="/tmp")), SOCKET)
         if program := find_server():
             config = _CONFIG | {"unixsocket": str(path)}
             command = [program, *(word for name, value in config.items() for word in (f"--{name}", value))]
@@ -64,29 +66,17 @@ def is_locked(data_dir: Path) -> bool:
     return False
 
 
-@contextmanager
-def _locked(data_dir: Path) -> Iterator[IO[str]]:
+def _lock(data_dir: Path) -> IO[str]:
+    """Lock the data folder until the returned file is closed."""
     try:
         data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (data_dir / "lock").open("a")
     except OSError as error:
         raise CannotStart(f"cannot write to --data-dir {data_dir}: {error.strerror}; give another") from error
-    with lock:
-        for _ in range(40):  # the Redis of a `serve` that was just killed may still hold it
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.05)
-        else:
-            raise CannotStart(f"another `headrace serve` is using {data_dir}; stop it, or give another --data-dir")
-        yield lock
-
-
-@contextmanager
-def _socket_path(data_dir: Path) -> Iterator[Path]:
-    if len(bytes(path := data_dir / SOCKET)) <= _MAX_SOCKET_PATH:
-        yield path
-    else:
-        with tempfile.TemporaryDirectory(prefix="headrace-", dir="/tmp") as folder:  # TMPDIR may be long as well
-            yield Path(folder) / SOCKET
+    for _ in range(40):  # the Redis of a `serve` that was just killed may still hold it
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return lock
+        time.sleep(0.05)
+    lock.close()
+    raise CannotStart(f"another `headrace serve` is using {data_dir}; stop it, or give another --data-dir")

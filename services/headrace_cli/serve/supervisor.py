@@ -81,12 +81,8 @@ class Supervisor:
 
     async def stop(self, child: Child) -> None:
         """Stop one child. Cancel the task that supervises it first, or that would start it again."""
-        if running := self._running.get(child.name):
-            running.ask_to_stop()
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while not running.ended() and time.monotonic() < deadline:
-                await asyncio.sleep(_POLL_SECONDS)
-            self._running.pop(child.name).close()
+        if running := self._running.pop(child.name, None):
+            await asyncio.to_thread(stop_all, [running], _GRACE_SECONDS)
 
     async def _restart_forever(self, child: Child) -> None:
         deaths, pause = 0, _FIRST_PAUSE

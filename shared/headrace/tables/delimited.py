@@ -20,7 +20,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
 _HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)  # a first line that tells Excel the delimiter
 _MAX_CELL = 8 << 20  # bounds what a quote that never closes can swallow
-_FORMULA = re.compile(r"\s*(?![+-]?[\d.,]*(?:\d[eE][+-]?\d+)?%?\s*\Z)[=+\-@＝＋－＠]")  # a signed number is none
+_FORMULA = re.compile(r"\s*(?![+-]?[\d.,]*(?:\d[eE][+-]?\d+)?%?\s*\Z)[=+\-@＝＋－＠]")  # excludes signed numbers
 
 
 @dataclass(frozen=True)

@@ -21,20 +21,21 @@ _MAX_VALUE = 32 << 20
 
 
 def read(text: Text) -> Table:
-    rows = _by_line if _has_a_value_to_a_line(text) else _by_value
+    lines = _first_lines(text)
+    rows = _by_line if _is_jsonl(lines) else _by_value
     first = list(islice(rows(text), 2))
-    if len(first) == 1 and _beginning(text).startswith("{") and (inner := _wrapped(first[0], text.source)):
+    if len(first) == 1 and "".join(lines).startswith("{") and (inner := _wrapped(first[0], text.source)):
         return Table(text.source, "json", lambda: (_row(first[0].line, value, text.source) for value in inner))
     return Table(text.source, "json", lambda: rows(text))
 
 
 def is_json(text: Text) -> bool:
     """Whether a file with no telling extension is JSON. A prompt may begin with a bracket too, so it must parse."""
-    line = _beginning(text)
-    if not line.startswith(("{", "[")):
+    lines = _first_lines(text)
+    if not lines or not lines[0].startswith(("{", "[")):
         return False
     try:
-        if not isinstance(_parsed(line), dict):
+        if not isinstance(_parsed(lines[0]), dict):
             deque(_by_value(text), maxlen=0)
     except InputError:
         return False
@@ -56,18 +57,14 @@ def _wrapped(row: Row, source: InputFile) -> list[Any]:
     return inner
 
 
-def _beginning(text: Text) -> str:
-    return "".join(_first_lines(text)[:1])
-
-
 def _first_lines(text: Text) -> list[str]:
+    """Return the first two lines that are neither blank nor comments."""
     with text.open() as file:
         lines = (line.strip("\ufeff \t\n") for line in iter(lambda: file.readline(16 * _CHUNK), ""))
         return list(islice((line for line in lines if line and not line.startswith(_COMMENTS)), 2))
 
 
-def _has_a_value_to_a_line(text: Text) -> bool:
-    lines = _first_lines(text)
+def _is_jsonl(lines: list[str]) -> bool:
     if not lines or lines[0] == "{":
         return False
     return not lines[0].startswith("[") or (len(lines) > 1 and _parsed(lines[0]) is not None)

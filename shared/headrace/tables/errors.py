@@ -17,11 +17,16 @@ class StateError(Exception):
 class MissingExtra(Exception):
     """An optional dependency is not installed."""
 
+    def __init__(self, purpose: str, package: str, extra: str) -> None:
+        super().__init__(f"{purpose} needs {package}; {install(extra)}")
+
 
 @contextmanager
-def needs_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Turn a failed import into advice on which extra to install."""
+def needs_extra(extra: str | None, purpose: str = "this command") -> Iterator[None]:
+    """Turn a failed import of a third-party library into advice to install this extra."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtra(f"{purpose} needs {error.name}; {install(extra)}") from error
+        if extra is None or not error.name or error.name.startswith("headrace"):
+            raise
+        raise MissingExtra(purpose, error.name, extra) from error

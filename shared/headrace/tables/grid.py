@@ -56,7 +56,7 @@ def find_header(sample: Iterable[Record], source: InputFile) -> Header:
     headers = []
     for skipped, record in enumerate(records):
         titles = [" ".join(as_text(cell).split()) for cell in record.cells]
-        # Numbers under a row as full are data, even if a value beside them spells a column's name.
+        # A row with numbers, under one that is as full, is data even if one of its values is a column's name.
         is_data = skipped and records[skipped - 1].filled >= record.filled and any(map(str.isdecimal, titles))
         matches = 0 if is_data else len(wanted & set(map(folded, {*titles, *distinct(titles)})))
         fits = len(titles) in multimode(len(below.cells) for below in records[skipped + 1 :])

@@ -23,6 +23,8 @@ _TYPES = [
     ({"time"}, pyarrow.time64("us")),
 ]
 
+Group = tuple[list[Any], list[Outcome]]  # some rows of the input as Arrow columns, and their outcomes
+
 
 def read(source: InputFile) -> Table:
     try:
@@ -62,7 +64,8 @@ def write(results: Results, path: Path) -> None:
     if table.kind == "parquet":
         types, groups = pyarrow.parquet.read_schema(table.source.path).types, _copied(table, rows)
     else:
-        types = [_type(table.types.get(name, {"str"})) for name in table.columns]
+        seen = [table.types.get(name, {"str"}) for name in table.columns]
+        types = [next((kind for held, kind in _TYPES if each <= held), pyarrow.string()) for each in seen]
         groups = _converted(table, types, rows)
     types = [*types, *[pyarrow.string()] * len(Outcome._fields)]
     schema = pyarrow.schema(zip(map(as_text, [*table.columns, *results.added]), types, strict=True))
@@ -72,22 +75,14 @@ def write(results: Results, path: Path) -> None:
             writer.write_batch(pyarrow.record_batch([*columns, *added], schema=schema))
 
 
-def _type(seen: set[str]) -> Any:
-    return next((kind for held, kind in _TYPES if seen <= held), pyarrow.string())
-
-
-def _copied(table: Table, rows: Iterator[tuple[Row, Outcome]]) -> Iterator[tuple[list[Any], list[Outcome]]]:
+def _copied(table: Table, rows: Iterator[tuple[Row, Outcome]]) -> Iterator[Group]:
     for batch in _batches(table.source.path):
-        outcomes = [outcome for _, outcome in islice(rows, len(batch))]
-        if outcomes:
-            yield batch.slice(0, len(outcomes)).columns, outcomes
-        if len(outcomes) < len(batch):
-            return
+        if not (outcomes := [outcome for _, outcome in islice(rows, len(batch))]):
+            return  # a preview has fewer outcomes than the input has rows
+        yield batch.slice(0, len(outcomes)).columns, outcomes
 
 
-def _converted(
-    table: Table, types: list[Any], rows: Iterator[tuple[Row, Outcome]]
-) -> Iterator[tuple[list[Any], list[Outcome]]]:
+def _converted(table: Table, types: list[Any], rows: Iterator[tuple[Row, Outcome]]) -> Iterator[Group]:
     while group := list(islice(rows, _GROUP_ROWS)):
         columns = []
         for name, kind in zip(table.columns, types, strict=True):

@@ -6,7 +6,7 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -48,25 +48,19 @@ class State:
         return json.loads(found[0]) if found else None
 
     def record(self, **facts: object) -> None:
-        with self._database as database:
-            rows = [(name, json.dumps(value)) for name, value in facts.items()]
-            database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
+        self._write("REPLACE INTO facts VALUES (?, ?)", [(name, json.dumps(value)) for name, value in facts.items()])
 
     def parts(self) -> list[Part]:
         return [Part(*row) for row in self._database.execute("SELECT * FROM parts ORDER BY first")]
 
     def save_part(self, part: Part) -> None:
-        with self._database as database:
-            database.execute("REPLACE INTO parts VALUES (?, ?, ?, ?, ?)", astuple(part))
+        self._write("REPLACE INTO parts VALUES (?, ?, ?, ?, ?)", [astuple(part)])
 
     def delete_part(self, part: Part) -> None:
-        with self._database as database:
-            database.execute("DELETE FROM parts WHERE file = ?", [part.file])
+        self._write("DELETE FROM parts WHERE file = ?", [(part.file,)])
 
     def store(self, outcomes: Iterable[tuple[int, Outcome]]) -> None:
-        with self._database as database:
-            rows = ((index, *outcome) for index, outcome in outcomes)
-            database.executemany("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?, ?)", rows)
+        self._write("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?, ?)", ((row, *it) for row, it in outcomes))
 
     def outcome(self, index: int) -> Outcome | None:
         found = self._database.execute("SELECT * FROM outcomes WHERE row = ?", [index]).fetchone()
@@ -82,19 +76,19 @@ class State:
         return bool(self._database.execute("SELECT 1 FROM outcomes WHERE error IS NULL LIMIT 1").fetchone())
 
     def forget_failures(self, below: int) -> None:
-        with self._database as database:
-            database.execute("DELETE FROM outcomes WHERE error IS NOT NULL AND row < ?", [below])
+        self._write("DELETE FROM outcomes WHERE error IS NOT NULL AND row < ?", [(below,)])
 
     def forget_rows(self) -> None:
         self.clear_stack()  # first, or a crash could leave it with batches that nobody collects
-        with self._database as database:
-            database.execute("DELETE FROM outcomes")
-            database.execute("DELETE FROM parts")
-        self._database.execute("VACUUM")
+        self._database.executescript("BEGIN; DELETE FROM outcomes; DELETE FROM parts; COMMIT; VACUUM;")
 
     def clear_stack(self) -> None:
         if self.stack.exists():  # renamed first, so that no stack ever starts on half of its files
             shutil.rmtree(self.stack.rename(self.scratch / "cleared"))
+
+    def _write(self, statement: str, rows: Iterable[tuple[Any, ...]]) -> None:
+        with self._database:
+            self._database.executemany(statement, rows)
 
 
 def folder_for(output: Path) -> Path:
@@ -105,17 +99,26 @@ def folder_for(output: Path) -> Path:
 def opened(output: Path) -> Iterator[State]:
     """Open and lock the state for this output. If the run never records its settings, nothing is left behind."""
     folder = folder_for(output)
-    with _locked(folder, output):
+    with ExitStack() as resources:
         try:
-            with closing(sqlite3.connect(folder / "state.sqlite")) as database:
-                _check_format(database, folder)
-                state = State(folder, database)
-                shutil.rmtree(state.scratch, ignore_errors=True)
-                state.scratch.mkdir()
-                try:
-                    yield state
-                finally:
-                    shutil.rmtree(state.scratch if state.fact("settings") else folder, ignore_errors=True)
+            folder.mkdir(mode=0o700, exist_ok=True)
+            resources.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            message = f"another `headrace run` is writing {output}; wait for it, or choose another -o"
+            raise InputError(message) from error
+        except OSError as error:
+            raise InputError(f"cannot write in {folder.parent}: {error.strerror}") from error
+        try:
+            database = resources.enter_context(closing(sqlite3.connect(folder / "state.sqlite")))
+            _check_format(database, folder)
+            state = State(folder, database)
+            shutil.rmtree(state.scratch, ignore_errors=True)
+            state.scratch.mkdir()
+            try:
+                yield state
+            finally:
+                shutil.rmtree(state.scratch if state.fact("settings") else folder, ignore_errors=True)
         except sqlite3.OperationalError as error:
             raise StateError(f"cannot keep the run's progress in {folder}: {error}") from error
         except sqlite3.DatabaseError as error:
@@ -131,22 +134,3 @@ def _check_format(database: sqlite3.Connection, folder: Path) -> None:
             f"{folder} has format {found}, and this Headrace reads format {FORMAT}; "
             "finish the run with the release that began it, or delete that folder to start again"
         )
-
-
-@contextmanager
-def _locked(folder: Path, output: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        lock = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"cannot write in {folder.parent}: {error.strerror}") from error
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(
-                f"another `headrace run` is writing {output}; wait for it, or choose another -o"
-            ) from error
-        yield
-    finally:
-        os.close(lock)

@@ -9,7 +9,7 @@ import chardet
 
 from headrace.tables.table import InputFile
 
-# With any other code page on this list, chardet takes some short Windows-1252 files for it.
+# Other code pages are left out, because chardet takes some short Windows-1252 files for them.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16le", "utf-16be", "utf-32", "utf-32le", "utf-32be", "cp1252")
 # Nearly any bytes decode as Windows-1252. Another script shows as a run of accented letters, and UTF-8 as "Ã©" or "â€".
 _MOJIBAKE = re.compile("[À-ÿ]{4}|[a-z][ÂÃ][\xa0-¿]|â€")
@@ -63,7 +63,7 @@ def _detect(path: Path) -> str | None:
     """Ask chardet about the first line that is not ASCII, which may be megabytes in. None means binary."""
     with path.open("rb") as file:
         sample = file.read(4096)
-        if sample.count(0) <= len(sample) // 100:  # with more zero bytes, lines cannot be told apart before decoding
+        if sample.count(0) <= len(sample) // 100:  # UTF-16 and UTF-32 cannot be split into lines as bytes
             file.seek(0)
             while (line := file.readline(_PIECE)) and line.isascii():
                 pass

@@ -8,8 +8,7 @@ import pytest
 
 from headrace_cli.failure import Exit
 from headrace_cli.main import main
-from headrace_cli.plan.devices import read_device
-from headrace_cli.plan.traces import read_trace
+from headrace_cli.plan.inputs import read_device, read_trace
 from headrace_planner.trace import Arrival
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
