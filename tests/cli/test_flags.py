@@ -47,6 +47,7 @@ _SLOW = {"fastapi", "huggingface_hub", "llvmlite", "matplotlib", "networkx", "re
 @pytest.mark.parametrize(
     ("commands", "spared"),
     [
+        ([""], {"chardet", "rich"}),
         (["", "doctor"], {"asyncio", "httpx", "msgspec", "numpy", "pydantic"}),
         (["serve", "gateway", "worker", "aggregator", "controller", "measure"], {"httpx", "numpy"}),
         (["run", "drain", "status", "requests", "abort"], {"numpy", "pydantic"}),

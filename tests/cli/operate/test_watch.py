@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import signal
 import struct
 import subprocess
 import termios
@@ -23,6 +24,7 @@ from rig.stack import HEADRACE, Process, Stack, clean_environment, wait_for
 
 GRAPH = "Edges: A -> B: 1. What is the shortest path from A to B?"
 NAME, SPELLED = "水\x1b[2J\n\u202eend", r"水\x1b[2J\n\u202eend"
+RESTORED = b"\x1b[?25h\x1b[?1049l"  # the cursor is shown, and the alternate screen left
 WATCH = [*HEADRACE, "status", "--watch", "0.1"]
 
 
@@ -89,9 +91,33 @@ def test_a_terminal_is_redrawn_in_place_through_a_restart_and_left_as_it_was(gat
         wait_for(lambda: len(tty.screen().split("\n")) <= 8, "a smaller frame")
         assert max(map(width, tty.screen().split("\n"))) < 40
         os.write(tty.ours, b"\x03")
-        wait_for(lambda: tty.read().endswith(b"\x1b[?25h\x1b[?1049l"), "the terminal to be restored")
+        wait_for(lambda: tty.read().endswith(RESTORED), "the terminal to be restored")
         assert process.wait() == 0
         assert b"\x1b[2J" not in tty.output
+    finally:
+        process.kill()
+        process.wait()
+        os.close(tty.ours)
+        os.close(tty.theirs)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
+def test_the_terminal_is_restored_while_suspended_and_after_a_signal(gateway: Process, number: signal.Signals) -> None:
+    tty = Tty()
+    tty.resize(100, 30)
+    process = subprocess.Popen(WATCH, stdout=tty.theirs, env=clean_environment(HEADRACE_URL=gateway.url, TERM="xterm"))
+    try:
+        tty.shows("Workers")
+        process.send_signal(signal.SIGTSTP)
+        wait_for(lambda: tty.read().endswith(RESTORED), "the terminal to be restored")
+        os.waitpid(process.pid, os.WUNTRACED)
+        tty.output = b""
+        process.send_signal(signal.SIGCONT)
+        tty.shows("Workers")
+        assert tty.output.startswith(b"\x1b[?1049h")
+        process.send_signal(number)
+        wait_for(lambda: tty.read().endswith(RESTORED), "the terminal to be restored")
+        assert process.wait() == 0
     finally:
         process.kill()
         process.wait()

@@ -83,6 +83,7 @@ def test_a_trace_reads_alike_however_it_was_saved(name: str, text: str) -> None:
         (TRACE, ["--device", "tpu"], "'tpu' is neither"),
         (TRACE, ["--device", "trace.csv"], "trace.csv is not a file from `headrace measure`"),
         (TRACE, ["--device", "l40s", "--model", "Qwen/Qwen3-32B"], "66 GB of weights"),
+        (TRACE, ["--encoding", "utf-9"], "there is no encoding 'utf-9'"),
         (TRACE, ["--gap", "nan"], "'nan' is not a number above 0"),
         (TRACE, ["--plot", "nowhere/load.svg"], "a folder that exists"),
     ],

@@ -172,6 +172,16 @@ def test_a_csv_is_written_for_excel_on_request_and_an_input_from_excel_suggests_
     assert written.startswith("\ufeffid;text;answer;task;finish_reason;error\n1;café, noir;")
 
 
+def test_a_pipe_is_read_as_the_flags_say(run) -> None:
+    read_end, write_end = os.pipe()
+    with open(read_end), open(write_end, "wb") as pipe:
+        pipe.write("Привет\n".encode("cp1251"))
+        pipe.close()
+        assert run(f"/dev/fd/{read_end}", *LABEL[1:], "--encoding", "cp1251", "--no-header").code == 0
+    assert (column("text"), column("answer")) == (["Привет"], labels(["Привет"]))
+    assert "--sheet is for xlsx" in run(*LABEL, "--sheet", "May").said
+
+
 def test_progress_of_another_format_is_left_alone(run) -> None:
     run(*LABEL, "--limit", "1")
     with closing(sqlite3.connect(FOLDER / "state.sqlite")) as database:
