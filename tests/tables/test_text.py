@@ -39,6 +39,12 @@ def test_a_file_of_one_short_line(load, encoding: str, end: str) -> None:
         assert (prompts(table), "encoding" in table.source.notes) == ([text], encoding == "cp1252")
 
 
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_ascii_is_plain_utf_8(load, end: str) -> None:
+    table = load("a.csv", f"prompt\nHello{end}")
+    assert (table.source.notes, table.like_excel) == ({}, False)
+
+
 @pytest.mark.parametrize("encoding", UNMARKED)
 def test_utf_16_and_32_need_no_byte_order_mark(load, encoding: str) -> None:
     for text in WESTERN + OTHER:

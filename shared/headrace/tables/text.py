@@ -67,7 +67,7 @@ def _detect(path: Path) -> str | None:
             file.seek(0)
             while (line := file.readline(_PIECE)) and line.isascii():
                 pass
-            if not line.endswith(b"\n"):  # chardet forgives a last byte that could begin a UTF-8 character
+            if line and not line.endswith(b"\n"):  # chardet forgives a last byte that could begin a UTF-8 character
                 line += file.readline(_PIECE) or b"\n"
             # Its ASCII can only mislead: chardet takes a line that begins with "BMW" for a bitmap.
             sample = re.sub(rb"[\0-\x7f]+", b"    ", line)
