@@ -44,7 +44,7 @@ def report(snapshot: Snapshot) -> Iterator[str | Text]:
     letters, count = [letter_row(letter) for letter in overview["dead_letters"]], overview["dead_letter_count"]
     yield from section("Dead letters" + f" (the latest of {count})" * (count > len(letters)), letters)
     if found := [literal(f"Warning: {warning}", "yellow") for warning in warnings(overview)]:
-        yield from ("", *found)
+        yield from (Text(), *found)
 
 
 def warnings(overview: Row) -> Iterator[str]:

@@ -75,11 +75,11 @@ def _screen() -> Iterator[Live | None]:
         signal.raise_signal(signal.SIGSTOP)
         live.start(refresh=True)
 
-    handlers = dict.fromkeys((signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT), signal.default_int_handler)
     with ExitStack() as undo:
         undo.callback(live.stop)
-        for number, handler in (*handlers.items(), (signal.SIGTSTP, suspend)):
-            undo.callback(signal.signal, number, signal.signal(number, handler))
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            undo.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        undo.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, suspend))
         live.start()
         yield live
 

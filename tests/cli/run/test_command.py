@@ -178,7 +178,7 @@ def test_a_pipe_is_read_as_the_flags_say(run) -> None:
         pipe.write("Привет\n".encode("cp1251"))
         pipe.close()
         assert run(f"/dev/fd/{read_end}", *LABEL[1:], "--encoding", "cp1251", "--no-header").code == 0
-    assert (column("text"), column("answer")) == (["Привет"], labels(["Привет"]))
+    assert (column("text"), column("error")) == (["Привет"], [""])
     assert "--sheet is for xlsx" in run(*LABEL, "--sheet", "May").said
 
 
