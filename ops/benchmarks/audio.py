@@ -16,7 +16,7 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from headrace import Client, Sound
-from headrace.audio import HEARING_RATE
+from headrace.media import HEARING_RATE
 from headrace.media.sound import decode_sound
 
 SENTENCES = (

@@ -14,8 +14,11 @@ import jinja2.parser
 import jinja2.sandbox
 import tokenizers
 
-from headrace.markers import THINK, THINK_END
 from headrace.messages import Vocabulary, encode
+
+# The tags that a model writes around its reasoning, and around each tool call.
+THINK, THINK_END = "<think>", "</think>"
+CALL, CALL_END = "<tool_call>", "</tool_call>"
 
 
 class TemplateError(ValueError):

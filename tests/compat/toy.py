@@ -16,7 +16,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from headrace.audio import SPEAKING_RATE
+from headrace.media import SPEAKING_RATE
 from headrace.messages import VisionConfig, Vocabulary
 from headrace.tokenizer import Tokenizer
 from headrace_cli.main import main as headrace

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from headrace import recording, user
-from headrace.audio import HEARING_RATE
+from headrace.media import HEARING_RATE
 from headrace.media.sound import decode_sound
 from headrace_worker.engine.loading.inspection.miniature import randomise
 from media.test_seeing import answers, asking, scores

@@ -6,9 +6,9 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from headrace.markers import THINK_END
 from headrace.messages import Choice, Job, Result, Sampling, Usage
 from headrace.routing.questions import Question, read_question
+from headrace.tokenizer import THINK_END
 from headrace_worker.tasks import thinking
 from headrace_worker.tasks.context import Sample, TaskContext, TaskError
 

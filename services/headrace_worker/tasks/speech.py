@@ -6,7 +6,7 @@ import re
 
 from msgspec.structs import replace
 
-from headrace.audio import SPEAKING_RATE
+from headrace.media import SPEAKING_RATE
 from headrace.messages import Choice, Job, Result
 from headrace.requests.events import ChoiceReader, End, Text
 from headrace_worker.tasks.context import TaskContext, TaskError

@@ -2,9 +2,8 @@
 
 from msgspec.structs import replace
 
-from headrace.markers import THINK, THINK_END
 from headrace.messages import Sampling
-from headrace.tokenizer import Tokenizer
+from headrace.tokenizer import THINK, THINK_END, Tokenizer
 
 
 def with_markers(sampling: Sampling, tokenizer: Tokenizer) -> Sampling:

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from headrace.audio import HEARING_RATE
+from headrace.media import HEARING_RATE
 from headrace.messages import Choice, Job, Result, Usage
 from headrace_worker.engine.interface import Attachment
 from headrace_worker.tasks.context import Sample, TaskContext, TaskError

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from headrace.audio import SpeechFormat
+from headrace.media import SpeechFormat
 
 Message = Mapping[str, Any]  # as in OpenAI's chat format: {"role": "user", "content": "..."}
 Prompt = str | Sequence[str] | Sequence[Message]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from headrace.audio import SpeechFormat
+from headrace.media import SpeechFormat
 
 _FULL_SCALE = 32767
 

@@ -10,8 +10,7 @@ import av
 from av.container import InputContainer
 from av.filter import Graph
 
-from headrace.audio import HEARING_RATE, SPEAKING_RATE, SpeechFormat
-from headrace.media import BadMedia, TooLarge
+from headrace.media import HEARING_RATE, SPEAKING_RATE, BadMedia, SpeechFormat, TooLarge
 from headrace.media.containers import cut_short, opened
 
 _FORMATS = "WAV, MP3, FLAC, Ogg, M4A or WebM audio"

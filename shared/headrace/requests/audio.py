@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from headrace.audio import SpeechFormat
 from headrace.catalog import ALL_TASKS
 from headrace.lanes import Lane
+from headrace.media import SpeechFormat
 from headrace.messages import Card, Job, Media, Sampling, Stage
 from headrace.protocols.openai.bodies import BaseBody, ChatBody, Json, Part, SpeechBody, TranscriptionBody, VoiceId
 from headrace.requests.errors import invalid, shown, unsupported

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from headrace.markers import THINK, THINK_END
 from headrace.protocols.openai.bodies import Json, Message, Tool, ToolCall
 from headrace.protocols.openai.parsing import too_deep
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.media import Insert, Inserts
 from headrace.requests.shape import Thinking
 from headrace.requests.tools import described, in_plain_turns, template_has_tools
-from headrace.tokenizer import TemplateError, Tokenizer
+from headrace.tokenizer import THINK, THINK_END, TemplateError, Tokenizer
 
 _RESERVED = ("messages", "tools", "self", "add_generation_prompt")
 # Until the template gets them, a turn's parts are one text, with these between the parts and before a medium's kind.

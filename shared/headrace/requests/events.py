@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from headrace.markers import CALL, THINK, THINK_END
 from headrace.messages import Choice, Finish, Logprob
 from headrace.requests.shape import Calls, Thinking
+from headrace.tokenizer import CALL, THINK, THINK_END
 
 # The grammar fixes a call's framing to the byte.
 _HEAD = re.compile(r'\{"name": "([^"]+)", "arguments": ')

@@ -7,13 +7,12 @@ from functools import lru_cache
 
 import llguidance
 
-from headrace.markers import CALL, CALL_END, THINK, THINK_END
 from headrace.protocols.openai.bodies import Body, Function, Json, StructuredOutputs
 from headrace.requests.checker import Checker
 from headrace.requests.errors import invalid, unsupported
 from headrace.requests.shape import Thinking
 from headrace.requests.tools import Calling, template_has_tools
-from headrace.tokenizer import Tokenizer
+from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END, Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 # Room for indentation, but none for the endless blank lines into which a small model falls.

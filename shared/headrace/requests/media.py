@@ -12,8 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from headrace.audio import HEARING_RATE
-from headrace.media import BadMedia
+from headrace.media import HEARING_RATE, BadMedia
 from headrace.media.sources import from_base64, receive
 from headrace.messages import Card, Media, MediaKind, VisionConfig
 from headrace.protocols.openai.bodies import Json, MediaUrl, Message, Part

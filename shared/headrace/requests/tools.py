@@ -6,10 +6,9 @@ from functools import lru_cache
 
 import msgspec
 
-from headrace.markers import CALL, CALL_END
 from headrace.protocols.openai.bodies import ChatBody, Function, Json, Tool, ToolChoice
 from headrace.requests.errors import invalid
-from headrace.tokenizer import TemplateError, Tokenizer
+from headrace.tokenizer import CALL, CALL_END, TemplateError, Tokenizer
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from headrace import Sound
-from headrace.audio import HEARING_RATE, SPEAKING_RATE
-from headrace.media import BadMedia, TooLarge
+from headrace.media import HEARING_RATE, SPEAKING_RATE, BadMedia, TooLarge
 from headrace.media.sound import decode_sound, encode_sound
 from rig.sounds import sound_file, tone
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from headrace.audio import HEARING_RATE
+from headrace.media import HEARING_RATE
 
 _Pair = tuple[Tensor, Tensor]  # a layer's keys and values, as [1, heads, positions, width]
 

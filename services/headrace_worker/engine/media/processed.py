@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from transformers import AutoProcessor
 
-from headrace.audio import HEARING_RATE
+from headrace.media import HEARING_RATE
 from headrace.messages import Card
 from headrace_worker.engine.interface import Attachment
 from headrace_worker.engine.media.vision import tiles_of

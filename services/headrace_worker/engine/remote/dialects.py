@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.markers import THINK, THINK_END
 from headrace.messages import Sampling
+from headrace.tokenizer import THINK, THINK_END
 
 Json = dict[str, Any]
 

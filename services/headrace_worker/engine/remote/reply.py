@@ -4,8 +4,8 @@ import hashlib
 
 import msgspec
 
-from headrace.markers import THINK, THINK_END
 from headrace.messages import Chunk, Finish, Logprob, Usage
+from headrace.tokenizer import THINK, THINK_END
 from headrace_worker.engine.detokenizer import Stops
 from headrace_worker.engine.interface import UNNAMED, EngineError, Generation
 from headrace_worker.engine.remote import stand_in

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from headrace.audio import SpeechFormat, TranscriptFormat
 from headrace.catalog import TaskName
+from headrace.media import SpeechFormat
 from headrace.messages import Priority
 
 MAX_STOP_STRINGS = 64
@@ -195,7 +195,7 @@ class TranscriptionBody(BaseBody, kw_only=True):
     file: str  # base64 or a URL, where the body is JSON
     language: str | None = None
     prompt: Annotated[str, Meta(max_length=16_384)] | None = None
-    response_format: TranscriptFormat | None = None
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] | None = None
     temperature: Share | None = None
     timestamp_granularities: list[Literal["word", "segment"]] | None = None
 

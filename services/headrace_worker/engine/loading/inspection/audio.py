@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from transformers import MODEL_FOR_MULTIMODAL_LM_MAPPING
 
-from headrace.audio import HEARING_RATE
+from headrace.media import HEARING_RATE
 from headrace.messages import AudioConfig
 from headrace_worker.engine.interface import Unfit, one_line
 
