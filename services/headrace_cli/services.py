@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from headrace.catalog import TASKS
+from headrace.registry import TASKS
 from headrace.settings.aggregator import AggregatorSettings
 from headrace.settings.common import CommonSettings
 from headrace.settings.controller import ControllerSettings
@@ -93,7 +93,7 @@ def start(run: Callable[[Settings], None], settings: Settings) -> None:
 
 def _check_extras(worker: WorkerSettings, has_model_workers: bool) -> None:
     needed = ["gateway", *["graph"] * ("graph" in worker.task_names)]
-    if has_model_workers and any(task in TASKS and TASKS[task].needs_model for task in worker.task_names):
+    if has_model_workers and any(TASKS[task].needs == "generate" for task in worker.task_names):
         needed.append("remote" if worker.engine == "remote" else "worker")
     missing = missing_packages()
     for extra in needed + ["voice"] * bool(worker.voice_model):

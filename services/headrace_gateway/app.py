@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.files import StoreError
+from headrace.protocols.openai.errors import error_body
 from headrace.requests.errors import EXPECTED, RETRY_SOON, ApiError, as_api_error, invalid, shown
 from headrace.settings.common import listed
 from headrace_gateway.gateway import Gateway
@@ -67,7 +68,7 @@ async def _error_reply(request: Request, cause: Exception) -> Response:
             error = invalid(None, "the connection closed before the body was whole")
         case _:
             error = as_api_error(cause)
-    return json_response(error.body(), error.status, error.headers)
+    return json_response(error_body(error), error.status, error.headers)
 
 
 def _without_tracebacks(app: ASGIApp) -> ASGIApp:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from headrace.broker import Full, Unavailable
 from headrace.protocols import Reply
+from headrace.protocols.openai.errors import error_body
 from headrace.protocols.openai.reply import failure
 from headrace.requests.errors import EXPECTED, as_api_error
 from headrace_gateway.answer.audio import audio_reply
@@ -26,7 +27,7 @@ async def deliver_whole(wire: Wire, follower: Follower, reply: Reply) -> None:
     headers = {"X-Request-Id": reply.request.id}
     if settled.status == "failed":
         error = failure(settled.answer)
-        await wire.reply(json_response(error.body(), error.status, error.headers | headers))
+        await wire.reply(json_response(error_body(error), error.status, error.headers | headers))
     elif reply.shape.reply:
         await wire.reply(audio_reply(reply.shape.reply, settled.status, settled.answer.choices[0], headers))
     else:

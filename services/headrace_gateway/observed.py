@@ -10,7 +10,7 @@ from headrace.broker.records import Submission
 from headrace.messages import Trace
 from headrace.observability import tracing
 from headrace.observability.logs import about, now_about
-from headrace.protocols.openai.parsing import is_request_id
+from headrace.protocols.parsing import is_request_id
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Describes routes for /openapi.json. Bodies are read by msgspec and not by FastAPI, which so cannot see them."""
+"""Describes routes for /openapi.json. FastAPI cannot infer their bodies, because msgspec reads them."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import msgspec
 from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 
+from headrace.registry import text_tasks
 from headrace_gateway.answer.formats import Error, Json
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -15,7 +16,7 @@ _components: dict[str, Json] = {}
 def described(
     reply: Any = None, *bodies: Any, status: int = 200, streams: bool = False, public: bool = False
 ) -> dict[str, Any]:
-    """The arguments for a route's decorator."""
+    """The arguments for a route's decorator that describe its reply, its possible bodies and its need of a key."""
     content: Json = {"application/json": {"schema": _schema(reply)}} if reply else {}
     if streams:
         content["text/event-stream"] = {}
@@ -37,6 +38,8 @@ def document(app: FastAPI) -> Json:
     found = get_openapi(title=app.title, version=app.version, routes=app.routes)
     components = found.setdefault("components", {})
     components.setdefault("schemas", {}).update(_components)
+    for body in ("CompletionBody", "ChatBody"):  # only the registry knows the tasks' names
+        _components[body]["properties"]["task"]["anyOf"][0] = {"enum": sorted(text_tasks())}
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     return found
 

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from importlib import import_module
+from pkgutil import resolve_name
 
-from headrace.catalog import ALL_TASKS
 from headrace.messages import Result
 from headrace.observability.logs import about
+from headrace.registry import TASKS
 from headrace.settings.files import StoreSettings
 from headrace_worker.attachments import attachments_of
 from headrace_worker.engine.interface import Engine, EngineError
@@ -21,13 +21,13 @@ _CHARACTERS_A_TOKEN = 4  # for a task with no model, and so no tokenizer
 
 
 def task_named(name: str) -> Callable[..., Awaitable[Result]]:
-    run: Callable[..., Awaitable[Result]] = import_module(f"headrace_worker.tasks.{name}").run
+    run: Callable[..., Awaitable[Result]] = resolve_name(TASKS[name].run)
     return run
 
 
 def writer_of(task: str, engine: Engine | None) -> str:
     """The kind of worker that alone can continue a journal of this one."""
-    version = f"{task} version {ALL_TASKS[task].version}"
+    version = f"{task} version {TASKS[task].version}"
     return f"{version} on revision {engine.card.revision}" if engine else version
 
 

@@ -15,11 +15,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from headrace.broker import Broker, persist
-from headrace.catalog import AUDIO_TASKS, ENGINES, TASKS
 from headrace.messages import Member
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import sending_traces
 from headrace.probes import answer_probes
+from headrace.registry import ENGINES, TASKS
 from headrace.service import (
     CannotStart,
     Heartbeat,
@@ -61,13 +61,13 @@ class Worker:
         self._name = settings.name or default_name()
         self._intakes: list[Intake] = []
         self._healthy = True
-        tasks = {name: TASKS[name] for name in settings.task_names if name in TASKS}
-        self._plain = {name: task.version for name, task in tasks.items() if not task.needs_model}
-        modelled = {name: task.version for name, task in tasks.items() if task.needs_model}
+        tasks = {name: TASKS[name] for name in settings.task_names}
+        self._plain = {name: task.version for name, task in tasks.items() if task.needs is None}
+        modelled = {name: task.version for name, task in tasks.items() if task.needs == "generate"}
         self._models = [(settings.model, modelled, load)] if modelled else []
         for name, model in settings.audio_models.items():
             if name in settings.task_names:
-                self._models.append((model, {name: AUDIO_TASKS[name].version}, partial(load_audio, name)))
+                self._models.append((model, {name: TASKS[name].version}, partial(load_audio, name)))
         for name in settings.task_names:
             task_named(name)
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.broker.records import Lease, Write
-from headrace.catalog import AUDIO_TASKS
 from headrace.messages import Result, Stage
 from headrace.observability.metrics import catalog
 from headrace.observability.metrics.counts import Counts, Histogram
+from headrace.registry import text_tasks
 
 # The running counts among a worker's figures.
 _FIGURES = {
@@ -63,7 +63,7 @@ class _LaneMeters:
         self.first_token = Histogram(counts, catalog.FIRST_TOKEN, *labels)
         self.job_time = Histogram(counts, catalog.JOB_TIME, *labels)
         # A recording's tokens come a stretch at a time.
-        self.token_gap = None if labels[0] in AUDIO_TASKS else Histogram(counts, catalog.TOKEN_GAP, *labels)
+        self.token_gap = Histogram(counts, catalog.TOKEN_GAP, *labels) if labels[0] in text_tasks() else None
         self.prompt_tokens = catalog.PROMPT_TOKENS.series(*labels)
         self.cached_tokens = catalog.CACHED_TOKENS.series(*labels)
         self.completion_tokens = catalog.COMPLETION_TOKENS.series(*labels)

@@ -81,7 +81,7 @@ class Job(Struct, frozen=True, kw_only=True):
     tokens: list[int] = []  # the prompt as the model takes it, chat template included
     tokenizer: str = ""  # the digest of the tokenizer that made `tokens`
     sampling: Sampling = Sampling(max_tokens=0)
-    options: dict[str, Any] = {}  # the task's own settings; see `catalog`
+    options: dict[str, Any] = {}  # the task's own settings; see `registry`
     speculate: bool = False
     media: list[Media] = []
     then: list["Stage"] = []  # what becomes of it once it has a result

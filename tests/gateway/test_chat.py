@@ -10,10 +10,9 @@ from tokenizers import decoders, models, pre_tokenizers
 from headrace.messages import Vocabulary
 from headrace.protocols.openai.bodies import ChatBody
 from headrace.protocols.openai.logprobs import Spelling
-from headrace.protocols.openai.parsing import parse
-from headrace.requests.conversation import render
-from headrace.requests.grammar import grammar_of
-from headrace.requests.tools import calling_of
+from headrace.protocols.openai.requests import parse
+from headrace.requests.chat_template import render
+from headrace.requests.grammar import calling_of, grammar_of
 from headrace.tokenizer import Tokenizer
 from rig.scripted import TEMPLATE, TOKENIZER, ScriptedEngine
 
@@ -50,7 +49,7 @@ def byte_tokenizer(template=TEMPLATE, added=()):
 
 
 def chat_body(**fields):
-    return parse(json.dumps({"messages": HISTORY} | fields).encode(), ChatBody).body
+    return parse(json.dumps({"messages": HISTORY} | fields).encode(), ChatBody)
 
 
 AUTO, SCHEMA = {"tools": TOOLS}, {"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}}
@@ -104,13 +103,12 @@ def test_a_model_that_knows_the_framing_may_call_at_will():
 
 
 def shown(template, **fields):
-    body = chat_body(**fields)
-    return render(byte_tokenizer(template), body.messages, body.tools, body.chat_template_kwargs, body.reasoning_effort)
+    return render(byte_tokenizer(template), chat_body(**fields))
 
 
 def test_the_reply_can_be_left_unopened():
-    tokenizer, messages = byte_tokenizer("Hi{% if add_generation_prompt %}>{% endif %}"), chat_body().messages[:2]
-    assert [render(tokenizer, messages, open_reply=it).text for it in (True, False)] == ["Hi>", "Hi"]
+    tokenizer, body = byte_tokenizer("Hi{% if add_generation_prompt %}>{% endif %}"), chat_body(messages=HISTORY[:2])
+    assert [render(tokenizer, body, open_reply=it).text for it in (True, False)] == ["Hi>", "Hi"]
 
 
 def test_a_template_with_a_place_for_tools_gets_them():

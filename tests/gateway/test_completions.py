@@ -182,7 +182,7 @@ async def test_a_template_that_prints_the_date_refines_as_of_acceptance(deployme
         def now(cls):
             return cls(1999, 12, 31, 23, 59)
 
-    monkeypatch.setattr("headrace.requests.jobs.datetime", LongAgo)
+    monkeypatch.setattr("headrace.requests.tasks.datetime", LongAgo)
     engine = ScriptedEngine()
     template = "{{ strftime_now('%Y-%m-%d') }}" + engine.tokenizer.vocabulary.chat_template
     engine.tokenizer = Tokenizer(replace(engine.tokenizer.vocabulary, chat_template=template))

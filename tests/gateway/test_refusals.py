@@ -49,6 +49,8 @@ REFUSED = [
     ({"prompt": ["Write."], "task": "graph"}, "prompt", "prompt 0: task 'graph' cannot"),
     ({"prompt": [1], "task": "mmlu"}, "prompt", "takes text"),
     (CHAT | {"task": "mmlu"}, "task", "never routed"),
+    (CHAT | {"task": ""}, "task", "choose among graph"),
+    (PLAIN | {"task": "speech"}, "task", "choose among graph"),
     (CHAT | {"top_logprobs": 2}, "top_logprobs", "logprobs: true"),
     (CHAT | {"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
     (CHAT | {"modalities": ["audio"]}, "modalities", "--voice-model"),

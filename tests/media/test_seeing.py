@@ -14,9 +14,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3Ima
 from headrace import image, user
 from headrace.media.tiles import cut, grid_of
 from headrace.messages import Sampling, Tiling, VisionConfig
-from headrace.protocols.openai.bodies import Message
-from headrace.requests.conversation import render
-from headrace.requests.media import inserts_of, placed
+from headrace.protocols.openai.requests import parse
+from headrace.requests.chat_template import render
+from headrace.requests.media import Attachments, with_spans
 from headrace.settings.gateway import GatewaySettings
 from headrace_worker.engine.interface import Attachment, EngineError, Generation, Label
 from headrace_worker.engine.loading.inspection import reading
@@ -43,11 +43,11 @@ def engine(loaded, models):
 async def asking(engine, *content, detail=None, sampling=GREEDY, **fields):
     """As the gateway would."""
     parts = (image(it, detail=detail) if isinstance(it, bytes) else it for it in content)
-    messages = [msgspec.convert(user(*parts), Message)]
-    inserts = await inserts_of(messages, engine.card, GatewaySettings())
-    tokens = engine.tokenizer.encode(render(engine.tokenizer, messages, inserts=inserts).text, add_special=False)
-    files = [insert for part in inserts.values() for insert in part]
-    attachments = [Attachment(media, file.data) for media, file in zip(placed(files, tokens), files, strict=True)]
+    request, received = parse(msgspec.json.encode({"messages": [user(*parts)]})), Attachments(GatewaySettings())
+    await received.receive_inserts(request, engine.card)
+    tokens = engine.tokenizer.encode(render(engine.tokenizer, request, received).text, add_special=False)
+    placed = with_spans(received.all_inserts(), tokens, "messages")
+    attachments = [Attachment(media, received.files[media.digest]) for media in placed]
     return Generation(tokens, sampling, attachments=attachments, **fields)
 
 

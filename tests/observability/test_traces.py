@@ -10,12 +10,9 @@ import httpx
 import pytest
 
 from headrace import Client
-from headrace.messages import Job, Request, Result, Stage, Trace
-from headrace.requests.submission import _labelled
 from rig.batching import Api, graph_row
 from rig.collector import Collector
 from rig.deployment import LEASE, SHORT_LEASE, Deployment
-from rig.scripted import journal_of
 from rig.stack import PATIENCE, Stack, wait_for
 from rig.toy import MODEL, PROMPT, TEXT, TOY
 
@@ -194,13 +191,3 @@ def test_a_batch_is_one_trace_with_a_sample_of_its_rows_and_one_line(traced: Tra
     [line] = traced.story(id, 1)
     assert (line["message"], line["trace_id"]) == (f"{id} is completed: 1001 rows completed, 0 failed", trace)
     assert sum(id.removeprefix("batch_") in json.dumps(line) for line in traced.lines()) == 1
-
-
-def test_later_stages_keep_the_id_and_the_trace() -> None:
-    request = Request(uid="u", id="spoken", tenant="", created=0, outlines=[], trace=Trace("parent"))
-    job = _labelled(Job(first_choice=0, then=[Stage(lane, Job(first_choice=0)) for lane in "ab"]), request)
-    for _ in "ab":
-        journal = journal_of(job, "chat", None)
-        journal.finish(Result([]))
-        job = journal.end.job
-        assert (job.request_id, job.trace) == ("spoken", request.trace)

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from headrace import Client
-from headrace.catalog import TASKS
+from headrace.registry import text_tasks
 from headrace_cli import services
 from headrace_cli.main import main
 from rig.stack import HEADRACE, MODEL, PATIENCE, Stack, clean_environment, free_port, redis_program, wait_for
@@ -77,7 +77,7 @@ def test_a_model_worker_and_the_graph_worker_cover_every_task(name: str, monkeyp
     for service in (SERVICES["graph-worker"], SERVICES[name]):
         monkeypatch.setattr("os.environ", clean_environment(**service["environment"]))
         main(service["command"])
-    assert sorted(task for settings in started for task in settings.task_names) == sorted(TASKS)
+    assert sorted(task for settings in started for task in settings.task_names) == sorted(text_tasks())
 
 
 @pytest.mark.usefixtures("needs_redis")

@@ -9,8 +9,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from headrace.catalog import TASKS
 from headrace.fleet import Wanted
+from headrace.registry import text_tasks
 from headrace_cli import services
 from headrace_cli.arguments import variable
 from headrace_cli.main import main
@@ -64,7 +64,7 @@ def test_every_variable_is_a_setting_and_every_task_has_a_worker(settings: dict[
     known = {variable(name) for it in settings.values() for name in type(it).model_fields}
     used = {name for pod in PODS.values() for name in environment(pod["containers"][0])}
     assert {name for name in used if name.startswith("HEADRACE_")} <= known
-    assert sorted(settings["worker"].task_names + settings["graph-worker"].task_names) == sorted(TASKS)
+    assert sorted(settings["worker"].task_names + settings["graph-worker"].task_names) == sorted(text_tasks())
 
 
 def test_whatever_reads_or_writes_media_shares_one_file_store(settings: dict[str, Any]) -> None:

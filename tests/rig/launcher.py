@@ -6,9 +6,10 @@ The model "scripted" is `rig.toy`. COMPLETION_VERSION in the environment stands 
 import os
 import sys
 from argparse import ArgumentParser
+from dataclasses import replace
 from pathlib import Path
 
-from headrace.catalog import TASKS, Task
+from headrace.registry import TASKS
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.flags import export_flags, load
 from headrace_worker.engine.interface import EngineConfig
@@ -23,7 +24,7 @@ def main() -> None:
         return GatedEngine(engine, Gate(Path(sys.argv[1])))
 
     if version := os.environ.get("COMPLETION_VERSION"):
-        TASKS["completion"] = Task(int(version))
+        TASKS["completion"] = replace(TASKS["completion"], version=int(version))
     export_flags(ArgumentParser(), sys.argv[3:], WorkerSettings)
     run(load(WorkerSettings), gated)
 

@@ -30,10 +30,10 @@ def extended(copy: Path) -> dict[str, str]:
     (copy / "services/headrace_worker/tasks/headline.py").write_text(task)
     (copy / "services/headrace_worker/tasks/reverse.py").write_text(REVERSE)
     (copy / "services/headrace_worker/engine/mine.py").write_text("from rig.toy import load_toy as load_mine")
-    catalog = copy / "shared/headrace/catalog.py"
-    lines = {"\nTASKS = {\n": f'{task_line}"reverse": Task(1, needs_model=False),\n', "\nENGINES = {\n": engine_line}
-    for opening, line in lines.items():
-        catalog.write_text(catalog.read_text().replace(opening, opening + line))
+    registry = copy / "shared/headrace/registry.py"
+    reverse_line = 'Task("reverse", run="headrace_worker.tasks.reverse:run", needs=None),\n'
+    for opening, line in {"\nregister(\n": task_line + reverse_line, "\nENGINES = {\n": engine_line}.items():
+        registry.write_text(registry.read_text().replace(opening, opening + line))
     return {"PYTHONPATH": os.pathsep.join([*folders, PYTHONPATH])}
 
 

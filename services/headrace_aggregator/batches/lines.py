@@ -10,6 +10,7 @@ import msgspec
 from headrace.batches import BATCH_ID, Batch
 from headrace.files import StoreError
 from headrace.messages import Request, Result, encode
+from headrace.protocols.openai.errors import error_body
 from headrace.protocols.openai.reply import CompletionReply, failure
 from headrace.requests.errors import EXPECTED, ApiError
 from headrace.requests.models import Models
@@ -71,7 +72,11 @@ async def answered(
 
 def refused(batch: Batch, number: int, custom_id: str | None, error: ApiError, request_id: str = "") -> Line:
     """With the reply that the gateway would have given."""
-    response = {"status_code": error.status, "request_id": request_id or row_uid(batch, number), "body": error.body()}
+    response = {
+        "status_code": error.status,
+        "request_id": request_id or row_uid(batch, number),
+        "body": error_body(error),
+    }
     return _line(batch, number, custom_id, response, _error(number, error.code, str(error), error.param))
 
 

@@ -12,12 +12,12 @@ from headrace.broker.records import Submission
 from headrace.media.store import MediaStore
 from headrace.observability.tracing import Span
 from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
-from headrace.protocols.openai.parsing import parse
+from headrace.protocols.openai.requests import parse
 from headrace.requests.errors import ApiError, invalid, shown
+from headrace.requests.jobs import prepare
 from headrace.requests.models import Models
 from headrace.requests.offload import SMALL, computed
-from headrace.requests.sampling import derived_seed
-from headrace.requests.submission import prepare
+from headrace.requests.tasks import derived_seed
 from headrace.settings.gateway import GatewaySettings
 from headrace_aggregator.batches.input import Row
 from headrace_aggregator.batches.lines import contained, refused, row_uid
@@ -29,10 +29,9 @@ _KINDS: dict[str, type[AnyBody]] = {
     "/v1/audio/transcriptions": TranscriptionBody,
     "/v1/audio/speech": SpeechBody,
 }
-_MOST_JOBS = 256  # in one script, like the next
-_MOST_TOKENS = 1 << 19
-_MOST_SECONDS = 2  # rows that fetch or decode media are slow, and workers must not wait for a whole window of them
-_TRACED_FIRST, _TRACED_EVERY = 16, 1000  # lines; no viewer opens a trace of 100,000 rows
+_MAX_JOBS, _MAX_TOKENS = 256, 1 << 19  # in the one script that submits the rows, during which Redis serves nobody else
+_MAX_SECONDS = 2  # rows that fetch or decode media are slow, and workers must not wait for a whole slice of them
+_TRACED_FIRST, _TRACED_EVERY = 16, 1000  # only these lines are traced, since no viewer opens a trace of 100,000 rows
 
 
 class NotYet(Exception):
@@ -42,11 +41,11 @@ class NotYet(Exception):
 async def requests_of(
     batch: Batch, rows: Sequence[Row], jobs: int, models: Models, store: MediaStore
 ) -> list[Submission | bytes]:
-    """The first rows, up to about so many jobs. One that cannot run becomes its packed line."""
+    """Prepare the first rows, up to about `jobs` jobs. A row that is refused becomes its line for the error file."""
     settings = GatewaySettings.model_construct(**batch.settings)
     made: list[Submission | bytes] = []
-    jobs, tokens = min(jobs, _MOST_JOBS), _MOST_TOKENS
-    ends = time.monotonic() + _MOST_SECONDS
+    jobs, tokens = min(jobs, _MAX_JOBS), _MAX_TOKENS
+    ends = time.monotonic() + _MAX_SECONDS
     for row in rows:
         traced = row.line <= _TRACED_FIRST or row.line % _TRACED_EVERY == 0
         try:
@@ -64,7 +63,7 @@ async def requests_of(
             tokens -= sum(len(job.tokens) + len(job.sampling.grammar or "") for _, job in submission.jobs)
         if jobs <= 0 or tokens <= 0 or time.monotonic() > ends:
             break
-        await asyncio.sleep(0)  # requests are settled on this loop too
+        await asyncio.sleep(0)  # let this loop settle other requests between rows
     return made
 
 
@@ -83,11 +82,9 @@ async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Mo
     if not (data := bytes(envelope.body)):
         raise invalid("body", "the row needs a body", "missing_required_parameter")
     parsed = await computed(lambda: parse(data, kind), long=len(data) > 16 * SMALL)
-    parsed.body.priority = "low"
-    if parsed.body.seed is None:
-        parsed.body.seed = derived_seed(batch.seed, row.line)
-    if parsed.name:
-        parsed = dataclasses.replace(parsed, name=None)  # a row is known by its line
+    parsed.priority, parsed.name = "low", None  # a row is identified by its line, and not by a name
+    if parsed.seed is None:
+        parsed.seed = derived_seed(batch.seed, row.line)
     submission = await prepare(parsed, batch.tenant, settings, models, store, row_uid(batch, row.line))
     edge = submission.request.edge | {"row": (row.line, row.custom_id)}
     return dataclasses.replace(submission, request=replace(submission.request, created=batch.created, edge=edge))

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from headrace.catalog import TASKS
 from headrace.client.parts import image, is_url, recording, video
+from headrace.registry import text_tasks
 from headrace.routing.router import route
 from headrace.tables.cells import as_plain, as_text, is_blank
 from headrace.tables.table import PROMPT_COLUMNS, Row, Table
@@ -78,7 +78,7 @@ class RequestBuilder:
     def _from_cells(self, row: Row) -> Json:
         body = {name: _setting(name, row.cells[name]) for name in _OWN_FIELDS if self._objects and name in row.cells}
         body = {name: value for name, value in body.items() if value not in (None, "")}
-        if self._objects and as_text(row.cells.get("task")) in TASKS:  # data sets often use `task` for other things
+        if self._objects and as_text(row.cells.get("task")) in text_tasks():  # data sets use `task` in other ways
             body["task"] = row.cells["task"]
         messages = self._messages.of(row) if self._messages else None
         prompt = self._prompt.of(row) if self._prompt else None

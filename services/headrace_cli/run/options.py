@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.catalog import TASKS
 from headrace.client.parts import Detail
+from headrace.registry import text_tasks
 from headrace.tables.errors import InputError
 from headrace.tables.table import PROMPT_COLUMNS, InputFile
 from headrace_cli.arguments import encoding, flag, number, positive
@@ -143,7 +143,7 @@ def _describe(parser: ArgumentParser) -> None:
     add("--detail", choices=("low", "high"), help="low shows each picture whole and small, which is much faster.")
     constraint("--choices", type=_choices, metavar="A,B,C", help="The answer is one of these.")
     constraint("--schema", type=_schema, metavar="JSON|PATH", help="The answer is JSON that fits this schema.")
-    tasks = [*TASKS, "transcription"]
+    tasks = [*text_tasks(), "transcription"]
     add("--task", choices=tasks, help="Default: chat with a template or a constraint, and otherwise routed.")
     add("--model", metavar="NAME", help="Default: the server's.")
     add("--reasoning-effort", choices=_EFFORTS, help="none stops a reasoning model from thinking first.")

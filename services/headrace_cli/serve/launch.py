@@ -6,9 +6,9 @@ import time
 from contextlib import ExitStack
 
 from headrace.broker import Broker, persist
-from headrace.catalog import ALL_TASKS, TASKS
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import check_traces
+from headrace.registry import TASKS
 from headrace.service import CannotStart, check_redis, default_name, run_until_signal, together
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.serve import ServeSettings
@@ -24,8 +24,8 @@ from headrace_worker.engine.loading.host import usable_cores
 def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> dict[str, dict[str, str]]:
     """Name the workers to run, and give each its tasks and its share of the cores."""
     prefix = settings.name or default_name()
-    light = [task for task in settings.task_names if not ALL_TASKS[task].needs_model]
-    heavy = [task for task in settings.task_names if task in TASKS and TASKS[task].needs_model]
+    light = [task for task in settings.task_names if TASKS[task].needs is None]
+    heavy = [task for task in settings.task_names if TASKS[task].needs == "generate"]
     plan = {f"{prefix}-graph": {"tasks": ",".join(light)}} if light else {}
     plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.audio_models}
     for number in range(model_workers if heavy else 0):

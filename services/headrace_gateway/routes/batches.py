@@ -15,7 +15,7 @@ from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, ordered
 from headrace.broker.batch_store import Standing
 from headrace.hosts import objection
 from headrace.observability import tracing
-from headrace.protocols.openai.bodies import REQUEST_ID
+from headrace.protocols.parsing import REQUEST_ID
 from headrace.requests.errors import NO_RETRY, ApiError, invalid, shown
 from headrace.settings.common import listed
 from headrace.settings.gateway import FOR_ROWS
@@ -23,8 +23,7 @@ from headrace.webhooks import key_of
 from headrace_gateway.answer.objects import BatchObject, Listing, batch_object, listing
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
-from headrace_gateway.reading import read_as
-from headrace_gateway.routes.context import Tenants, admit, oversee
+from headrace_gateway.routes.context import Tenants, admit, oversee, read_as
 from headrace_gateway.routes.files import found_file, no_file
 from headrace_gateway.wire import json_response
 

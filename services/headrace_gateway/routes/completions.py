@@ -1,5 +1,7 @@
 """The routes that take prompts."""
 
+import asyncio
+import io
 from dataclasses import replace
 from functools import partial
 
@@ -7,20 +9,21 @@ from fastapi import APIRouter, Request, Response
 
 from headrace.broker import Unavailable
 from headrace.broker.records import State, Watch
-from headrace.protocols.openai.bodies import AnyBody, Body, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
-from headrace.protocols.openai.parsing import Parsed, parse
+from headrace.files import Writer
+from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
 from headrace.protocols.openai.reply import CompletionReply
-from headrace.requests.errors import unsupported
+from headrace.protocols.openai.requests import parse, parse_form
+from headrace.requests.errors import ApiError, unsupported
+from headrace.requests.jobs import prepare
 from headrace.requests.offload import SMALL, computed
-from headrace.requests.submission import prepare
+from headrace.requests.request import AnyRequest
 from headrace_gateway.answer.formats import Completion, Receipt, Transcript
 from headrace_gateway.delivery import deliver_stream, deliver_whole
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
-from headrace_gateway.reading import read
-from headrace_gateway.recordings import is_form, read_recording
 from headrace_gateway.relay import Follower
-from headrace_gateway.routes.context import admit
+from headrace_gateway.routes.context import admit, read
+from headrace_gateway.upload import boundary_of, read_form
 from headrace_gateway.wire import Exchange, Wire, json_response
 
 router = APIRouter(tags=["completions"])
@@ -71,20 +74,20 @@ async def submit(request: Request) -> Response:
 async def _exchange(request: Request, kind: type[AnyBody]) -> Response:
     gateway, tenant = admit(request)
     parsed = await _parsed(request, gateway, kind)
-    if isinstance(parsed.body, Body) and parsed.body.stream and not gateway.settings.streaming:
+    if parsed.stream and not gateway.settings.streaming:
         raise unsupported("stream", "on this gateway, which was started with --no-streaming")
     return Exchange(partial(_answer, gateway, tenant, parsed, request.headers.get("last-event-id")))
 
 
-async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str | None, wire: Wire) -> None:
-    body, named = parsed.body, parsed.name is not None
-    watch: Watch = "reading" if isinstance(body, Body) and body.stream else "waiting"
+async def _answer(gateway: Gateway, tenant: str, parsed: AnyRequest, last_event: str | None, wire: Wire) -> None:
+    """Queue the request and deliver its answer. A named one that is already known is followed instead."""
+    named = parsed.name is not None
+    watch: Watch = "reading" if parsed.stream else "waiting"
 
     async def deliver(follower: Follower, form: CompletionReply, last_event: str | None = None) -> None:
-        if not (isinstance(body, Body) and body.stream):
+        if not parsed.stream:
             return await deliver_whole(wire, follower, form)
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        await deliver_stream(gateway, wire, follower, form, with_usage, last_event)
+        await deliver_stream(gateway, wire, follower, form, parsed.shape.usage, last_event)
 
     known = await _known(gateway, tenant, parsed)
     if known is None:
@@ -106,13 +109,27 @@ async def _answer(gateway: Gateway, tenant: str, parsed: Parsed, last_event: str
         await deliver(follower, await CompletionReply.of(known.request, gateway.models), last_event)
 
 
-async def _parsed(request: Request, gateway: Gateway, kind: type[AnyBody] | None) -> Parsed:
-    if kind in (None, TranscriptionBody) and is_form(request):
-        return await read_recording(request, gateway.settings.max_media_bytes)
-    data, name = await read(request, gateway.settings.max_body_bytes), request.headers.get("idempotency-key")
-    return await computed(lambda: parse(data, kind, name), long=len(data) > 16 * SMALL)
+async def _parsed(request: Request, gateway: Gateway, kind: type[AnyBody] | None) -> AnyRequest:
+    key = request.headers.get("idempotency-key")
+    if kind in (None, TranscriptionBody) and request.headers.get("content-type", "").lower().startswith("multipart/"):
+        return await asyncio.to_thread(parse_form, *await _upload(request, gateway.settings.max_media_bytes), key)
+    data = await read(request, gateway.settings.max_body_bytes)
+    return await computed(lambda: parse(data, kind, key), long=len(data) > 16 * SMALL)
 
 
-async def _known(gateway: Gateway, tenant: str, parsed: Parsed) -> State | None:
-    """Asked before the body is judged, since what was accepted once stays so when limits or models change."""
+async def _upload(request: Request, limit: int) -> tuple[dict[str, str], bytes]:
+    """Read a multipart form's fields, and the recording in it."""
+    writer = Writer(file := io.BytesIO())
+    try:
+        form = await read_form(request, boundary_of(request, limit), writer, limit)
+    except ApiError as error:
+        if error.code != "file_too_large":
+            raise
+        raise ApiError(413, f"{error} (--max-media-bytes)", param="file", code="media_too_large") from None
+    await writer.flush()
+    return {name: form.text(name) or "" for name in form.fields}, file.getvalue()
+
+
+async def _known(gateway: Gateway, tenant: str, parsed: AnyRequest) -> State | None:
+    """Find an earlier request of this name. This precedes `prepare`, so a retry survives a change of limits."""
     return await gateway.broker.find(tenant, parsed.name, parsed.digest) if parsed.name else None

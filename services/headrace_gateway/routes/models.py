@@ -4,19 +4,17 @@ from fastapi import APIRouter, Request, Response
 
 from headrace.messages import Card
 from headrace.protocols.openai.bodies import DetokenizeBody, TokenizeBody
-from headrace.requests.conversation import render
+from headrace.protocols.openai.requests import conversation_of
+from headrace.requests.chat_template import render
 from headrace.requests.errors import invalid
-from headrace.requests.limits import check_ids
-from headrace.requests.media import inserts_of
-from headrace.requests.models import ServedModel
+from headrace.requests.media import Attachments
+from headrace.requests.models import ServedModel, check_ids, need_tokenizer
 from headrace.requests.offload import SMALL, computed
-from headrace.requests.sampling import need_tokenizer
 from headrace_gateway.answer import formats
 from headrace_gateway.answer.formats import Json, ModelList, Text, Tokens
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
-from headrace_gateway.reading import read_as
-from headrace_gateway.routes.context import admit
+from headrace_gateway.routes.context import admit, read_as
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["models"])
@@ -34,7 +32,7 @@ async def list_models(request: Request) -> Response:
 @router.get("/v1/models/{model:path}", **described(formats.ModelObject))
 async def get_model(request: Request, model: str) -> Response:
     gateway, _ = admit(request)
-    return json_response(_model(await gateway.models.card(model or None)))
+    return json_response(_model(await gateway.models.card(model)))
 
 
 @router.post("/tokenize", **described(Tokens, TokenizeBody))
@@ -45,14 +43,15 @@ async def tokenize(request: Request) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise invalid("prompt", "the body needs either prompt or messages")
     model = await _with_tokenizer(gateway, body.model)
-
-    inserts = await inserts_of(body.messages or [], model.card, gateway.settings)
+    conversation, attachments = conversation_of(body), Attachments(gateway.settings)
+    await attachments.receive_inserts(conversation, model.card)
 
     def tokens_of() -> list[int]:
         if body.messages is None:
             return model.tokenizer.encode(body.prompt or "", add_special=body.add_special_tokens is not False)
-        variables, opened = body.chat_template_kwargs, body.add_generation_prompt is not False
-        text = render(model.tokenizer, body.messages, body.tools, variables, None, inserts, open_reply=opened).text
+        text = render(
+            model.tokenizer, conversation, attachments, open_reply=body.add_generation_prompt is not False
+        ).text
         return model.tokenizer.encode(text, add_special=bool(body.add_special_tokens))
 
     tokens = await computed(tokens_of, long=body.prompt is None or len(body.prompt) > SMALL)
@@ -64,7 +63,7 @@ async def detokenize(request: Request) -> Response:
     gateway, _ = admit(request)
     body = await read_as(request, gateway.settings.max_body_bytes, DetokenizeBody)
     model = await _with_tokenizer(gateway, body.model)
-    check_ids(body.tokens, model.card, "tokens", "tokens")
+    check_ids(body.tokens, model.card, "tokens")
     text = await computed(lambda: model.tokenizer.decode(body.tokens, keep_special=True), long=len(body.tokens) > SMALL)
     return json_response({"prompt": text})
 

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import fields
 
-from headrace.catalog import TASKS
 from headrace.eligibility import workers_for
 from headrace.fleet import Wanted
 from headrace.messages import Card, Load, Member
+from headrace.registry import text_tasks
 from headrace.requests.errors import RETRY_SOON, ApiError
 from headrace_gateway.answer.formats import Json, Overview
 from headrace_gateway.openapi import described
@@ -34,7 +34,7 @@ async def ready(request: Request) -> Response:
     workers = [member for member in members if member.service == "worker"]
     # A graph worker is up at once, and does not make up for the model of a deployment that has one.
     modelled = [worker for worker in workers if worker.model]
-    modelled = [worker for worker in modelled if worker.tasks.keys() & TASKS] or modelled  # nor does one for audio
+    modelled = [worker for worker in modelled if worker.tasks.keys() & text_tasks()] or modelled  # nor one for audio
     if not any(member.service == "aggregator" for member in members):
         reason = "no aggregator is running"
     elif not any(worker.ready for worker in modelled or workers):

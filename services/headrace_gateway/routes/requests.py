@@ -9,17 +9,16 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from headrace.broker.records import State
 from headrace.messages import Status
 from headrace.protocols.openai.bodies import AbortBody
-from headrace.protocols.openai.parsing import is_request_id
 from headrace.protocols.openai.reply import CompletionReply
+from headrace.protocols.parsing import is_request_id
 from headrace.requests.errors import ApiError, shown
 from headrace_gateway.answer.formats import Outcome, Page, Receipt
 from headrace_gateway.answer.timeline import Timeline, timeline_of
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
-from headrace_gateway.reading import read_as
 from headrace_gateway.routes.batches import outcome_of, own_batch
-from headrace_gateway.routes.context import Tenant, Tenants, admit, oversee, switched_off
+from headrace_gateway.routes.context import Tenant, Tenants, admit, oversee, read_as, switched_off
 from headrace_gateway.wire import Exchange, Wire, json_response
 
 router = APIRouter(tags=["requests"])

@@ -1,7 +1,7 @@
 """Compiles clients' grammars in a process of its own.
 
-The compiler recurses on the native stack, so a long chain of `$ref`s ends whichever process runs it. Here that is
-neither the gateway nor, later, a worker with a batch in hand.
+The compiler recurses on the native stack, so a long chain of `$ref`s crashes whichever process runs it. Trying each
+grammar here first protects the gateway, and the worker that would compile it in the middle of a batch.
 """
 
 import json
@@ -14,7 +14,7 @@ from subprocess import PIPE, Popen
 import llguidance
 
 _SECONDS = 3
-_STACK = 2 << 20  # well under what a worker's thread has
+_STACK = 2 << 20  # well under a worker thread's, so that what compiles here compiles there
 
 
 class Checker:
@@ -22,8 +22,8 @@ class Checker:
         self._lock = threading.Lock()
         self._process: Popen[bytes] | None = None
 
-    def objection(self, grammar: str) -> str:
-        """Why the grammar cannot be used, or nothing. It blocks."""
+    def unsupported_reason(self, grammar: str) -> str:
+        """Compile the grammar, and return why it cannot be used, or "" if it can. This blocks."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 command = [sys.executable, "-P", __file__]
@@ -39,12 +39,12 @@ class Checker:
 
 
 def _serve() -> None:
-    """Until the gateway's end of the pipe closes."""
+    """Answer each grammar on stdin with a line on stdout. The alarm kills a compiler that takes too long."""
     for line in sys.stdin.buffer:
         signal.alarm(_SECONDS)
-        objection = llguidance.LLMatcher.validate_grammar(json.loads(line))
+        reason = llguidance.LLMatcher.validate_grammar(json.loads(line))
         signal.alarm(0)
-        print(json.dumps(objection[:1000]), flush=True)
+        print(json.dumps(reason[:1000]), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
-"""Errors, in OpenAI's shape."""
+"""The errors that a client is told of. Each protocol's adapter writes them in its own form."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from headrace.broker import Full, Unavailable
 from headrace.broker.records import Conflict
 from headrace.messages import Damaged, UnknownFormat
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 RETRY_SOON = {"Retry-After": "1"}
 NO_RETRY = {"x-should-retry": "false"}  # OpenAI's clients otherwise repeat a 409 or a 5xx
 
@@ -28,26 +26,23 @@ class ApiError(Exception):
         self.code = code
         self.headers = dict(headers or {})
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, message, param=param, code=code)
 
 
 def unsupported(param: str, why: str) -> ApiError:
-    """For a field that is known, and would otherwise be dropped in silence."""
+    """Refuse a known field that cannot be honoured, which must never be silently ignored."""
     return invalid(param, f"{param} is not supported {why}", "unsupported_parameter")
 
 
 def shown(value: object) -> str:
+    """A client's value, shortened to be quoted in an error."""
     text = repr(value[:100] if isinstance(value, str | list) else value)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-EXPECTED = (ApiError, Conflict, Full, Unavailable, UnknownFormat)
+EXPECTED = (ApiError, Conflict, Full, Unavailable, UnknownFormat)  # any other exception is a bug
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -59,7 +54,7 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(409, message, param="request_id", code="request_id_conflict", headers=NO_RETRY)
         case Full():
             return ApiError(429, f"{error}; try again shortly", code="queue_full", headers=RETRY_SOON)
-        case Unavailable():  # its own text has Redis's address
+        case Unavailable():  # not its own text, which would reveal Redis's address
             message = "the queue (Redis) is out of reach; try again shortly"
             return ApiError(503, message, code="queue_unavailable", headers=RETRY_SOON)
         case Damaged():

@@ -1,90 +1,100 @@
-"""Builds the grammar, in llguidance's Lark, that holds a reply to its format and its tools."""
+"""Builds the grammar, in llguidance's Lark, that holds a reply to its output format and its tools."""
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import llguidance
 
-from headrace.protocols.openai.bodies import Body, Function, Json, StructuredOutputs
+from headrace.requests.chat_template import template_has_tools
 from headrace.requests.checker import Checker
 from headrace.requests.errors import invalid, unsupported
+from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Tool
 from headrace.requests.shape import Thinking
-from headrace.requests.tools import Calling, template_has_tools
 from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END, Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
-# Room for indentation, but none for the endless blank lines into which a small model falls.
+# What may come between JSON's tokens: room for indentation, but not for the endless blank lines of a small model.
 _WHITESPACE = r"[ ]{1,2}|\n[ ]{0,20}|\n\t{1,10}"
-_PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
+_ERROR_POSITION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
+_MAX_UNTRAINED_CALLS = 8  # a model that was not trained on this form of call may never stop making them
 
-_UNTAUGHT_CALLS = 8  # a model that never learnt this framing may not know when to stop calling
 _checker = Checker()
 
 
-@dataclass(frozen=True)
-class Format:
-    param: str
-    rule: str
-    schema: Json | None = None
+class Calling(NamedTuple):
+    """The tool calls that a reply may make."""
+
+    tools: list[Tool]
+    required: bool
+    parallel: bool
 
 
-def format_of(body: Body) -> Format | None:
-    """The constraint on a reply's text, under whichever field it came."""
-    found = []
-    if body.response_format and body.response_format.type == "json_object":
-        found.append(Format("response_format", _json({"type": "object"}), {"type": "object"}))
-    elif body.response_format and body.response_format.type == "json_schema":
-        named = body.response_format.json_schema
-        if named is None or named.schema is None:
-            raise invalid("response_format", "response_format of type json_schema needs json_schema.schema")
-        found.append(Format("response_format", _json(named.schema), named.schema))
-    guided = StructuredOutputs(body.guided_json, body.guided_regex, body.guided_choice)
-    for prefix, given in (("structured_outputs.", body.structured_outputs or StructuredOutputs()), ("guided_", guided)):
-        if given.json is not None:
-            found.append(Format(f"{prefix}json", _json(given.json), given.json))
-        if given.regex is not None:
-            found.append(Format(f"{prefix}regex", f"/{llguidance.regex_to_lark(given.regex, 'dw')}/"))
-        if given.choice is not None:
-            found.append(Format(f"{prefix}choice", "/" + "|".join(map(_escaped, given.choice)) + "/"))
-    if len(found) > 1:
-        raise invalid(found[1].param, f"{found[0].param} and {found[1].param} both constrain the reply; send one")
-    return found[0] if found else None
+def calling_of(request: ChatRequest, tokenizer: Tokenizer) -> Calling | None:
+    """Check the tool choice against the tools. None if the reply can call nothing."""
+    tools, choice, param = (
+        {tool.name: tool for tool in request.tools},
+        request.tool_choice,
+        request.param("tool_choice"),
+    )
+    if len(tools) < len(request.tools):
+        raise invalid(request.param("tools"), "two tools have the same name; give each its own")
+    names = dict.fromkeys(tools if choice.names is None else choice.names)
+    for name in names:
+        if name not in tools:
+            raise invalid(param, f"{param} names {name}, which is not among the tools")
+    if choice.required and not names:
+        raise invalid(param, f"{param} requires a call, but there are no tools")
+    parallel = choice.parallel
+    if parallel is None:  # forced into a form of call that it was not trained on, a model repeats its call for ever
+        parallel = not choice.required or template_has_tools(tokenizer)
+    return Calling([tools[name] for name in names], choice.required, parallel) if names else None
 
 
 def grammar_of(
-    body: Body, tokenizer: Tokenizer, calling: Calling | None = None, thinking: Thinking = "never"
+    request: TextRequest, tokenizer: Tokenizer, calling: Calling | None = None, thinking: Thinking = "never"
 ) -> str | None:
-    """Checked, which takes a while. None where the reply is free."""
-    format = format_of(body)
+    """The reply's grammar, or None if it is unconstrained. This compiles it to check it, so call it on a thread."""
+    format, tools_param = request.format, request.param("tools")
     if format is None and calling is None:
         return None
-    param = format.param if format else "tools"
-    if body.ignore_eos or body.min_tokens:
-        field = "ignore_eos" if body.ignore_eos else "min_tokens"
-        raise unsupported(field, f"together with {param}, which decides where the reply ends")
+    param = format.param if format else tools_param
+    for field in ("ignore_eos", "min_tokens"):
+        if getattr(request.sampling, field):
+            raise unsupported(request.param(field), f"together with {param}, which decides where the reply ends")
 
     rules = {"start": "reply"}
     if thinking != "never":
         rules["thought"] = _text_until(THINK_END, tokenizer, rules, "thought_text") + r" /\n{1,2}/?"
         rules["start"] = "thought reply" if thinking == "begun" else f"({_marker(THINK, tokenizer)} thought)? reply"
     if format:
-        _check(f"start: {format.rule}", format.param)
-        rules["formatted"] = format.rule
+        rules["formatted"] = _format_rule(format)
+        _check(f"start: {rules['formatted']}", param)
+    tools = calling.tools if calling else []
+    rules |= {f"arguments_{number}": _arguments_rule(tool, tools_param) for number, tool in enumerate(tools)}
     rules["reply"] = _calls(calling, bool(format), tokenizer, rules) if calling else "formatted"
-    return _check("\n".join(f"{name}: {rule}" for name, rule in rules.items()), param, calling)
+    return _check("\n".join(f"{name}: {rule}" for name, rule in rules.items()), param, tools, tools_param)
+
+
+def _format_rule(format: OutputFormat) -> str:
+    if format.schema is not None:
+        return _json(format.schema)
+    if format.regex is not None:
+        return f"/{llguidance.regex_to_lark(format.regex, 'dw')}/"
+    return "/" + "|".join(map(_escaped, format.choices or ())) + "/"
 
 
 def _calls(calling: Calling, formatted: bool, tokenizer: Tokenizer, rules: dict[str, str]) -> str:
-    """Adds the rules for tool calls, and returns the one for the whole reply. `answer.message` reads this framing."""
-    heads = []
-    for number, function in enumerate(calling.functions):
-        rules[f"arguments_{number}"] = _arguments(function)
-        heads.append(json.dumps(f'\n{{"name": "{function.name}", "arguments": ') + f" arguments_{number}")
+    """Add the rules for tool calls, and return the one for the whole reply. `events` parses calls in this form."""
+    heads = [
+        json.dumps(f'\n{{"name": "{tool.name}", "arguments": ') + f" arguments_{number}"
+        for number, tool in enumerate(calling.tools)
+    ]
     opener = _marker(CALL, tokenizer)
     rules["call"] = f'({" | ".join(heads)}) "}}\\n" {_marker(CALL_END, tokenizer)}'
-    repeats = "*" if template_has_tools(tokenizer) else f"{{0,{_UNTAUGHT_CALLS - 1}}}"
+    repeats = "*" if template_has_tools(tokenizer) else f"{{0,{_MAX_UNTRAINED_CALLS - 1}}}"
     rules["calls"] = f'call ("\\n" {opener} call){repeats}' if calling.parallel else "call"
     if calling.required:
         return f"{opener} calls"
@@ -93,19 +103,19 @@ def _calls(calling: Calling, formatted: bool, tokenizer: Tokenizer, rules: dict[
     return f"PREFACE_TEXT? | {_text_until(CALL, tokenizer, rules, 'preface_text')} calls"
 
 
-def _arguments(function: Function) -> str:
-    schema = {"type": "object", **(function.parameters or {"properties": {}})}
+def _arguments_rule(tool: Tool, param: str) -> str:
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
     if schema["type"] != "object":
-        raise invalid("tools", f"the parameters of the tool {function.name} must be a schema of type object")
+        raise invalid(param, f"the parameters of the tool {tool.name} must be a schema of type object")
     listed, required = schema.get("properties"), schema.get("required", [])
-    plain = schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"))
-    if plain and isinstance(listed, dict) and isinstance(required, list) and all(str(it) in listed for it in required):
-        schema.setdefault("additionalProperties", False)  # the schema allows others, but no function takes them
-    return _json(schema, lenient=function.strict is False)
+    simple = schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"))
+    if simple and isinstance(listed, dict) and isinstance(required, list) and all(str(it) in listed for it in required):
+        schema.setdefault("additionalProperties", False)  # JSON Schema allows other keys, but no function takes them
+    return _json(schema, lenient=tool.strict is False)
 
 
 def _text_until(marker: str, tokenizer: Tokenizer, rules: dict[str, str], name: str) -> str:
-    """Free text and then `marker`. The text cannot spell the marker, which would be read as the real one."""
+    """The rule for free text and then `marker`. The text may not spell the marker, or it would be read as one."""
     rules[name.upper()] = f"/(?s:.+)/ & ~/(?s:.*){_escaped(marker)}(?s:.*)/"
     token = _marker(marker, tokenizer)
     if token.startswith("<["):
@@ -115,6 +125,7 @@ def _text_until(marker: str, tokenizer: Tokenizer, rules: dict[str, str], name: 
 
 
 def _marker(text: str, tokenizer: Tokenizer) -> str:
+    """The rule for a marker: its token if the tokenizer has added one for it, and otherwise its text."""
     token = tokenizer.backend.token_to_id(text)
     return f"<[{token}]>" if token in tokenizer.backend.get_added_tokens_decoder() else json.dumps(text)
 
@@ -128,20 +139,21 @@ def _escaped(text: str) -> str:
     return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
 
 
-def _check(grammar: str, param: str, calling: Calling | None = None) -> str:
+def _check(grammar: str, param: str, tools: Sequence[Tool] = (), tools_param: str = "") -> str:
+    """Return the grammar if it compiles. The error blames a tool whose own schema does not, and otherwise `param`."""
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
         raise invalid(param, f"{param} makes a grammar of {len(grammar)} characters; at most {MAX_GRAMMAR_CHARACTERS}")
-    if not (objection := _objection(grammar)):
+    if not (reason := _unsupported_reason(grammar)):
         return grammar
-    for function in calling.functions if calling else ():
-        if own := _objection(f"start: {_arguments(function)}"):
-            advice = "" if function.strict is False else '; with "strict": false, unsupported keywords are skipped'
-            raise invalid("tools", f"the parameters of the tool {function.name} cannot be enforced: {own}{advice}")
-    raise invalid(param, f"{param} cannot be enforced: {objection}")
+    for tool in tools:
+        if own := _unsupported_reason(f"start: {_arguments_rule(tool, tools_param)}"):
+            advice = "" if tool.strict is False else '; with "strict": false, unsupported keywords are skipped'
+            raise invalid(tools_param, f"the parameters of the tool {tool.name} cannot be enforced: {own}{advice}")
+    raise invalid(param, f"{param} cannot be enforced: {reason}")
 
 
 @lru_cache(maxsize=64)
-def _objection(grammar: str) -> str:
-    lines = _PLACE.sub("", _checker.objection(grammar)).splitlines()
-    # The other lines quote the grammar, which the client did not write.
+def _unsupported_reason(grammar: str) -> str:
+    lines = _ERROR_POSITION.sub("", _checker.unsupported_reason(grammar)).splitlines()
+    # The compiler's other lines quote the grammar, which the client did not write.
     return " ".join(line for at, line in enumerate(lines) if at == 0 or line.startswith("error: "))[:300]

@@ -1,183 +1,357 @@
-"""Makes the jobs of a request, with everything that decides their answers frozen in."""
+"""Checks a request against its model, and makes its jobs, with everything that decides their answers frozen in."""
 
 import re
+import secrets
+import time
 from collections.abc import Sequence
-from datetime import datetime
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pkgutil import resolve_name
+from typing import Any, Generic, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from headrace.catalog import TASKS
+from headrace.broker.records import Submission
 from headrace.lanes import Lane
-from headrace.messages import Job, Media, Outline, Sampling
-from headrace.protocols.openai.bodies import ChatBody, CompletionBody, Json, Message
-from headrace.requests.conversation import render
-from headrace.requests.errors import ApiError, invalid, unsupported
-from headrace.requests.grammar import format_of, grammar_of
-from headrace.requests.limits import Limits
-from headrace.requests.media import Inserts, placed
-from headrace.requests.models import ServedModel
-from headrace.requests.prompts import PLAIN_TASKS, Prompt
-from headrace.requests.sampling import by_engine, derived_seed, fitted, need_tokenizer, sampling_of
-from headrace.requests.shape import Echo, Shape
-from headrace.requests.tools import calling_of
+from headrace.media.store import MediaStore
+from headrace.messages import Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
+from headrace.observability import tracing
+from headrace.registry import TASKS, ChatOptions, Options, Task
+from headrace.requests.chat_template import render
+from headrace.requests.errors import ApiError, invalid, shown, unsupported
+from headrace.requests.grammar import calling_of, grammar_of
+from headrace.requests.media import Attachments, with_spans
+from headrace.requests.models import Models, by_engine, check_ids, need_tokenizer
+from headrace.requests.offload import SMALL, computed
+from headrace.requests.prompts import Prompt, prompts_of, text_task
+from headrace.requests.request import (
+    AnyRequest,
+    BaseRequest,
+    ChatRequest,
+    CompletionRequest,
+    Message,
+    SpeechRequest,
+    TextRequest,
+    TranscriptionRequest,
+)
+from headrace.requests.shape import Echo
+from headrace.service import new_id
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
+from headrace.tokenizer import TemplateError, Tokenizer
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
-_GROWTH = 8  # n and a shared grammar repeat parts of a body; its jobs may be so many times the largest one
+R = TypeVar("R", bound=BaseRequest, covariant=True)
+
+SEEDS = 2**63
+_COMPLETION_TOKENS = 16  # the default length of a plain completion, as in OpenAI's API
+_MAX_SPOKEN_CHOICES = 4
+_FEW_JOBS = 32  # more than these are made on a thread
+_MAX_GROWTH = 8  # jobs repeat parts of a body, and together may be this many times the largest body allowed
+_NO_SAMPLING = Sampling(max_tokens=0)
+
+_resolve = cache(resolve_name)
+_lane = lru_cache(maxsize=4096)(Lane)  # a lane keeps its name, which is slow to spell
 
 
-class Jobs:
-    """Collects a request's jobs in the order of their choices, and what its answer's shape needs."""
+async def prepare(
+    request: AnyRequest, tenant: str, settings: GatewaySettings, models: Models, store: MediaStore, uid: str = ""
+) -> Submission:
+    """Make what the broker enqueues, and complete `request.shape`. Only media are stored here, after every check."""
+    uid = uid or new_id()
+    id, attachments = request.name or request.id_prefix + uid, Attachments(settings)
+    builder: JobBuilder[Any] = JobBuilder(request, id, tenant, settings, attachments)
+    if isinstance(request, ChatRequest):
+        await _add_conversation(builder, models)
+    elif isinstance(request, CompletionRequest):
+        await _add_prompts(builder, models)
+    else:
+        await _add_audio(builder, models)
 
-    def __init__(
-        self, body: CompletionBody | ChatBody, tenant: str, settings: GatewaySettings, model: ServedModel | None
-    ):
-        self.jobs: list[tuple[Lane, Job]] = []
-        self.outlines: list[Outline] = []
-        self.shape = Shape(
-            chat=isinstance(body, ChatBody),
-            model=model.card.model if model else body.model or "auto",
-            fingerprint=model.card.fingerprint if model else "",
-            usage=bool(body.stream_options and body.stream_options.include_usage),
+    async def with_files(job: Job) -> Job:
+        media = [await store.keep(it, attachments.files[it.digest], tenant, uid) for it in job.media]
+        return replace(job, media=media, then=[replace(it, job=await with_files(it.job)) for it in job.then])
+
+    jobs = [(lane, await with_files(job)) for lane, job in builder.jobs] if attachments.files else builder.jobs
+    edge, trace = msgspec.to_builtins(request.shape), tracing.current()
+    record = Request(
+        uid=uid, id=id, tenant=tenant, created=time.time(), outlines=builder.outlines, edge=edge, trace=trace
+    )
+    return Submission(record, jobs, request.digest or uid, deadline_seconds=request.deadline_seconds)
+
+
+async def _add_conversation(builder: "JobBuilder[ChatRequest]", models: Models) -> None:
+    """Add a chat's one job. Recordings to transcribe and an answer to speak become stages before and after it."""
+    request, attachments, n = builder.request, builder.attachments, builder.request.sampling.n
+    task = text_task("chat" if request.task is None else request.task)
+    if "messages" not in task.takes:
+        raise invalid("task", f"chat is never routed, so its task cannot be {task.name}; use /v1/completions")
+    if n > builder.settings.max_choices:
+        raise invalid("n", f"n is {n}, and the limit is {builder.settings.max_choices}")
+    if request.speech and n > _MAX_SPOKEN_CHOICES:
+        raise invalid("n", f"n is {n}, and the limit for spoken answers is {_MAX_SPOKEN_CHOICES}")
+    await builder.load_model(models)
+    if not builder.card.audio:
+        await attachments.receive_for_transcription(request, models)
+    await attachments.receive_inserts(request, builder.card)
+    slow = request.size > SMALL or bool(request.tools or request.format)
+    await computed(lambda: builder.prepare(Prompt(task)), long=slow)
+
+    async def stage(kind: ModelKind, param: str) -> tuple[Lane, Job]:
+        own = JobBuilder(request, builder.request_id, builder.tenant, builder.settings, attachments)
+        own.card = await models.card_of_kind(kind, param=param)
+        own.prepare(Prompt(TASKS[kind]))
+        return own.jobs[0]
+
+    before = [await stage("transcription", "model")] if attachments.recordings else []
+    after = [await stage("speech", request.param("speech"))] if request.speech else []
+    if before or after:
+        (lane, first), *later = before + builder.jobs + after
+        builder.jobs = [(lane, replace(first, then=[Stage(its_lane.name, job) for its_lane, job in later]))]
+        request.shape.staged = True
+
+
+async def _add_prompts(builder: "JobBuilder[CompletionRequest]", models: Models) -> None:
+    request = builder.request
+    prompts = await computed(lambda: prompts_of(request, builder.settings.max_choices), long=request.size > SMALL)
+    if any(prompt.task.needs for prompt in prompts):
+        await builder.load_model(models)
+
+    def prepare_all() -> None:
+        if request.format:
+            builder.sampling = replace(builder.sampling, grammar=grammar_of(request, builder.tokenizer))
+        for prompt in prompts:
+            builder.prepare(prompt)
+
+    slow = request.size > SMALL or len(prompts) * request.sampling.n > _FEW_JOBS or bool(request.format)
+    await computed(prepare_all, long=slow)
+
+
+async def _add_audio(builder: "JobBuilder[TranscriptionRequest | SpeechRequest]", models: Models) -> None:
+    request, kind = builder.request, builder.request.kind
+    text = request.text if isinstance(request, SpeechRequest) else ""
+    if isinstance(request, SpeechRequest) and not any(character.isalnum() for character in text):
+        raise invalid(request.param("text"), f"{request.param('text')} is {shown(text)}, which has nothing to say")
+    use_default = request.model_is_alias and request.model not in await models.cards()
+    builder.card = await models.card_of_kind(kind, None if use_default else request.model)
+    request.shape.model = builder.card.model
+    if isinstance(request, TranscriptionRequest):
+        await builder.attachments.receive_recording(request.recording, request.param("recording"))
+    builder.prepare(Prompt(TASKS[kind], text=text))
+
+
+def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt: Prompt) -> None:
+    """Add one job for all the choices, with the conversation put through the model's chat template."""
+    request, card, tokenizer = builder.request, builder.card, builder.tokenizer
+    if isinstance(request, CompletionRequest):
+        text = render(tokenizer, ChatRequest(messages=[Message("user", [prompt.text])])).text
+        return _add_verbatim(builder, prompt._replace(text=text), None, add_special=False)
+    for name in ("template_variables", "reasoning_effort"):
+        if getattr(request, name):
+            need_tokenizer(card, request.param(name))
+    calling, attachments = calling_of(request, tokenizer), builder.attachments
+    text, thinking = render(tokenizer, request, attachments)
+    request.shape.thinking = thinking
+    request.shape.calls = "never" if not calling else "instead" if request.format else "anywhere"
+
+    builder.refuse_vast(prompt, text)
+    gaps = list(attachments.gaps.values())
+    tokens = tokenizer.encode(re.sub("|".join(gaps), "", text) if gaps else text, add_special=False)
+    sampling = replace(
+        builder.sampling,
+        max_tokens=builder.max_tokens(prompt, tokens),
+        grammar=grammar_of(request, tokenizer, calling, thinking),
+        keep_special=bool(calling) or thinking != "never",
+    )
+    media = with_spans(attachments.all_inserts(), tokens, request.param("messages"))
+    options = ChatOptions(gaps, builder.settings.max_prompt_tokens or card.context) if gaps else None
+    builder.add(prompt.task, text if gaps else "", tokens, sampling, options, media, choices=sampling.n)
+
+
+def prepare_completion(builder: "JobBuilder[CompletionRequest]", prompt: Prompt) -> None:
+    """Add one job for all the choices, with the prompt as the client wrote it."""
+    _add_verbatim(builder, prompt, _COMPLETION_TOKENS, add_special=builder.request.add_special_tokens)
+
+
+def _add_verbatim(builder: "JobBuilder[Any]", prompt: Prompt, default_length: int | None, add_special: bool) -> None:
+    request: CompletionRequest = builder.request
+    if not request.add_special_tokens:
+        need_tokenizer(builder.card, request.param("add_special_tokens"))
+    if prompt.tokens:
+        need_tokenizer(builder.card, request.param("prompts"), "as token ids ")
+    builder.refuse_vast(prompt, prompt.text)
+    tokens = prompt.tokens or builder.tokenizer.encode(prompt.text, add_special=add_special)
+    sampling = replace(builder.sampling, max_tokens=builder.max_tokens(prompt, tokens, default_length))
+    if request.echo:
+        request.shape.echoes.append(Echo(prompt.text or builder.tokenizer.decode(tokens, keep_special=True), tokens[0]))
+    builder.add(prompt.task, "", tokens, sampling, choices=sampling.n)
+
+
+@dataclass
+class JobBuilder(Generic[R]):
+    """Collects a request's jobs in the order of their choices. A task's `prepare` function adds them to it."""
+
+    request: R
+    request_id: str
+    tenant: str
+    settings: GatewaySettings
+    attachments: Attachments
+    # Only a task that needs an engine may read the card, and only one that generates the other two.
+    card: Card = field(init=False)
+    tokenizer: Tokenizer = field(init=False)
+    sampling: Sampling = field(init=False)  # all that the request's prompts share; its `max_tokens` is 0
+    jobs: list[tuple[Lane, Job]] = field(default_factory=list)
+    outlines: list[Outline] = field(default_factory=list)
+    _choices: int = 0
+    _bytes: int = 0
+
+    async def load_model(self: "JobBuilder[TextRequest]", models: Models) -> None:
+        """Find the request's text model, and complete its sampling parameters for that model."""
+        request = self.request
+        self.card, self.tokenizer = await models.model(request.model)
+        request.shape.model, request.shape.fingerprint = self.card.model, self.card.fingerprint
+        check_ids(request.sampling.stop_token_ids, self.card, request.param("stop_token_ids"))
+        self.sampling = replace(
+            request.sampling,
+            seed=secrets.randbelow(SEEDS) if request.seed is None else request.seed % SEEDS,
+            temperature=1.0 if request.temperature is None else request.temperature,
+            logit_bias=_logit_bias(request, self.card) if request.logit_bias else {},
         )
-        self._body = body
-        self._tenant = tenant
-        self._settings = settings
-        self._model = model
-        self._lanes: dict[str, Lane] = {}
-        self._choices = 0
-        self._size = 0
 
-    def add_chat(self, body: ChatBody, inserts: Inserts, gaps: Sequence[str] = ()) -> None:
-        """`gaps` stand in the text for transcripts, which the worker fills in."""
-        if body.task not in (None, "chat"):
-            raise invalid("task", f"chat is never routed, so its task cannot be {body.task}; use /v1/completions")
-        if (body.n or 1) > self._settings.max_choices:
-            raise invalid("n", f"n is {body.n}, and the limit is {self._settings.max_choices}")
-        assert self._model
-        card, tokenizer = self._model.card, self._model.tokenizer
-        limits, calling = Limits(self._settings, card, body), calling_of(body, tokenizer)
-        for name in ("chat_template_kwargs", "reasoning_effort"):
-            if getattr(body, name):
-                need_tokenizer(card, name)
-        tools = body.tools if calling else None
-        prompt = render(tokenizer, body.messages, tools, body.chat_template_kwargs, body.reasoning_effort, inserts)
-        limits.refuse_vast(0, prompt.text, tokenizer)
-        tokens = tokenizer.encode(re.sub("|".join(gaps), "", prompt.text) if gaps else prompt.text, add_special=False)
-        sampling = replace(
-            sampling_of(body, card),
-            max_tokens=limits.new_tokens(0, tokens, None),
-            grammar=grammar_of(body, tokenizer, calling, prompt.thinking),
-            keep_special=bool(calling) or prompt.thinking != "never",
-        )
-        self.shape.thinking = prompt.thinking
-        if calling:
-            self.shape.calls = "instead" if format_of(body) else "anywhere"
-        media = placed([insert for part in inserts.values() for insert in part], tokens)
-        options = {"gaps": gaps, "longest": self._settings.max_prompt_tokens or card.context} if gaps else None
-        self._add_modelled("chat", prompt.text if gaps else "", tokens, sampling, sampling.n, options, media)
+    def prepare(self, prompt: Prompt) -> None:
+        try:
+            _resolve(prompt.task.prepare)(self, prompt)
+        except TemplateError as error:
+            raise invalid(self._input_param, str(error)) from None
 
-    def add_prompts(self, body: CompletionBody, prompts: list[Prompt]) -> None:
-        sampling = Sampling(max_tokens=0)
-        if self._model:
-            sampling = replace(sampling_of(body, self._model.card), grammar=grammar_of(body, self._model.tokenizer))
-        for index, prompt in enumerate(prompts):
-            if prompt.task in PLAIN_TASKS:
-                self._add_plain(body, index, prompt, sampling)
-            elif TASKS[prompt.task].needs_model:
-                self._add_instruction(body, index, prompt, sampling)
-            else:
-                for _ in range(body.n or 1):
-                    self._add(prompt.task, Job(first_choice=self._choices, text=str(prompt.content)), 1)
-
-    def _add_plain(self, body: CompletionBody, index: int, prompt: Prompt, sampling: Sampling) -> None:
-        assert self._model
-        tokenizer, limits = self._model.tokenizer, Limits(self._settings, self._model.card, body)
-        if body.add_special_tokens is False:
-            need_tokenizer(self._model.card, "add_special_tokens")
-        if isinstance(prompt.content, str):
-            chat = prompt.task == "chat"
-            text = render(tokenizer, [Message("user", prompt.content)]).text if chat else prompt.content
-            limits.refuse_vast(index, text, tokenizer)
-            tokens = tokenizer.encode(text, add_special=not chat and body.add_special_tokens is not False)
-        else:
-            need_tokenizer(self._model.card, "prompt", "as token ids ")
-            text, tokens = "", prompt.content
-        length = limits.new_tokens(index, tokens, None if prompt.task == "chat" else _COMPLETION_TOKENS)
-        if body.echo:
-            text = text or tokenizer.decode(tokens, keep_special=True)
-            self.shape.echoes.append(Echo(text, tokens[0]))
-        self._add_modelled(prompt.task, "", tokens, replace(sampling, max_tokens=length), sampling.n)
-
-    def _add_instruction(self, body: CompletionBody, index: int, prompt: Prompt, sampling: Sampling) -> None:
-        """A job for each choice. A task with no settings of its own gets the request's."""
-        assert self._model
-        settings, tokenizer, text = self._settings, self._model.tokenizer, str(prompt.content)
-        options: Json = {}
-        samples, temperature, length = 1, sampling.temperature, None
-        if prompt.task == "mmlu":
-            samples, temperature = body.samples or settings.mmlu_samples, settings.mmlu_temperature
-            length, options = settings.mmlu_max_tokens, {"method": body.method or settings.mmlu_method}
-            if options["method"] == "score" and "allowed" in self._model.card.unsupported:
-                raise unsupported("method", f"as score {by_engine(self._model.card)}; use vote")
-        elif prompt.task == "infobench":
-            temperature, length = settings.infobench_temperature, settings.infobench_max_tokens
-            options = {"refine": settings.infobench_refine if body.refine is None else body.refine}
-            options["now"] = datetime.now().isoformat(timespec="seconds")  # for the refinement's chat template
-        limits = Limits(settings, self._model.card, body)
-        limits.refuse_vast(index, text, tokenizer)
-        tokens = tokenizer.encode_instruction(text)
-        own = replace(
-            sampling,
-            n=samples,
-            max_tokens=limits.new_tokens(index, tokens, length, only_lower=True),
-            temperature=temperature if body.temperature is None else body.temperature,
-        )
-        for choice in range(sampling.n):
-            self._add_modelled(prompt.task, text, tokens, replace(own, seed=derived_seed(own.seed, choice)), 1, options)
-
-    def _add_modelled(
+    def add(
         self,
-        task: str,
-        text: str,
-        tokens: list[int],
-        sampling: Sampling,
-        choices: int,
-        options: Json | None = None,
+        task: Task,
+        text: str = "",
+        tokens: list[int] | None = None,
+        sampling: Sampling = _NO_SAMPLING,
+        options: Options | None = None,
         media: Sequence[Media] = (),
+        choices: int = 1,
     ) -> None:
-        assert self._model
-        card, speculate = self._model.card, self._body.speculate
-        sampling = fitted(sampling, card, self._body)
-        if sampling.logprobs is not None:
-            self.shape.tokenizer = card.tokenizer
+        """Add a job that answers the request's next `choices` choices."""
+        request, card, speculate = self.request, self.card if task.needs else None, False
+        if task.needs == "generate" and isinstance(request, TextRequest):
+            sampling, speculate = _for_engine(sampling, self.card, request), bool(request.speculate)
+            if request.speculate is None:
+                speculate = task.name in listed(self.settings.speculate_tasks)
+            if sampling.logprobs is not None:
+                request.shape.tokenizer = self.card.tokenizer
         job = Job(
             first_choice=self._choices,
             text=text,
-            tokens=tokens,
-            tokenizer=card.tokenizer,
+            tokens=tokens or [],
+            tokenizer=card.tokenizer if card else "",
             sampling=sampling,
-            options=options or {},
+            options={name: value for name, value in vars(options or task.options()).items() if value is not None},
+            speculate=speculate,
             media=list(media),
-            speculate=task in listed(self._settings.speculate_tasks) if speculate is None else speculate,
+            request_id=self.request_id,
+            trace=tracing.current(),
         )
-        self._add(task, job, choices)
-
-    def _add(self, task: str, job: Job, choices: int) -> None:
-        if task not in self._lanes:
-            card = self._model.card if self._model and TASKS[task].needs_model else None
-            model, revision = (card.model, card.revision) if card else ("", "")
-            priority = self._body.priority or "normal"
-            self._lanes[task] = Lane(task, TASKS[task].version, model, revision, priority, self._tenant)
-        self.jobs.append((self._lanes[task], job))
-        read = self._model.card.count(job.tokens) if self._model else 0
-        self.outlines.append(Outline(task, self._choices, choices, read))
+        model, revision = (card.model, card.revision) if card else ("", "")
+        self.jobs.append((_lane(task.name, task.version, model, revision, request.priority, self.tenant), job))
+        self.outlines.append(Outline(task.name, self._choices, choices, card.count(job.tokens) if card else 0))
         self._choices += choices
 
-        sampling, limit = job.sampling, _GROWTH * self._settings.max_body_bytes
-        self._size += len(job.text) + 6 * len(job.tokens) + len(sampling.grammar or str(sampling.json_schema or ""))
-        self._size += 12 * len(sampling.logit_bias) + sum(map(len, sampling.stop))
-        if self._size > limit:
+        # An estimate of the job's JSON, since encoding it here would double that work.
+        self._bytes += len(text) + 6 * len(job.tokens) + len(sampling.grammar or str(sampling.json_schema or ""))
+        self._bytes += 12 * len(sampling.logit_bias) + sum(map(len, sampling.stop))
+        if self._bytes > (limit := _MAX_GROWTH * self.settings.max_body_bytes):
             message = f"the request makes more than {limit} bytes of jobs; send its prompts in several requests"
             raise ApiError(413, message, code="body_too_large")
+
+    def refuse_vast(self, prompt: Prompt, text: str) -> None:
+        """Refuse a text whose beginning alone is far too long, since tokenizing megabytes takes seconds."""
+        enough = max(16 * self._max_prompt_tokens, 1 << 17)  # characters; tokens average about four
+        if (
+            len(text) > 2 * enough
+            and (count := len(self.tokenizer.encode(text[:enough]))) > 2 * self._max_prompt_tokens
+        ):
+            raise self._too_long(prompt, f"more than {count}")
+
+    def max_tokens(
+        self: "JobBuilder[TextRequest]",
+        prompt: Prompt,
+        tokens: list[int],
+        default: int | None = None,
+        cap: bool = False,
+    ) -> int:
+        """Check a prompt's tokens, and return how many may follow them.
+
+        A default length shrinks to fit the context. One that the client asked for must fit, unless `cap` says that it
+        may only lower the default.
+        """
+        card, param, asked = self.card, self.request.param("max_tokens"), self.request.max_tokens
+        if not tokens:
+            raise invalid(self._input_param, f"prompt {prompt.number} has no tokens")
+        check_ids(tokens, card, self._input_param, f"prompt {prompt.number}")
+        # Without the model's tokenizer the count is an estimate, so refuse only what surely does not fit.
+        count = card.count(tokens) // 2 if card.stand_in else len(tokens)
+        said = f"at least {count}" if card.stand_in else str(count)
+        ceiling, room = self.settings.max_new_tokens, card.context - count
+        if count > self._max_prompt_tokens or (room == 0 and asked != 0):
+            raise self._too_long(prompt, said)
+        if asked is not None and asked > ceiling:
+            message = f"{param} is {asked} for prompt {prompt.number}, and the limit is {ceiling}; ask for fewer"
+            if asked > room:
+                message += f" (this model's maximum context length is {card.context} tokens)"
+            raise invalid(param, message, "max_tokens_exceeded")
+        if asked is None or cap:
+            return min(limit for limit in (asked, default, ceiling, room) if limit is not None)
+        if asked > room:
+            raise invalid(
+                self._input_param,
+                f"this model's maximum context length is {card.context} tokens, but prompt {prompt.number} has "
+                f"{said} and {param} is {asked}, which makes {count + asked}; shorten one of them",
+                "context_length_exceeded",
+            )
+        return asked
+
+    @property
+    def _input_param(self) -> str:
+        return self.request.param("messages" if isinstance(self.request, ChatRequest) else "prompts")
+
+    @property
+    def _max_prompt_tokens(self) -> int:
+        return min(self.settings.max_prompt_tokens or self.card.context, self.card.context)
+
+    def _too_long(self, prompt: Prompt, count: str) -> ApiError:
+        if self._max_prompt_tokens < self.card.context:
+            limit = f"the maximum context length for a prompt is {self._max_prompt_tokens} tokens here"
+        else:
+            limit = f"this model's maximum context length is {self.card.context} tokens, the answer included"
+        message = f"{limit}, but prompt {prompt.number} has {count}; shorten it"
+        return invalid(self._input_param, message, "context_length_exceeded")
+
+
+def _logit_bias(request: TextRequest, card: Card) -> dict[int, float]:
+    need_tokenizer(card, param := request.param("logit_bias"))
+    for key in request.logit_bias:
+        if not (key.isascii() and key.isdigit() and len(key) < 12):
+            raise invalid(param, f"{param} has the key {shown(key)}, but its keys are token ids")
+    bias = {int(key): value for key, value in request.logit_bias.items()}
+    check_ids(bias, card, param)
+    return bias
+
+
+def _for_engine(sampling: Sampling, card: Card, request: TextRequest) -> Sampling:
+    """Refuse what the card's engine cannot honour. One that takes schemas but no grammars is given the schema."""
+    lacking = card.lacks(sampling)
+    if lacking == "grammar":
+        if not request.format or request.shape.calls != "never":
+            raise unsupported(request.param("tools"), by_engine(card))
+        thinks = sampling.keep_special and not card.stand_in  # a schema leaves no room for reasoning before the JSON
+        if not card.takes_schemas or request.format.schema is None or thinks:
+            raise unsupported(request.format.param, by_engine(card))
+        return _for_engine(replace(sampling, grammar=None, json_schema=request.format.schema), card, request)
+    if lacking == "prompt_logprobs":
+        raise unsupported(request.param("echo"), f"{by_engine(card)} together with {request.param('logprobs')}")
+    if lacking:
+        raise unsupported(request.param(lacking), by_engine(card))
+    return sampling

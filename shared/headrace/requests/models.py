@@ -1,25 +1,24 @@
-"""The models that workers have published: their cards and tokenizers, cached."""
+"""Finds the model that a request names among those that workers have published, and caches cards and tokenizers."""
 
 import asyncio
 import time
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from headrace.broker import Broker
-from headrace.catalog import AUDIO_TASKS
-from headrace.messages import Card, ModelKind
-from headrace.requests.errors import ApiError, invalid, shown
+from headrace.messages import Card, Member, ModelKind
+from headrace.registry import tasks_needing
+from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.tokenizer import Tokenizer
 
-_FRESH_SECONDS = 5.0  # a notice ends it sooner; this covers one that was lost
-_TOKENIZERS = 16
-_OPENAI_AUDIO = ("whisper-1", "tts-1", "gpt-")  # how OpenAI's names begin; each stands for the default model
+_FRESH_SECONDS = 5.0  # how long cached cards are used, in case the notice of a change was lost
+_MAX_TOKENIZERS = 16
 _AUDIO_FLAGS = {"transcription": "--speech-model", "speech": "--voice-model"}
 _ROUTES = {"text": "/v1/chat/completions", "transcription": "/v1/audio/transcriptions", "speech": "/v1/audio/speech"}
 
 
-@dataclass(frozen=True)
-class ServedModel:
+class ServedModel(NamedTuple):
     card: Card
     tokenizer: Tokenizer
 
@@ -41,12 +40,12 @@ class Models:
         self._changed.set()
 
     async def keep_warm(self) -> None:
-        """Loads a new model's tokenizer before its first prompt needs it."""
+        """Load each new model's tokenizer before its first prompt needs it."""
         while True:
             await self._changed.wait()
             self._changed.clear()
-            with suppress(Exception):  # the prompt that needs it tries again, and has someone to tell
-                for card in list((await self.cards()).values())[:_TOKENIZERS]:
+            with suppress(Exception):  # the first prompt that needs it tries again, and its client gets the error
+                for card in list((await self.cards()).values())[:_MAX_TOKENIZERS]:
                     await self.tokenizer(card.tokenizer)
 
     async def cards(self, fresh: bool = False) -> dict[str, Card]:
@@ -58,61 +57,45 @@ class Models:
         return cards
 
     async def model(self, name: str | None) -> ServedModel:
-        """The model of this name, or with none the default one."""
-        card = _of_kind(await self.card(name), "text")
+        """The text model of this name, or with no name the default one."""
+        card = await self.card_of_kind("text", name)
         return ServedModel(card, await self.tokenizer(card.tokenizer))
 
-    async def card(self, name: str | None) -> Card:
-        name = self._default if name in (None, "", "auto") else name
+    async def card_of_kind(self, kind: ModelKind, name: str | None = None, param: str = "model") -> Card:
+        """Like `card`, but refuse a model of another kind."""
+        card = await self.card(name, kind, param)
+        if card.kind != kind:
+            raise invalid("model", f"{card.model} is a {card.kind} model, which answers at {_ROUTES[card.kind]}")
+        return card
+
+    async def card(self, name: str | None, kind: ModelKind = "text", param: str = "model") -> Card:
+        """The model of this name, or with no name the default one of this kind. `param` is the field that needs it."""
+        default = self._default if kind == "text" else None
+        name = default if name in (None, "", "auto") else name
         cards = await self.cards()
-        if (name not in cards) if name else not any(card.kind == "text" for card in cards.values()):
+        if (name not in cards) if name else not any(card.kind == kind for card in cards.values()):
             cards = await self.cards(fresh=True)
         if name in cards:
             return cards[name]
-        cards = {model: card for model, card in cards.items() if card.kind == "text"}
-        if not name and len(cards) == 1:
-            return next(iter(cards.values()))
+        known = sorted(model for model, card in cards.items() if card.kind == kind)
+        if not name and len(known) == 1:
+            return cards[known[0]]
 
-        workers = [
-            member for member in await self._broker.members() if member.model and not member.tasks.keys() & AUDIO_TASKS
-        ]
-        if not name and cards:  # a card outlives its workers, so one that has some goes first
-            return cards[min(cards.keys() & {worker.model for worker in workers} or cards)]
-        loading = sorted(worker.model for worker in workers if name in (None, worker.model))
-        if loading:
-            message = f"the model {loading[0]} is still loading; graph prompts work meanwhile"
-        elif not name or name == self._default:
+        running = {it.model for it in await self._broker.members() if it.model and _kind_served(it) == kind}
+        if not name and known:  # a card outlives its workers, so prefer a model that still has some
+            return cards[min(running.intersection(known) or known)]
+        if loading := sorted(model for model in running if name in (None, model)):
+            message = f"the model {loading[0]} is still loading{'; graph prompts work meanwhile' * (kind == 'text')}"
+        elif kind != "text" and not known:
+            message = f"{param}: there is no {kind} model here; the operator must start one with {_AUDIO_FLAGS[kind]}"
+            raise invalid(param, message, "unsupported_parameter")
+        elif not name or name == default:
             message = f"the model{f' {name}' if name else ''} is still loading, or no worker has been started for it"
         else:
-            known = ", ".join(sorted(cards)) or "none yet"
-            message = f"there is no model {shown(name)}; the models are: {known}"
+            which = "models" if kind == "text" else f"{kind} models"
+            message = f"there is no model {shown(name)}; the {which} are: {', '.join(known) or 'none yet'}"
             raise ApiError(404, message, param="model", code="model_not_found")
         raise ApiError(503, message, code="model_loading", headers={"Retry-After": "5"})
-
-    async def audio_card(self, kind: ModelKind, name: str | None, param: str = "model") -> Card:
-        """The model of this name, or the default one of its kind. `param` is the field that needs it."""
-        cards = await self.cards()
-        if name not in cards and (not name or name == "auto" or name.startswith(_OPENAI_AUDIO)):
-            name = None
-        if not any(card.kind == kind and name in (None, card.model) for card in cards.values()):
-            cards = await self.cards(fresh=True)
-        if name in cards:
-            return _of_kind(cards[name], kind)
-        own = sorted(model for model, card in cards.items() if card.kind == kind)
-        if not name and len(own) == 1:
-            return cards[own[0]]
-        running = {member.model for member in await self._broker.members() if kind in member.tasks}
-        if not name and own:
-            return cards[min(running.intersection(own) or own)]
-        if running and name in (None, *running):
-            raise ApiError(
-                503, f"the {kind} model is still loading", code="model_loading", headers={"Retry-After": "5"}
-            )
-        if own:
-            message = f"there is no model {shown(name)}; the {kind} models are: {', '.join(own)}"
-            raise ApiError(404, message, param="model", code="model_not_found")
-        message = f"{param}: there is no {kind} model here; the operator must start one with {_AUDIO_FLAGS[kind]}"
-        raise invalid(param, message, "unsupported_parameter")
 
     async def tokenizer(self, digest: str) -> Tokenizer:
         if found := self._tokenizers.get(digest):
@@ -122,13 +105,29 @@ class Models:
                 vocabulary = await self._broker.vocabulary(digest)
                 if vocabulary is None:
                     raise ApiError(503, "the model's tokenizer is not in Redis yet", code="model_loading")
-                if len(self._tokenizers) >= _TOKENIZERS:
+                if len(self._tokenizers) >= _MAX_TOKENIZERS:
                     del self._tokenizers[next(iter(self._tokenizers))]
                 self._tokenizers[digest] = await asyncio.to_thread(Tokenizer, vocabulary)
             return self._tokenizers[digest]
 
 
-def _of_kind(card: Card, kind: ModelKind) -> Card:
-    if card.kind != kind:
-        raise invalid("model", f"{card.model} is a {card.kind} model, which answers at {_ROUTES[card.kind]}")
-    return card
+def _kind_served(worker: Member) -> str:
+    """The kind of a worker's model, which has no card while it loads. An audio task is named for its model's kind."""
+    return next((task for task in tasks_needing("transcribe", "speak") if task in worker.tasks), "text")
+
+
+def by_engine(card: Card) -> str:
+    return f"by the {card.engine} engine of {card.model}"
+
+
+def need_tokenizer(card: Card, param: str, why: str = "") -> None:
+    """Refuse `param` if the model's engine is a remote one that does not have its tokenizer."""
+    if card.stand_in:
+        raise unsupported(param, f"{why}{by_engine(card)}, which does not have the model's tokenizer")
+
+
+def check_ids(tokens: Collection[int], card: Card, param: str, what: str = "") -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < card.vocab_size:
+            message = f"{what or param} has the token {token}, but this model's run from 0 to {card.vocab_size - 1}"
+            raise invalid(param, message)

@@ -6,8 +6,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-SMALL = 4096  # bytes of input; the worst such prompt takes 25 ms to route, and the usual one less than a thread's hop
+# Up to this many bytes of input, the usual work is quicker than a switch of threads, and the worst takes 25 ms.
+SMALL = 4096
 
 
 async def computed(work: Callable[[], T], *, long: bool) -> T:
+    """Run `work` on a thread if it is `long`, and otherwise at once."""
     return await asyncio.to_thread(work) if long else work()

@@ -1,61 +1,66 @@
-"""Splits a completion's body into prompts, and finds each one's task."""
+"""Chooses the task for each prompt of a completion."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from headrace.protocols.openai.bodies import CompletionBody
-from headrace.requests.errors import invalid, unsupported
-from headrace.requests.grammar import format_of
+from headrace.registry import TASKS, Task, text_tasks
+from headrace.requests.errors import invalid, shown, unsupported
+from headrace.requests.request import CompletionRequest
 from headrace.routing.router import ROUTED_TASKS, Unroutable, route
-from headrace.settings.gateway import GatewaySettings
-
-PLAIN_TASKS = ("completion", "chat")
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    task: str
-    content: str | list[int]
+class Prompt(NamedTuple):
+    """What a task's `prepare` makes jobs for. A conversation has no text here: it is in the request."""
+
+    task: Task
+    number: int = 0  # its place among the request's prompts
+    text: str = ""
+    tokens: list[int] | None = None  # in place of the text, for a task that takes token ids
 
 
-def prompts_of(body: CompletionBody, settings: GatewaySettings) -> list[Prompt]:
-    contents = _contents(body.prompt)
-    n = body.n or 1
-    if len(contents) * n > settings.max_choices:
+def text_task(name: str) -> Task:
+    if name not in text_tasks():
+        raise invalid("task", f"task is {shown(name)}; choose among {', '.join(text_tasks())}")
+    return TASKS[name]
+
+
+def prompts_of(request: CompletionRequest, max_choices: int) -> list[Prompt]:
+    """The prompts, each with the task that the request names. Text is routed if it names no task and no model."""
+    contents, n, param = request.prompts, request.sampling.n, request.param("prompts")
+    are_ids = not isinstance(contents[0], str)
+    name = request.task
+    if name is None and (are_ids or request.model not in (None, "", "auto")):
+        name = "completion"
+    task = None if name is None else text_task(name)
+    if len(contents) * n > max_choices:
         message = f"{len(contents)} prompts with n = {n} make {len(contents) * n} choices"
-        raise invalid("prompt", f"{message}, and the limit is {settings.max_choices}; send them in several requests")
-    if body.best_of is not None and body.best_of not in (1, n):
-        raise unsupported("best_of", "unless it equals n; ask for n choices with logprobs, and pick among them")
-    for index, content in enumerate(contents):
+        raise invalid(param, f"{message}, and the limit is {max_choices}; send them in several requests")
+    for number, content in enumerate(contents):
         if not content:
-            raise invalid("prompt", f"prompt {index} is empty, and so has no tokens")
+            raise invalid(param, f"prompt {number} is empty, and so has no tokens")
+    if task and are_ids and "token_ids" not in task.takes:
+        raise invalid(param, f"the task {name} takes text, but the prompt is token ids")
+    if not (task and task.verbatim) and (field := _needs_verbatim(request)):
+        raise unsupported(field, 'by the routed tasks; name a model and no task, or send "task": "completion"')
 
-    ids = not isinstance(contents[0], str)
-    if ids and body.task not in (None, "completion"):
-        raise invalid("prompt", f"the task {body.task} takes text, but the prompt is token ids")
-    if body.task in PLAIN_TASKS or (body.task is None and (ids or body.model not in (None, "", "auto"))):
-        return [Prompt(body.task or "completion", content) for content in contents]
-
-    format = format_of(body)
-    plain_only = "logprobs" if body.logprobs is not None else "echo" if body.echo else format and format.param
-    if plain_only:
-        raise unsupported(plain_only, 'by the routed tasks; name a model and no task, or send "task": "completion"')
-    if body.task and body.task not in ROUTED_TASKS:
-        return [Prompt(body.task, content) for content in contents]
+    if task and name not in ROUTED_TASKS:
+        return [
+            Prompt(task, number, text=content) if isinstance(content, str) else Prompt(task, number, tokens=content)
+            for number, content in enumerate(contents)
+        ]
     prompts = []
-    for index, content in enumerate(contents):
+    for number, content in enumerate(contents):
         try:
-            routed = route(content, body.task)
+            routed = route(str(content), name)
         except Unroutable as error:
-            raise invalid("prompt", f"prompt {index}: {error}", "prompt_not_understood") from None
-        prompts.append(Prompt(routed.task, routed.prompt))
+            raise invalid(param, f"prompt {number}: {error}", "prompt_not_understood") from None
+        prompts.append(Prompt(TASKS[routed.task], number, routed.prompt))
     return prompts
 
 
-def _contents(prompt: str | list[Any]) -> list[Any]:
-    if isinstance(prompt, str):
-        return [prompt]
-    kinds = set(map(type, prompt))
-    if len(kinds) > 1:
-        raise invalid("prompt", "prompt mixes kinds; send strings, token ids, or lists of token ids")
-    return [prompt] if kinds == {int} else prompt
+def _needs_verbatim(request: CompletionRequest) -> str | None:
+    """The first field, if any, that only makes sense when the answer is the model's own output."""
+    if request.sampling.logprobs is not None:
+        return request.param("logprobs")
+    if request.echo:
+        return request.param("echo")
+    return request.format.param if request.format else None

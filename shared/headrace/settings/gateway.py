@@ -3,7 +3,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from headrace.catalog import TASKS
+from headrace.registry import text_tasks
 from headrace.settings.common import NAME, also_chat
 from headrace.settings.common import listed as listed
 from headrace.settings.files import FileSettings
@@ -110,6 +110,6 @@ class GatewaySettings(FileSettings):
     @classmethod
     def _known_tasks(cls, value: str) -> str:
         for name in listed(value):
-            if name not in TASKS and name != "none":
-                raise ValueError(f"there is no task {name!r}; choose among {', '.join(TASKS)}, or none")
+            if name not in text_tasks() and name != "none":
+                raise ValueError(f"there is no task {name!r}; choose among {', '.join(text_tasks())}, or none")
         return value

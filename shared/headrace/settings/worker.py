@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from headrace.catalog import ALL_TASKS, TASKS, EngineName
 from headrace.messages import Role
+from headrace.registry import TASKS, EngineName, text_tasks
 from headrace.settings.common import DEFAULT_MODEL, NAME, BackgroundSettings, also_chat
 from headrace.settings.files import StoreSettings
 from headrace.settings.places import folder_path, host_name
@@ -35,7 +35,7 @@ class WorkerSettings(BackgroundSettings, StoreSettings):
     voice_model: str | None = Field(
         None, description="Piper voices, by name or .onnx file and separated by commas, which add the task speech."
     )
-    tasks: str = Field(",".join(TASKS), description="The only tasks to take, separated by commas.")
+    tasks: str = Field(",".join(text_tasks()), description="The only tasks to take, separated by commas.")
     name: str | None = Field(None, description="The worker's name in status and logs. Default: host and process id.")
     engine: EngineName = Field(
         "auto", description="auto takes paged where it is right; remote calls the server at --upstream-url."
@@ -142,8 +142,8 @@ class WorkerSettings(BackgroundSettings, StoreSettings):
     def _known_tasks(cls, value: str) -> str:
         names = [name.strip() for name in value.split(",")]
         for name in names:
-            if name not in ALL_TASKS:
-                raise ValueError(f"there is no task {name!r}; choose among {', '.join(ALL_TASKS)}")
+            if name not in TASKS:
+                raise ValueError(f"there is no task {name!r}; choose among {', '.join(TASKS)}")
         return ",".join(names)
 
     @model_validator(mode="after")

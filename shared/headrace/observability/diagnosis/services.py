@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from headrace.broker.records import Survey
-from headrace.catalog import ALL_TASKS, TASKS
 from headrace.eligibility import could_adopt, missing_worker, serves, workers_for
 from headrace.lanes import Lane
 from headrace.messages import Card, Member
 from headrace.observability.diagnosis.findings import Finding, Level, counted, some
+from headrace.registry import TASKS, tasks_needing
 
 _MODEL_FLAGS = {"transcription": "--speech-model", "speech": "--voice-model"}
 _RECENT_SECONDS = 86_400
@@ -76,15 +76,15 @@ def check_dead_letters(survey: Survey, now: float) -> Iterator[Finding]:
 
 def _offered(members: Collection[Member], cards: Collection[Card]) -> Iterator[Lane]:
     """A model that is still loading has no card yet."""
-    wanted = [(name, "", "") for name, task in TASKS.items() if not task.needs_model]
+    wanted = [(name, "", "") for name in tasks_needing(None)]
     for card in sorted(cards, key=lambda card: card.model):
-        tasks = [name for name, task in TASKS.items() if task.needs_model] if card.kind == "text" else [card.kind]
+        tasks = tasks_needing("generate") if card.kind == "text" else [card.kind]
         wanted += [(task, card.model, card.revision) for task in tasks]
     known = {card.model for card in cards}
     wanted += [(task, it.model, "") for it in members if not it.ready and it.model not in known for task in it.tasks]
     for task, model, revision in wanted:
-        if task in ALL_TASKS:
-            yield Lane(task, ALL_TASKS[task].version, model, revision, "normal", "")
+        if task in TASKS:
+            yield Lane(task, TASKS[task].version, model, revision, "normal", "")
 
 
 def _staffing(lanes: Sequence[Lane], jobs: int, members: Collection[Member], joining: str) -> Finding:
@@ -112,7 +112,7 @@ def _absence(lane: Lane, members: Collection[Member]) -> tuple[str, str]:
     if others := [it.name for it in members if could_adopt(it, lane) and not (it.load and it.load.draining)]:
         remedy = f"start a worker of that kind, or wait --adopt-seconds for {some(others)} to run them from the start"
         return f"no worker has {kind}", remedy
-    if lane.task not in ALL_TASKS or lane.version > ALL_TASKS[lane.task].version:
+    if lane.task not in TASKS or lane.version > TASKS[lane.task].version:
         return f"no worker has {kind}", "start a worker of the newer release that accepted them"
     return "no worker is running", ""
 

@@ -1,20 +1,22 @@
-"""The bodies of requests. A field that is null counts as absent, and an unknown one is ignored."""
+"""OpenAI's request bodies, with vLLM's extensions. A null field counts as absent, and an unknown one is ignored.
 
-from typing import Annotated, Any, Literal
+/openapi.json is made from these classes, so their names and docstrings are public.
+"""
+
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from headrace.catalog import TaskName
 from headrace.media import SpeechFormat
 from headrace.messages import Priority
+from headrace.protocols.parsing import REQUEST_ID
+from headrace.requests.request import Json
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
 MAX_TOOLS = 128
-REQUEST_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}"
 
-Json = dict[str, Any]
 Count = Annotated[int, Meta(ge=1, le=128)]
 Length = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -83,7 +85,7 @@ class Body(BaseBody, kw_only=True):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
 
-    task: TaskName | None = None
+    task: str | None = None  # checked against the registry when the jobs are made
     speculate: bool | None = None
 
 
@@ -99,13 +101,13 @@ class CompletionBody(Body, kw_only=True):
     refine: bool | None = None
 
 
-class MediaUrl(Struct):
+class Link(Struct):
     url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
 class Recording(Struct):
-    data: str  # its `format` is ignored, since the bytes tell
+    data: str  # OpenAI's `format` beside it is ignored, since the decoder detects it
 
 
 class VoiceId(Struct):
@@ -125,8 +127,8 @@ class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: MediaUrl | str | None = None
-    video_url: MediaUrl | str | None = None
+    image_url: Link | str | None = None
+    video_url: Link | str | None = None
     input_audio: Recording | None = None
 
 
@@ -151,7 +153,7 @@ class Message(Struct):
     audio: EarlierSpeech | None = None
 
 
-class Function(Struct, omit_defaults=True):
+class Function(Struct):
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$(?!\n)")]
     description: str | None = None
     parameters: Json | None = None
@@ -230,7 +232,7 @@ class AbortBody(Struct):
 
 
 # Fields of OpenAI's and vLLM's that would change the answer, each with the value at which it changes nothing.
-NOT_OFFERED: dict[str, object] = {
+NOT_OFFERED: Json = {
     "suffix": "",
     "web_search_options": None,
     "moderation": None,
@@ -248,10 +250,7 @@ NOT_OFFERED: dict[str, object] = {
     "continue_final_message": False,
     "add_generation_prompt": True,
 }
-# The same for fields that only the other route has.
-ONLY_CHAT: dict[str, object] = {"messages": None, "tools": [], "top_logprobs": 0, "audio": None, "modalities": ["text"]}
-ONLY_COMPLETIONS: dict[str, object] = {"prompt": None, "echo": False, "best_of": 1}
-NOT_FOR_AUDIO: dict[str, object] = {
+_FOR_AUDIO: Json = {
     "stream": False,
     "stream_format": "audio",
     "instructions": "",
@@ -260,4 +259,12 @@ NOT_FOR_AUDIO: dict[str, object] = {
     "languages": [],
     "known_speaker_names": [],
     "known_speaker_references": [],
+}
+# What each kind of body refuses unless it has that value. This includes the fields that only the other route takes.
+REFUSED: dict[type[AnyBody], Json] = {
+    ChatBody: NOT_OFFERED | {"prompt": None, "echo": False, "best_of": 1},
+    CompletionBody: NOT_OFFERED
+    | {"messages": None, "tools": [], "top_logprobs": 0, "audio": None, "modalities": ["text"]},
+    TranscriptionBody: _FOR_AUDIO,
+    SpeechBody: _FOR_AUDIO,
 }

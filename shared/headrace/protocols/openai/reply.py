@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from headrace.messages import Logprob, Request, Result, Status, Usage, encode
+from headrace.protocols.openai.errors import error_body
 from headrace.protocols.openai.logprobs import Spelling, characters_in, for_chat, for_completion, spelling_of
 from headrace.requests.errors import NO_RETRY, ApiError
 from headrace.requests.events import ChoiceReader, End, Event, Logprobs, Reasoning, Start, Text, ToolCall, details_of
@@ -49,7 +50,7 @@ class CompletionReply:
         return b'%b],"usage":%b}\n\n' % (self.head, encode(usage(counts)))
 
     def error_event(self, error: ApiError) -> bytes:
-        return b"data: %b\n\n" % encode(error.body())
+        return b"data: %b\n\n" % encode(error_body(error))
 
     def last_events(self, status: Status, answer: Result) -> bytes:
         return (self.error_event(failure(answer)) if status == "failed" else b"") + b"data: [DONE]\n\n"

@@ -1,0 +1,270 @@
+"""Turns OpenAI's request bodies, with vLLM's extensions, into neutral requests. Their spellings end here."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from headrace.messages import Sampling
+from headrace.protocols.openai import bodies
+from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
+from headrace.protocols.parsing import fields_of, name_and_digest, too_deep, typed
+from headrace.requests import request as neutral
+from headrace.requests.errors import invalid, shown, unsupported
+from headrace.requests.request import AnyRequest, Json
+from headrace.requests.shape import Shape
+
+_KIND_BY_FIELD: dict[str, type[AnyBody]] = {
+    "messages": ChatBody,
+    "file": TranscriptionBody,  # before "prompt", which a transcription may have too
+    "prompt": CompletionBody,
+    "input": SpeechBody,
+}
+# OpenAI's names for the neutral request's fields, where they differ.
+_PARAMS = {"prompts": "prompt", "template_variables": "chat_template_kwargs", "recording": "file", "text": "input"}
+_CHAT_PARAMS = _PARAMS | {"speech": "modalities", "voice": "audio.voice"}
+_AUDIO_MODELS = ("whisper-1", "tts-1", "gpt-")  # how the names of OpenAI's own begin
+_VOICES = (
+    *("alloy", "ash", "coral", "echo", "marin", "cedar", "nova"),
+    *("onyx", "sage", "ballad", "shimmer", "fable", "verse"),
+)
+_FORM_NUMBERS = {"temperature": float, "deadline_seconds": float, "seed": int}
+
+
+def parse(data: bytes, kind: type[AnyBody] | None = None, idempotency_key: str | None = None) -> AnyRequest:
+    """Read a JSON body. With no `kind`, its fields decide which it is."""
+    fields = fields_of(data)
+    kind = kind or next((it for field, it in _KIND_BY_FIELD.items() if field in fields), CompletionBody)
+    return _request(fields, kind, idempotency_key, len(data))
+
+
+def parse_form(form: Mapping[str, str], file: bytes, idempotency_key: str | None) -> AnyRequest:
+    """Read a transcription's multipart form, as the JSON body that has the file's hash in the file's place."""
+    fields = {name.removesuffix("[]"): _form_value(name, text) for name, text in form.items() if text}
+    fields["file"] = hashlib.sha256(file).hexdigest()
+    return _request(fields, TranscriptionBody, idempotency_key, len(file), file)
+
+
+def _form_value(name: str, text: str) -> object:
+    if name == "stream":
+        return text.lower() not in ("false", "0")
+    if name.endswith("[]") or name == "timestamp_granularities":
+        return text.split(",")
+    try:
+        return _FORM_NUMBERS.get(name, str)(text)
+    except ValueError:
+        raise invalid(name, f"{name} is {shown(text)}, which is not a number") from None
+
+
+def _request(fields: Json, kind: type[AnyBody], key: str | None, size: int, file: bytes | None = None) -> AnyRequest:
+    for field, harmless in bodies.REFUSED[kind].items():
+        if fields.get(field, harmless) != harmless:
+            raise unsupported(field, f"{'here' if field in bodies.NOT_OFFERED else 'on this route'}; leave it out")
+    body: AnyBody = typed(fields, kind)
+    name, digest = name_and_digest(fields, body.request_id, key)
+    request: AnyRequest
+    match body:
+        case ChatBody():
+            request = _chat(body)
+        case CompletionBody():
+            request = _completion(body)
+        case TranscriptionBody():
+            request = _transcription(body, file)
+        case SpeechBody():
+            request = _speech(body)
+    request.name, request.digest, request.size = name, digest, size
+    request.id_prefix = "chatcmpl-" if kind is ChatBody else "cmpl-"
+    request.model, request.model_is_alias = body.model, (body.model or "").startswith(_AUDIO_MODELS)
+    request.seed, request.priority, request.deadline_seconds = (
+        body.seed,
+        body.priority or "normal",
+        body.deadline_seconds,
+    )
+    return request
+
+
+def _completion(body: CompletionBody) -> neutral.CompletionRequest:
+    prompts: list[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    kinds = set(map(type, prompts))
+    if len(kinds) > 1:
+        raise invalid("prompt", "prompt mixes kinds; send strings, token ids, or lists of token ids")
+    if body.best_of not in (None, 1, body.n or 1):
+        raise unsupported("best_of", "unless it equals n; ask for n choices with logprobs, and pick among them")
+    options = {"samples": body.samples, "method": body.method, "refine": body.refine}
+    return neutral.CompletionRequest(
+        **_text_fields(body, _PARAMS, body.logprobs, prompt_logprobs=bool(body.echo) and body.logprobs is not None),
+        prompts=[prompts] if kinds == {int} else prompts,
+        echo=bool(body.echo),
+        add_special_tokens=body.add_special_tokens is not False,
+        task_options={name: value for name, value in options.items() if value is not None},
+    )
+
+
+def _chat(body: ChatBody) -> neutral.ChatRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "top_logprobs needs logprobs: true")
+    speech = None
+    if "audio" in (body.modalities or ()):
+        audio = body.audio or bodies.Spoken()
+        speech = neutral.Speech(
+            "pcm" if audio.format == "pcm16" else audio.format or "wav", _voice(audio.voice), _VOICES
+        )
+    elif body.audio:
+        raise invalid("audio", 'audio needs "modalities": ["text", "audio"]')
+    return conversation_of(
+        body,
+        **_text_fields(body, _CHAT_PARAMS, (body.top_logprobs or 0) if body.logprobs else None),
+        tool_choice=_tool_choice(body),
+        reasoning_effort=body.reasoning_effort,
+        speech=speech,
+    )
+
+
+def conversation_of(
+    body: ChatBody | bodies.TokenizeBody, params: Mapping[str, str] = _PARAMS, **fields: Any
+) -> neutral.ChatRequest:
+    """A request with the body's messages, tools and template variables, and any other `fields`."""
+    functions = [tool.function for tool in body.tools or ()]
+    return neutral.ChatRequest(
+        messages=[_message(message, f"messages[{number}]") for number, message in enumerate(body.messages or ())],
+        tools=[neutral.Tool(it.name, it.description, it.parameters, it.strict) for it in functions],
+        template_variables=body.chat_template_kwargs or {},
+        params=params,
+        **fields,
+    )
+
+
+def _text_fields(
+    body: bodies.Body, params: dict[str, str], logprobs: int | None, prompt_logprobs: bool = False
+) -> Json:
+    """The fields of a TextRequest, which both kinds of completion spell alike."""
+    stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    sampling = Sampling(
+        max_tokens=0,
+        n=body.n or 1,
+        top_p=body.top_p or 1.0,
+        top_k=1 if body.top_p == 0 else max(body.top_k or 0, 0),  # a top_p of 0 leaves only the likeliest token
+        min_p=body.min_p or 0.0,
+        presence_penalty=body.presence_penalty or 0.0,
+        frequency_penalty=body.frequency_penalty or 0.0,
+        repetition_penalty=body.repetition_penalty or 1.0,
+        stop=tuple(dict.fromkeys(filter(None, stop))),
+        ignore_eos=bool(body.ignore_eos),
+        min_tokens=body.min_tokens or 0,
+        stop_token_ids=tuple(body.stop_token_ids or ()),
+        include_stop_str_in_output=bool(body.include_stop_str_in_output),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+    )
+    length_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    usage = bool(body.stream_options and body.stream_options.include_usage)
+    return {
+        "task": body.task,
+        "stream": bool(body.stream),
+        "shape": Shape(chat=isinstance(body, ChatBody), model=body.model or "auto", usage=usage),
+        "params": params | {"max_tokens": length_field},
+        "sampling": sampling,
+        "max_tokens": getattr(body, length_field),
+        "temperature": body.temperature,
+        "logit_bias": body.logit_bias or {},
+        "format": _output_format(body),
+        "speculate": body.speculate,
+    }
+
+
+def _output_format(body: bodies.Body) -> neutral.OutputFormat | None:
+    """The constraint on the reply, under whichever of the seven fields it came."""
+    found, asked = [], body.response_format
+    if asked and asked.type == "json_object":
+        found.append(neutral.OutputFormat("response_format", schema={"type": "object"}))
+    elif asked and asked.type == "json_schema":
+        if asked.json_schema is None or asked.json_schema.schema is None:
+            raise invalid("response_format", "response_format of type json_schema needs json_schema.schema")
+        found.append(neutral.OutputFormat("response_format", schema=asked.json_schema.schema))
+    guided = bodies.StructuredOutputs(body.guided_json, body.guided_regex, body.guided_choice)
+    for prefix, given in (("structured_outputs.", body.structured_outputs), ("guided_", guided)):
+        if given and given.json is not None:
+            found.append(neutral.OutputFormat(f"{prefix}json", schema=given.json))
+        if given and given.regex is not None:
+            found.append(neutral.OutputFormat(f"{prefix}regex", regex=given.regex))
+        if given and given.choice is not None:
+            found.append(neutral.OutputFormat(f"{prefix}choice", choices=given.choice))
+    if len(found) > 1:
+        raise invalid(found[1].param, f"{found[0].param} and {found[1].param} both constrain the reply; send one")
+    return found[0] if found else None
+
+
+def _tool_choice(body: ChatBody) -> neutral.ToolChoice:
+    choice, parallel = body.tool_choice, body.parallel_tool_calls
+    if not isinstance(choice, bodies.ToolChoice):
+        return neutral.ToolChoice([] if choice == "none" else None, choice == "required", parallel)
+    if choice.type == "function" and choice.function:
+        return neutral.ToolChoice([choice.function.name], required=True, parallel=False)
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        return neutral.ToolChoice([tool.function.name for tool in allowed.tools], allowed.mode == "required", parallel)
+    raise invalid("tool_choice", f"tool_choice of type {choice.type} needs the field {choice.type}")
+
+
+def _message(message: bodies.Message, param: str) -> neutral.Message:
+    if message.content is None and message.role != "assistant":
+        raise invalid(f"{param}.content", f"{param} needs content")
+    if isinstance(message.content, list):
+        parts = [_part(part, f"{param}.content[{number}]") for number, part in enumerate(message.content)]
+    elif message.audio and not (message.content or message.audio.transcript):
+        raise invalid(f"{param}.audio", f"{param} needs content: a spoken answer is not kept under its id")
+    else:
+        parts = [message.content or (message.audio and message.audio.transcript) or message.refusal or ""]
+    role = "system" if message.role == "developer" else message.role
+    calls = [*map(_tool_call, message.tool_calls or ())]
+    return neutral.Message(role, parts, message.name, message.reasoning_content, calls, message.tool_call_id)
+
+
+def _part(part: bodies.Part, param: str) -> str | neutral.MediaPart:
+    """Read a content part. Each type keeps its content in the field of the same name."""
+    if part.type not in ("text", "refusal", "image_url", "video_url", "input_audio"):
+        raise unsupported(param, f"with type {shown(part.type)} here")
+    content, is_text = getattr(part, part.type), part.type in ("text", "refusal")
+    if content is None:
+        code = "invalid_value" if is_text else "missing_required_parameter"
+        raise invalid(param, f"{param} needs the field {part.type}", code)
+    if is_text:
+        return str(content)
+    if isinstance(content, bodies.Recording):
+        return neutral.MediaPart("audio", content.data, param, part.type)
+    link = bodies.Link(content) if isinstance(content, str) else content
+    return neutral.MediaPart("image" if part.type == "image_url" else "video", link.url, param, part.type, link.detail)
+
+
+def _tool_call(call: bodies.ToolCall) -> neutral.ToolCall:
+    """Read an earlier call. OpenAI sends its arguments as JSON text, and chat templates take them as an object."""
+    arguments = call.function.arguments or "{}"
+    if isinstance(arguments, str):
+        with suppress(msgspec.DecodeError, RecursionError):
+            decoded = msgspec.json.decode(arguments, type=dict)
+            arguments = arguments if too_deep(decoded) else decoded
+    return neutral.ToolCall(call.id, call.function.name, arguments)
+
+
+def _transcription(body: TranscriptionBody, file: bytes | None) -> neutral.TranscriptionRequest:
+    if "word" in (body.timestamp_granularities or ()):
+        raise unsupported("timestamp_granularities", "with word; ask for segment")
+    return neutral.TranscriptionRequest(
+        recording=body.file if file is None else file,
+        language=body.language,
+        prompt=body.prompt or "",
+        temperature=body.temperature or 0.0,
+        shape=Shape(chat=False, model="auto", reply=body.response_format or "json"),
+        params=_PARAMS,
+    )
+
+
+def _speech(body: SpeechBody) -> neutral.SpeechRequest:
+    speech = neutral.Speech(body.response_format or "mp3", _voice(body.voice), _VOICES, body.speed or 1.0)
+    shape = Shape(chat=False, model="auto", reply="speech")
+    return neutral.SpeechRequest(text=body.input, speech=speech, shape=shape, params=_PARAMS)
+
+
+def _voice(voice: str | bodies.VoiceId | None) -> str | None:
+    return voice.id if isinstance(voice, bodies.VoiceId) else voice or None

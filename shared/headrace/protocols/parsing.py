@@ -1,0 +1,82 @@
+"""What every protocol's adapter does to a JSON body: decode it within bounds, check its types, and read its name."""
+
+import hashlib
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from headrace.requests.errors import ApiError, invalid, shown
+from headrace.requests.request import Json
+
+T = TypeVar("T")
+
+MAX_NESTING = 64
+REQUEST_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}"
+is_request_id = re.compile(REQUEST_ID).fullmatch
+_NOT_DIGESTED = ("stream", "stream_options", "request_id")  # a retry may attach to its request in another way
+_PATH_STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
+
+
+def fields_of(data: bytes) -> Json:
+    """Decode a body, leaving out its null fields."""
+    try:
+        fields = msgspec.json.decode(data)
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise invalid(None, f"the body is not valid JSON: {error}", "invalid_json") from None
+    if not isinstance(fields, dict):
+        raise invalid(None, "the body must be a JSON object", "invalid_json")
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING and too_deep(fields):
+        raise _too_deep()
+    return {field: _int_if_whole(value) for field, value in fields.items() if value is not None}
+
+
+def _int_if_whole(value: Any) -> Any:
+    """Turn 64.0 into 64. JSON Schema counts it as an integer, and clients that keep settings as floats send it so."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+
+
+def too_deep(value: Json) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        inside = (item for each in level for item in (each.values() if type(each) is dict else each))
+        if not (level := [item for item in inside if type(item) is dict or type(item) is list]):
+            return False
+    return True
+
+
+def _too_deep() -> ApiError:
+    return invalid(None, f"the body is nested more than {MAX_NESTING} levels deep", "body_too_deep")
+
+
+def typed(fields: Json, kind: type[T]) -> T:
+    """Convert the fields to a struct, or raise an ApiError that names the bad field and its value."""
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        reason, _, path = str(error).rpartition(" - at `$") if " - at `$" in str(error) else (str(error), "", "")
+    reason = (reason[0].lower() + reason[1:200]).replace("`", "")
+    if not path:
+        missing = reason.rpartition(" ")[2]
+        raise invalid(missing, f"the body needs the field {missing}", "missing_required_parameter")
+    value: Any = fields
+    for key, index in _PATH_STEP.findall(path):
+        value = value[key or int(index)]
+    param = path.strip(".`").removesuffix("[...]")
+    raise invalid(param, f"{param} is {shown(value)}: {reason}")
+
+
+def name_and_digest(fields: Json, request_id: str | None, idempotency_key: str | None) -> tuple[str | None, str]:
+    """The id that the client chose, if any, and the digest that tells a retry from another request with that id."""
+    name = request_id if idempotency_key is None else idempotency_key
+    if name is None:
+        return None, ""
+    if request_id not in (None, name):
+        raise invalid("request_id", "request_id and the Idempotency-Key header differ; send only one of them")
+    if not is_request_id(name):
+        rule = "1 to 128 letters, digits and _.-, and does not begin with a dot"
+        raise invalid("request_id", f"the request's id is {shown(name)}, but an id is {rule}")
+    digested = {field: value for field, value in fields.items() if field not in _NOT_DIGESTED}
+    return name, hashlib.sha256(msgspec.json.encode(digested, order="sorted")).hexdigest()

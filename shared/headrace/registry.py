@@ -1,0 +1,137 @@
+"""The tasks and engines that exist.
+
+Settings and the light client's CLI read this module, so it imports only the standard library. It names code by import
+path, and each service resolves only the part that it runs.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Literal
+
+Capability = Literal["generate", "transcribe", "speak"]
+
+
+@dataclass
+class Options:
+    """The base of a task's own settings. Their fields are stored in `Job.options`, except those that are None."""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    _: KW_ONLY
+    version: int = 1  # raise it when the task would replay an old journal differently
+    run: str  # `async (job, context) -> Result`, on a worker; it takes no context if the task needs no engine
+    prepare: str = "headrace.requests.tasks:prepare_default"  # `(builder, prompt)`, on a gateway; it adds the jobs
+    needs: Capability | None = "generate"  # of an engine
+    options: type[Options] = Options
+    takes: tuple[Literal["token_ids", "messages"], ...] = ()  # the kinds of prompt that `prepare` handles besides text
+    verbatim: bool = False  # it answers with the model's own output, so logprobs, echo and formats apply
+
+
+TASKS: dict[str, Task] = {}
+
+
+def register(*tasks: Task) -> None:
+    for task in tasks:
+        if TASKS.setdefault(task.name, task) != task:
+            raise ValueError(f"there already is a task {task.name!r}; choose another name")
+
+
+def tasks_needing(*needs: Capability | None) -> list[str]:
+    return [name for name, task in TASKS.items() if task.needs in needs]
+
+
+def text_tasks() -> list[str]:
+    """The tasks that a completion can name: all but those that need an audio model."""
+    return tasks_needing(None, "generate")
+
+
+@dataclass
+class MmluOptions(Options):
+    method: Literal["vote", "score"] = "vote"
+
+
+@dataclass
+class InfobenchOptions(Options):
+    refine: bool = True
+    now: str | None = None  # the time of acceptance, for chat templates that print the date
+
+
+@dataclass
+class ChatOptions(Options):
+    gaps: list[str] | None = None  # the marks in `Job.text` that the worker replaces with transcripts
+    longest: int | None = None  # the most tokens that the prompt may have after that
+
+
+@dataclass
+class TranscriptionOptions(Options):
+    language: str | None = None  # a code; without one the model detects it
+    prompt: str | None = None
+
+
+@dataclass
+class SpeechOptions(Options):
+    voice: str
+    format: str
+    speed: float | None = None
+    thinking: str | None = None  # with `calls`, how to find the words to speak in a chat's answer; see `Shape`
+    calls: str | None = None
+
+
+register(
+    Task("graph", run="headrace_worker.tasks.graph:run", needs=None),
+    Task(
+        "mmlu",
+        run="headrace_worker.tasks.mmlu:run",
+        prepare="headrace.requests.tasks:prepare_mmlu",
+        options=MmluOptions,
+    ),
+    Task(
+        "infobench",
+        run="headrace_worker.tasks.infobench:run",
+        prepare="headrace.requests.tasks:prepare_infobench",
+        options=InfobenchOptions,
+    ),
+    Task(
+        "chat",
+        run="headrace_worker.tasks.chat:run",
+        prepare="headrace.requests.jobs:prepare_chat",
+        options=ChatOptions,
+        takes=("messages",),
+        verbatim=True,
+    ),
+    Task(
+        "completion",
+        run="headrace_worker.tasks.completion:run",
+        prepare="headrace.requests.jobs:prepare_completion",
+        takes=("token_ids",),
+        verbatim=True,
+    ),
+    Task(
+        "transcription",
+        run="headrace_worker.tasks.transcription:run",
+        prepare="headrace.requests.tasks:prepare_transcription",
+        needs="transcribe",
+        options=TranscriptionOptions,
+    ),
+    Task(
+        "speech",
+        run="headrace_worker.tasks.speech:run",
+        prepare="headrace.requests.tasks:prepare_speech",
+        needs="speak",
+        options=SpeechOptions,
+    ),
+)
+
+# Each is a function in headrace_worker/engine/ that makes an Engine from an EngineConfig.
+ENGINES = {
+    "auto": "loading.factory:load_engine",
+    "paged": "loading.factory:load_engine",
+    "windowed": "loading.factory:load_engine",
+    "remote": "remote.engine:load_remote",
+}
+
+if TYPE_CHECKING:
+    EngineName = str
+else:  # pydantic reads the allowed values from the annotation
+    EngineName = Literal[*ENGINES]

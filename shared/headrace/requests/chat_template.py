@@ -1,0 +1,188 @@
+"""Puts a conversation through a model's chat template, with a fallback for templates that cannot show tools."""
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from headrace.requests.errors import invalid, shown, unsupported
+from headrace.requests.media import Attachments, Insert
+from headrace.requests.request import ChatRequest, Json, Message, Tool, ToolCall
+from headrace.requests.shape import Thinking
+from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END, TemplateError, Tokenizer
+
+_RESERVED_VARIABLES = ("messages", "tools", "self", "add_generation_prompt")
+# A turn with media stays one string until the template gets it, so that turns can be merged as text. In that string,
+# one random mark separates the parts, and the other precedes a file's kind. No client can write either.
+_BREAK, _MEDIUM = secrets.token_hex(16), secrets.token_hex(16)
+_MEDIA_PARTS = {"image": {"type": "image"}, "audio": {"type": "audio", "audio": ""}}  # some templates test for "audio"
+
+
+class Rendered(NamedTuple):
+    text: str
+    thinking: Thinking
+
+
+def render(
+    tokenizer: Tokenizer, request: ChatRequest, attachments: Attachments | None = None, *, open_reply: bool = True
+) -> Rendered:
+    """The prompt's text, and whether reasoning may follow it. With `open_reply` it ends where the reply begins."""
+    template = tokenizer.vocabulary.chat_template or ""
+    variables = _variables(template, request) | {"add_generation_prompt": open_reply}
+    turns = [_turn(message, attachments) for message in request.messages]
+    tools = [] if request.tool_choice.names == [] else [*map(_tool, request.tools)]
+    uses_tools = bool(tools) or any(message.tool_calls or message.role == "tool" for message in request.messages)
+    try:
+        if not uses_tools:
+            text = _apply(tokenizer, turns, variables)
+        elif template_has_tools(tokenizer):
+            text = _apply(tokenizer, turns, variables | {"tools": tools or None})
+        else:
+            text = _apply_with_tools_as_text(tokenizer, turns, tools, variables)
+    except (ValueError, LookupError, ArithmeticError, AttributeError) as error:  # a template can raise any of these
+        raise invalid(request.param("messages"), str(error)[:500]) from None
+    if attachments and attachments.inserts:
+        text = _expand_placeholders(text, attachments.all_inserts(), request.param("messages"))
+
+    ending = text[-64:].rstrip()
+    if THINK_END not in template or ending.endswith(THINK_END):
+        return Rendered(text, "never")
+    return Rendered(text, "begun" if ending.endswith(THINK) else "possible")
+
+
+def _variables(template: str, request: ChatRequest) -> Json:
+    """The client's template variables, over those that set the reasoning effort."""
+    variables, effort = request.template_variables, request.reasoning_effort
+    if effort is not None and (effort != "none" or THINK_END in template):
+        if "enable_thinking" not in template and "reasoning_effort" not in template:
+            why = "by this model, whose chat template has no setting for it"
+            raise unsupported(request.param("reasoning_effort"), why)
+        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
+    for name in _RESERVED_VARIABLES:
+        if name in variables:
+            param = request.param("template_variables")
+            raise invalid(param, f"{param} cannot set {name}")
+    return variables
+
+
+def _turn(message: Message, attachments: Attachments | None) -> Json:
+    """A message in the form that Hugging Face's chat templates expect."""
+    extras = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ],
+    }
+    turn = {"role": message.role, "content": _content(message, attachments)}
+    return turn | {name: value for name, value in extras.items() if value}
+
+
+def _content(message: Message, attachments: Attachments | None) -> str:
+    texts, has_media = [], False
+    for part in message.parts:
+        if isinstance(part, str):
+            texts.append(part)
+        elif attachments and part.param in attachments.gaps:
+            texts.append(attachments.gaps[part.param])
+        elif attachments and (inserts := attachments.inserts.get(part.param)):
+            texts += [_MEDIUM + insert.media.kind for insert in inserts]
+            has_media = True
+        else:
+            raise unsupported(part.param, f"with type {shown(part.label)} here")
+    return _BREAK.join(["", *texts, ""]) if has_media else "\n".join(texts)
+
+
+def _tool(tool: Tool) -> Json:
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+
+
+def _apply(tokenizer: Tokenizer, turns: list[Json], variables: Json) -> str:
+    """Run the template. A turn that has media reaches it as a list of parts, and any other as a string."""
+
+    def parts(content: str) -> list[dict[str, str]]:
+        return [
+            _MEDIA_PARTS[text.removeprefix(_MEDIUM)] if text.startswith(_MEDIUM) else {"type": "text", "text": text}
+            for text in filter(None, content.split(_BREAK))
+        ]
+
+    turns = [turn | {"content": parts(turn["content"])} if _BREAK in turn["content"] else turn for turn in turns]
+    return tokenizer.render(turns, **variables)
+
+
+def _expand_placeholders(text: str, inserts: Sequence[Insert], param: str) -> str:
+    """Replace each media placeholder that the template wrote with the text of its file's tokens."""
+    placeholders = [insert.placeholder for insert in inserts]
+    pieces = re.split(f"({'|'.join(map(re.escape, set(placeholders)))})", text)
+    if (found := len(pieces) // 2) > len(inserts):
+        raise invalid(param, f"the text has {pieces[1]}, which this model keeps for media; remove it")
+    if pieces[1::2] != placeholders:
+        message = f"the model's chat template shows {found} of the {len(inserts)} media; put them in user messages"
+        raise invalid(param, message)
+    pieces[1::2] = [insert.text for insert in inserts]
+    return "".join(pieces)
+
+
+@lru_cache(maxsize=16)
+def template_has_tools(tokenizer: Tokenizer) -> bool:
+    """Whether the template shows tools, calls and their results, with calls written as the grammar writes them."""
+    messages = [
+        Message("user", ["Hello"]),
+        Message("assistant", [], tool_calls=[ToolCall("0", "probe", {"key": 1})]),
+        Message("tool", ["probe-result"], tool_call_id="0"),
+    ]
+    tool = Tool("probe", "probe-description", {"type": "object", "properties": {}})
+    try:
+        text = tokenizer.render([_turn(message, None) for message in messages], tools=[_tool(tool)])
+    except TemplateError:
+        return False
+    call = _call_text({"name": "probe", "arguments": {"key": 1}})
+    return all(sign in text for sign in ("probe-description", call, "probe-result"))
+
+
+def _apply_with_tools_as_text(tokenizer: Tokenizer, original: list[Json], tools: list[Json], variables: Json) -> str:
+    """Run the template on alternating plain turns, in which the tools, calls and results are written out as text."""
+    turns: list[Json] = []
+    after_result = False
+    for turn in original:
+        role, parts = turn["role"], [turn["content"]]
+        parts += [_call_text(call["function"]) for call in turn.get("tool_calls", ())]
+        if role == "tool":
+            role, parts = "user", [f"<tool_response>\n{turn['content']}\n</tool_response>"]
+        text = "\n".join(filter(None, parts))
+        if after_result and role == "user":
+            turns[-1]["content"] += f"\n{text}"
+        else:
+            turns.append({"role": role, "content": text})
+        after_result = turn["role"] == "tool"
+    if tools:
+        if turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": ""})
+        turns[0]["content"] = f"{turns[0]['content']}\n\n{_tool_instructions(tools)}".lstrip()
+    try:
+        return _apply(tokenizer, turns, variables)
+    except TemplateError:
+        if len(turns) == 1 or turns[0]["role"] != "system":
+            raise
+        # Some templates refuse a system turn too, so its text goes at the start of the next one.
+        first = turns[1] | {"content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}
+        return _apply(tokenizer, [first, *turns[2:]], variables)
+
+
+def _tool_instructions(tools: list[Json]) -> str:
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return (
+        f"You have these functions, each with the JSON Schema of its arguments:\n{listing}\n\n"
+        "When one of them helps, call it by replying in exactly this form:\n"
+        f'{CALL}\n{{"name": "the function\'s name", "arguments": {{"argument": "value"}}}}\n{CALL_END}\n'
+        "Its result then comes in <tool_response> tags. When none helps, answer in plain words."
+    )
+
+
+def _call_text(call: Json) -> str:
+    return f"{CALL}\n{json.dumps(call, ensure_ascii=False)}\n{CALL_END}"

@@ -1,0 +1,130 @@
+"""What a client asks for, in no protocol's terms. An adapter makes one of these, and `jobs.prepare` makes its jobs."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct, field
+
+from headrace.media import SpeechFormat
+from headrace.messages import ModelKind, Priority, Sampling
+from headrace.requests.shape import Shape
+
+Json = dict[str, Any]
+
+
+class MediaPart(Struct):
+    kind: Literal["image", "video", "audio"]
+    source: str  # a URL; a recording may also be base64
+    param: str  # where the part is in the client's body, such as "messages[0].content[1]"
+    label: str  # the client's name for this type of part, such as "image_url"
+    detail: str | None = None  # "low" or "high"; by default pictures are high, and a video's frames low
+
+
+class ToolCall(Struct):
+    id: str
+    name: str
+    arguments: Json | str  # text only where they are no JSON object, as when the call was cut short
+
+
+class Message(Struct):
+    role: Literal["system", "user", "assistant", "tool"]
+    parts: list[str | MediaPart]
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None  # the call whose result this message is
+
+
+class Tool(Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None  # a JSON Schema
+    strict: bool | None = None  # False skips the keywords that cannot be enforced, which are otherwise refused
+
+
+class ToolChoice(Struct, frozen=True):
+    names: list[str] | None = None  # the tools that the reply may call; None for all
+    required: bool = False
+    parallel: bool | None = None  # whether it may make several calls; None leaves that to what suits the model
+
+
+class OutputFormat(Struct):
+    """A constraint on the reply's text. Exactly one of the three kinds is set."""
+
+    param: str
+    schema: Json | None = None
+    regex: str | None = None
+    choices: list[str] | None = None
+
+
+class Speech(Struct):
+    format: SpeechFormat
+    voice: str | None = None
+    aliases: tuple[str, ...] = ()  # the protocol's own voice names, which are mapped to the loaded voices in turn
+    speed: float | None = None
+
+
+class BaseRequest(Struct, kw_only=True):
+    model: str | None = None
+    model_is_alias: bool = False  # if no audio model has that name, the default one answers
+    seed: int | None = None
+    priority: Priority = "normal"
+    deadline_seconds: float | None = None
+    stream: bool = False
+    name: str | None = None  # the id that the client chose
+    digest: str = ""  # of a named request's body
+    id_prefix: str = ""  # of the id that an unnamed request is given
+    size: int = 0  # of the body, in bytes
+    shape: Shape = field(default_factory=lambda: Shape(chat=False, model="auto"))  # `prepare` fills in the rest
+    params: Mapping[str, str] = {}  # the client's names for fields of this request or of its `sampling`
+
+    def param(self, field: str) -> str:
+        """The client's name for a field, which is the one that an error must use."""
+        return self.params.get(field, field)
+
+
+class TextRequest(BaseRequest, kw_only=True):
+    task: str | None = None
+    sampling: Sampling = Sampling(max_tokens=0)
+    # These are apart from `sampling` because their defaults and checks depend on the task and the model.
+    max_tokens: int | None = None
+    temperature: float | None = None
+    logit_bias: dict[str, float] = {}  # by token id, as JSON's keys spell it
+    format: OutputFormat | None = None
+    speculate: bool | None = None
+    task_options: Json = {}  # for the tasks' `prepare` functions, each of which reads those that it knows
+
+
+class CompletionRequest(TextRequest, kw_only=True):
+    prompts: list[str | list[int]]  # all texts, or all lists of token ids
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class ChatRequest(TextRequest, kw_only=True):
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    reasoning_effort: str | None = None  # "none" switches reasoning off
+    template_variables: Json = {}
+    speech: Speech | None = None  # to have the answer spoken as well
+
+    def media_parts(self) -> list[MediaPart]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, MediaPart)]
+
+
+class TranscriptionRequest(BaseRequest, kw_only=True):
+    kind: ClassVar[ModelKind] = "transcription"  # of the model, and the name of the task
+    recording: str | bytes  # a URL, base64, or the file itself
+    language: str | None = None
+    prompt: str = ""
+    temperature: float = 0.0
+
+
+class SpeechRequest(BaseRequest, kw_only=True):
+    kind: ClassVar[ModelKind] = "speech"
+    text: str
+    speech: Speech
+
+
+AnyRequest = CompletionRequest | ChatRequest | TranscriptionRequest | SpeechRequest
