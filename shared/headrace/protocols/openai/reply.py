@@ -8,6 +8,7 @@ from typing import Any, Self
 from headrace.messages import Logprob, Request, Result, Status, Usage, encode
 from headrace.protocols.openai.errors import error_body
 from headrace.protocols.openai.logprobs import Spelling, characters_in, for_chat, for_completion, spelling_of
+from headrace.registry import tasks_needing
 from headrace.requests.errors import NO_RETRY, ApiError
 from headrace.requests.events import ChoiceReader, End, Event, Logprobs, Reasoning, Start, Text, ToolCall, details_of
 from headrace.requests.models import Models
@@ -156,5 +157,5 @@ def usage(counts: Usage) -> Json:
 def failure(answer: Result) -> ApiError:
     """The error for a request of which every prompt failed. The queue has already retried where that could help."""
     first = answer.choices[0]
-    status = 422 if first.task == "graph" else 500  # the solver fails only for what its prompt asks
+    status = 422 if first.task in tasks_needing(None) else 500  # with no engine, only the prompt can be at fault
     return ApiError(status, f"prompt 0 failed: {first.error}", code="generation_failed", headers=NO_RETRY)
