@@ -25,7 +25,6 @@ from headrace.requests.request import (
 )
 from headrace.requests.tasks import add_instruction
 from headrace.settings.gateway import GatewaySettings
-from headrace_worker.stages import onward
 from rig.scripted import TOKENIZER, ScriptedEngine
 from rig.sounds import sound_file, tone
 
@@ -79,9 +78,8 @@ async def test_later_stages_keep_the_id_and_the_trace():
         submission = await prepared(ChatRequest(messages=messages, speech=Speech("wav"), name="spoken"))
     [(lane, job)] = submission.jobs
     assert (lane.task, len(job.then), submission.request.trace) == ("transcription", 2, Trace("parent"))
-    for _ in job.then:
-        job = onward(job, Result([]), 0).job
-        assert (job.request_id, job.trace) == ("spoken", submission.request.trace)
+    for stage in job.then:
+        assert (stage.job.request_id, stage.job.trace) == ("spoken", submission.request.trace)
 
 
 @dataclass
