@@ -21,14 +21,14 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from headrace.messages import Sampling
 from headrace.settings.worker import WorkerSettings
-from headrace_worker.engine.interface import Engine, EngineConfig, Generation
+from headrace_worker.engine.interface import EngineConfig, Generation, Generator
 from headrace_worker.engine.loading.factory import load_engine
 from rig.stack import MODEL, Stack
 
 _MB = 1 << 20
 
 
-async def bare(engine: Engine, work: Workload) -> float:
+async def bare(engine: Generator, work: Workload) -> float:
     users = asyncio.Semaphore(work.users)
 
     async def ask(prompt: str, tokens: int) -> None:

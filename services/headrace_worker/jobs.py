@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from functools import cache
 from pkgutil import resolve_name
 
-from headrace.messages import Result
+from msgspec.structs import replace
+
+from headrace.messages import Job, Result
 from headrace.observability.logs import about
 from headrace.registry import TASKS
 from headrace.settings.files import StoreSettings
@@ -12,7 +15,6 @@ from headrace_worker.attachments import attachments_of
 from headrace_worker.engine.interface import Engine, EngineError
 from headrace_worker.journal import ForeignJournal, Journal
 from headrace_worker.spans import job_span
-from headrace_worker.stages import with_transcripts
 from headrace_worker.tasks.context import TaskContext, TaskError
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 _CHARACTERS_A_TOKEN = 4  # for a task with no model, and so no tokenizer
 
 
+@cache
 def task_named(name: str) -> Callable[..., Awaitable[Result]]:
     run: Callable[..., Awaitable[Result]] = resolve_name(TASKS[name].run)
     return run
@@ -34,7 +37,7 @@ def writer_of(task: str, engine: Engine | None) -> str:
 async def run_job(
     journal: Journal, engine: Engine | None, speculation: str, store: StoreSettings | None = None
 ) -> None:
-    """Ends the journal with the job's result, or with why it failed."""
+    """Run the job, and end its journal with the job's result, or with why it failed."""
     lease = journal.lease
     entries = len(lease.journal) - lease.job.journalled
     waited = None if entries > 0 else lease.age
@@ -71,8 +74,8 @@ async def _result(journal: Journal, engine: Engine | None, speculation: str, sto
         return result
     if job.tokenizer != engine.card.tokenizer:
         raise TaskError("the model's tokenizer has changed since the prompt was accepted; send it again")
-    job = with_transcripts(job, engine)
-    model = TaskContext(
+    job = _with_transcripts(job, engine)
+    context = TaskContext(
         engine,
         journal,
         priority=lane.rank,
@@ -82,4 +85,27 @@ async def _result(journal: Journal, engine: Engine | None, speculation: str, sto
         job=journal.lease.ref,
         task=lane.task,
     )
-    return await task_named(lane.task)(job, model)
+    return await task_named(lane.task)(job, context)
+
+
+def _with_transcripts(job: Job, engine: Engine) -> Job:
+    """Put the transcripts that the stage before made into the prompt, and tokenize it as if they had been typed."""
+    if not (job.given and "gaps" in job.options):
+        return job
+    text, card = job.text, engine.card
+    for gap, choice in zip(job.options["gaps"], job.given.choices, strict=True):
+        text = text.replace(gap, choice.text)
+    tokens = engine.tokenizer.encode(text, add_special=False)
+    longest = min(job.options["longest"], card.context - 1)
+    if (count := card.count(tokens)) > longest:
+        message = f"this model's maximum context length leaves a prompt {longest} tokens"
+        raise TaskError(f"{message}, but with its recordings transcribed this one has {count}")
+
+    marks = {job.tokens[start] for media in job.media for start, _ in media.spans}
+    before, after = ([at for at, token in enumerate(each) if token in marks] for each in (job.tokens, tokens))
+    if len(before) != len(after):
+        raise TaskError("a transcript has a special token that stands for media")
+    moved = dict(zip(before, after, strict=True))
+    media = [replace(it, spans=[(moved[start], length) for start, length in it.spans]) for it in job.media]
+    sampling = replace(job.sampling, max_tokens=min(job.sampling.max_tokens, card.context - count))
+    return replace(job, tokens=tokens, media=media, sampling=sampling)

@@ -97,6 +97,11 @@ class Worker:
     ) -> None:
         member = Member(id=new_id(), service="worker", name=self._name, model=model, tasks=tasks)
         engine = await self._load_engine(replace(member, ready=False), load)
+        for task in tasks:
+            if TASKS[task].needs not in engine.capabilities:
+                raise CannotStart(
+                    f"the {engine.card.engine} engine cannot {TASKS[task].needs}; leave {task} out of --tasks"
+                )
         try:
             await persist(lambda: self._broker.publish_card(engine.card, engine.tokenizer.vocabulary))
             await self._take(replace(member, model=engine.card.model, revision=engine.card.revision), engine)

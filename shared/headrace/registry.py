@@ -94,7 +94,7 @@ register(
     ),
     Task(
         "chat",
-        run="headrace_worker.tasks.chat:run",
+        run="headrace_worker.tasks.generation:chat",
         prepare="headrace.requests.jobs:prepare_chat",
         options=ChatOptions,
         takes=("messages",),
@@ -102,7 +102,7 @@ register(
     ),
     Task(
         "completion",
-        run="headrace_worker.tasks.completion:run",
+        run="headrace_worker.tasks.generation:completion",
         prepare="headrace.requests.jobs:prepare_completion",
         takes=("token_ids",),
         verbatim=True,

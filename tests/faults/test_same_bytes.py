@@ -31,7 +31,7 @@ CASES: dict[str, tuple[Any, dict[str, Any]]] = {
     "vote": (QUESTION, {"task": "mmlu", "max_tokens": 28, "temperature": 1.2, "ignore_eos": True}),
     "refinement": ("Describe a water mill.", {"task": "infobench", "max_tokens": 28, "ignore_eos": True}),
 }
-# Where each worker is killed: the call, and its tokens so far. Hidden text is journalled 16 tokens at a time.
+# Where each worker is killed: the call, and its tokens so far.
 KILLS = [(0, 5), (0, 17), (1, 17)]
 
 
@@ -39,6 +39,13 @@ def submit_all(deployment: Deployment) -> dict[str, str]:
     return {
         name: deployment.client.submit(prompt, model=MODEL, seed=seed, **options)
         for seed, (name, (prompt, options)) in enumerate(CASES.items())
+    }
+
+
+def tokens_in(journals: dict[str, Any]) -> set[Token]:
+    entries = [(seed, entry) for seed, name in enumerate(CASES) for entry in journals.get(name, [])]
+    return {
+        Token(seed, it.call, it.choice, *place) for seed, it in entries for place in enumerate(it.tokens, it.position)
     }
 
 
@@ -57,10 +64,10 @@ def test_three_kills_change_no_byte_and_repeat_no_journalled_token(deployment: D
         member = deployment.member(worker)
         states = {name: deployment.state(request) for name, request in requests.items()}
         unfinished = {name: state.journals.get(0, []) for name, state in states.items() if not state.answer}
-        stored = sum(len(entry.tokens) for entries in unfinished.values() for entry in entries)
-        passed = {token for token in made.union(worker.gate.passed()) if list(CASES)[token.seed] in unfinished}
         held = member and member.figures.get("held") == len(unfinished)
-        return unfinished if held and stored == len(passed) else None
+        # A vote's later calls have the seed 0, as the first case has.
+        passed = {it for it in worker.gate.passed() if list(CASES)[it.seed] in unfinished and (it.seed or not it.call)}
+        return unfinished if held and passed <= tokens_in(unfinished) else None
 
     requests: dict[str, str] = {}
     journalled: set[Token] = set()
@@ -75,10 +82,7 @@ def test_three_kills_change_no_byte_and_repeat_no_journalled_token(deployment: D
         assert journalled.isdisjoint(worker.gate.passed())
         made.update(worker.gate.passed())
         caught.append({name: entries[-1] for name, entries in journals.items() if entries})
-        for seed, name in enumerate(CASES):
-            for entry in journals.get(name, []):
-                places = enumerate(entry.tokens, entry.position)
-                journalled |= {Token(seed, entry.call, entry.choice, *place) for place in places}
+        journalled |= tokens_in(journals)
         assert journalled & set(worker.gate.passed())
 
     assert set(caught[1]) == set(CASES)  # each was killed halfway

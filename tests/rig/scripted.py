@@ -70,6 +70,7 @@ class ScriptedEngine:
     sampling has `allowed`, the script's next character gets nine tenths of the probability.
     """
 
+    capabilities = ("generate", "transcribe", "speak")
     connector = None
 
     def __init__(

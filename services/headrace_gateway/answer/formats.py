@@ -81,7 +81,7 @@ class Page(TypedDict):
     next: str | None
 
 
-class ModelObject(TypedDict):
+class Model(TypedDict):
     id: str
     object: Literal["model"]
     created: int
@@ -91,7 +91,7 @@ class ModelObject(TypedDict):
 
 class ModelList(TypedDict):
     object: Literal["list"]
-    data: list[ModelObject]
+    data: list[Model]
 
 
 class Tokens(TypedDict):

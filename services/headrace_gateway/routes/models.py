@@ -29,7 +29,7 @@ async def list_models(request: Request) -> Response:
     return json_response({"object": "list", "data": [_model(card) for card in ordered]})
 
 
-@router.get("/v1/models/{model:path}", **described(formats.ModelObject))
+@router.get("/v1/models/{model:path}", **described(formats.Model))
 async def get_model(request: Request, model: str) -> Response:
     gateway, _ = admit(request)
     return json_response(_model(await gateway.models.card(model)))
@@ -86,5 +86,5 @@ async def _with_tokenizer(gateway: Gateway, name: str | None) -> ServedModel:
     return model
 
 
-def _model(card: Card) -> formats.ModelObject:
+def _model(card: Card) -> formats.Model:
     return {"id": card.model, "object": "model", "created": 0, "owned_by": "headrace", "max_model_len": card.context}

@@ -1,14 +1,15 @@
-"""What every engine offers."""
+"""What every engine offers, and the errors that it raises."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from headrace.messages import Card, Chunk, Media, Sampling
+from headrace.registry import Capability
 
 if TYPE_CHECKING:  # a graph worker is installed without a tokenizer
     from headrace.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ class EngineConfig:
     model: str
     revision: str | None = None
     draft_model: str | None = None
-    engine: str = "auto"  # one of `catalog.ENGINES`
+    engine: str = "auto"  # one of `registry.ENGINES`
     device: str = "auto"
     weights: Literal["16bit", "8bit"] = "16bit"
     threads: int | None = None
@@ -147,10 +148,14 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *argu
 class Engine(Protocol):
     card: Card
     tokenizer: "Tokenizer"
-    connector: "KVConnector | None"  # None where its jobs cannot move with their pages
 
-    def generate(self, generation: Generation) -> Chunks:
-        """Start at once. Generations that start in one turn of the event loop are batched together."""
+    @property
+    def capabilities(self) -> Collection[Capability]:
+        """What it can do. To generate or transcribe it is also a `Generator`, and to speak a `Speaker`."""
+
+    @property
+    def connector(self) -> "KVConnector | None":
+        """None where its jobs cannot move with their pages."""
 
     def kv_cache_full(self, priority: int) -> bool:
         """Whether a newcomer of this priority would have to wait for memory."""
@@ -164,10 +169,12 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-@runtime_checkable
-class Speaker(Protocol):
-    """What an engine whose card is of the kind speech offers besides."""
+class Generator(Engine, Protocol):
+    def generate(self, generation: Generation) -> Chunks:
+        """Start at once. Generations that start in one turn of the event loop are batched together."""
 
+
+class Speaker(Engine, Protocol):
     async def speak(self, text: str, voice: str) -> tuple[bytes, int]:
         """Mono 16-bit samples, and how many there are a second. Cancelling it aborts."""
 

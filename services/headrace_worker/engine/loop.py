@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from headrace.messages import Card, Chunk
 from headrace.tokenizer import Tokenizer
@@ -82,6 +82,8 @@ class EngineCore(ABC):
 
 
 class EngineLoop:
+    capabilities: Final = ("generate",)
+
     def __init__(
         self,
         card: Card,

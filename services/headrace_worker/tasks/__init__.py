@@ -1,4 +1,4 @@
-"""A task is a module here with `async def run(job, model)`, and an entry in `headrace.registry`.
+"""The built-in tasks. Each is an async function of a job and a context, and is named in `headrace.registry`.
 
-`completion.py` is the smallest. `model.py` is what they all call, and the modules with no `run` serve those with one.
+`generation.py` has the smallest. `context.py` is all that a task knows of the model and of its journal.
 """

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, cast
 
 from headrace.messages import Chunk, Finish, Logprob, Sampling, Usage
 from headrace.observability import tracing
-from headrace_worker.engine.interface import Attachment, Chunks, Engine, EngineError, Generation, Speaker
+from headrace_worker.engine.interface import Attachment, Chunks, Engine, EngineError, Generation, Generator, Speaker
 from headrace_worker.spans import CallSpan, model_span, operation_of
 
 
@@ -99,7 +99,7 @@ class TaskContext:
             attachments=attachments or self.attachments,
         )
         self._calls += 1
-        return Call(self._engine, self._journal, generation, visible, self._operation)
+        return Call(cast(Generator, self._engine), self._journal, generation, visible, self._operation)
 
     async def complete(
         self,
@@ -114,17 +114,17 @@ class TaskContext:
             return await call.read_all()
 
     async def speak(self, text: str, voice: str) -> tuple[bytes, int]:
-        if not isinstance(self._engine, Speaker):
-            raise TaskError(f"the model {self.card.model} does not speak")
         self._journal.charge(len(text) // 4)  # about its tokens
         with model_span("speech", self.card.model):
-            return await self._engine.speak(text, voice)
+            return await cast(Speaker, self._engine).speak(text, voice)
 
 
 class Call:
     """Yields a sample each time it grows by a token: by position, then by choice. So the shortest finishes first."""
 
-    def __init__(self, engine: Engine, journal: Journal, generation: Generation, visible: bool, operation: str) -> None:
+    def __init__(
+        self, engine: Generator, journal: Journal, generation: Generation, visible: bool, operation: str
+    ) -> None:
         choices = range(generation.sampling.n)
         read = engine.card.count(generation.prompt)
         self.samples = [Sample(read, Chunk(choice=choice)) for choice in choices]

@@ -8,7 +8,7 @@ import pytest
 from headrace import recording, user
 from headrace.messages import FORMAT, Choice, Entry, Job, Media, Outline, Result, Sampling
 from headrace_aggregator.partial import unfinished
-from headrace_worker.stages import with_transcripts
+from headrace_worker.jobs import _with_transcripts
 from headrace_worker.tasks.context import TaskError
 from rig.scripted import TOKENIZER
 from rig.stack import PATIENCE, wait_for
@@ -77,8 +77,8 @@ def test_a_transcript_moves_the_pictures_behind_it_and_takes_room_from_the_answe
         )
 
     engine = SimpleNamespace(tokenizer=TOKENIZER, card=SimpleNamespace(context=20, count=len))
-    filled = with_transcripts(job("hello"), engine)
+    filled = _with_transcripts(job("hello"), engine)
     assert TOKENIZER.decode(filled.tokens) == "a hello ##"
     assert (filled.media[0].spans, filled.sampling.max_tokens) == ([(8, 2)], 10)
     with pytest.raises(TaskError, match="maximum context length"):
-        with_transcripts(job("hello" * 4), engine)
+        _with_transcripts(job("hello" * 4), engine)

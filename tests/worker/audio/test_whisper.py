@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from headrace.broker.records import Lease
@@ -42,6 +43,7 @@ async def transcribed(engine, samples: bytes, past: list[Entry], **options: str)
     result = await transcription.run(
         job, TaskContext(engine, journal, priority=0, salt="", speculate=False, attachments=files)
     )
+    journal.seal()
     return result, journal.unwritten().entries
 
 
@@ -73,9 +75,11 @@ async def test_recordings_share_steps_and_agree_with_transformers(engine, record
 async def test_after_a_crash_only_what_the_journal_lacks_is_heard_again(engine, recordings) -> None:
     samples = recordings[0].ljust(30 * 32_000, b"\0") + recordings[1]
     whole, entries = await transcribed(engine, samples, [])
-    assert [entry.call for entry in entries] == [0, 1, 1]
+    assert [entry.call for entry in entries] == [0, 1]
+    first, rest = entries[1].tokens[:16], entries[1].tokens[16:]
+    begun = replace(entries[1], tokens=first, texts=[""] * 16, logprobs=entries[1].logprobs[:16], finish=None)
     before = engine.figures()["stretches"]
-    resumed, rest = await transcribed(engine, samples, entries[:2])  # the crash came within the second stretch
+    resumed, later = await transcribed(engine, samples, [entries[0], begun])  # the crash came within the second stretch
     assert resumed.choices[0].text == whole.choices[0].text
-    assert [entry.tokens for entry in rest] == [entries[2].tokens]
+    assert [entry.tokens for entry in later] == [rest] != [[]]
     assert engine.figures()["stretches"] == before + 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Final, TypeVar
 
 import huggingface_hub
 import numpy as np
@@ -17,7 +17,7 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from headrace.messages import Card, Vocabulary
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, LoadError, one_line
+from headrace_worker.engine.interface import EngineConfig, EngineError, LoadError, one_line
 from headrace_worker.engine.loading.cache import digest_of, file_digest
 from headrace_worker.engine.loading.host import usable_cores
 
@@ -33,6 +33,7 @@ _NO_NOISE = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)
 
 
 class PiperEngine:
+    capabilities: Final = ("speak",)
     connector = None
 
     def __init__(self, card: Card, tokenizer: Tokenizer, voices: dict[str, PiperVoice]) -> None:
@@ -50,9 +51,6 @@ class PiperEngine:
         spoken = [await self._in_turn(partial(_say, speaker, part)) for it in sentences for part in _parts(it)]
         pause = bytes(2 * round(_PAUSE_SECONDS * rate))
         return pause + pause.join(spoken), rate  # a voice sets in at once, and a listener would miss its first word
-
-    def generate(self, generation: Generation) -> NoReturn:
-        raise EngineError("a voice writes no text")
 
     def kv_cache_full(self, priority: int) -> bool:
         return False

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, Final
 
 import torch
 from transformers import AutoConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
@@ -46,6 +46,7 @@ class _Stretch:
 
 
 class WhisperEngine:
+    capabilities: Final = ("transcribe",)
     connector = None
 
     def __init__(self, card: Card, tokenizer: Tokenizer, network: Network, rules: Rules, threads: int) -> None:

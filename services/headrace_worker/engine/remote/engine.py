@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Final
 
 from headrace.messages import Chunk
 from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, Inbox, LoadError
@@ -24,6 +24,7 @@ def load_remote(config: EngineConfig) -> "RemoteEngine":
 
 
 class RemoteEngine:
+    capabilities: Final = ("generate",)
     connector = None
 
     def __init__(self, config: EngineConfig, upstream: Upstream) -> None:
