@@ -6,10 +6,8 @@ from typing import Literal, get_args, get_origin
 from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
-from headrace.settings.aggregator import AggregatorSettings
-from headrace.settings.common import BackgroundSettings, CommonSettings
-from headrace.settings.controller import ControllerSettings
-from headrace.settings.files import FileSettings, StoreSettings
+from headrace.settings.background import AggregatorSettings, ControllerSettings
+from headrace.settings.common import BackgroundSettings, CommonSettings, FileSettings, StoreSettings
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings

@@ -7,9 +7,8 @@ from headrace.broker import Broker, Unavailable, persist
 from headrace.messages import Member
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import sending_traces
-from headrace.probes import answer_probes
-from headrace.service import Heartbeat, check_redis, default_name, new_id, run_until_signal, together
-from headrace.settings.aggregator import AggregatorSettings
+from headrace.service import Heartbeat, answer_probes, check_redis, default_name, new_id, run_until_signal, together
+from headrace.settings.background import AggregatorSettings
 from headrace_aggregator.assembly import assemble
 from headrace_aggregator.background import BackgroundJobs
 from headrace_aggregator.batches.work import batch_jobs

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from headrace.registry import TASKS
-from headrace.settings.aggregator import AggregatorSettings
-from headrace.settings.common import CommonSettings
-from headrace.settings.controller import ControllerSettings
-from headrace.settings.files import StoreSettings
+from headrace.settings.background import AggregatorSettings, ControllerSettings
+from headrace.settings.common import CommonSettings, StoreSettings
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings

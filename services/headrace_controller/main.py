@@ -12,9 +12,8 @@ from headrace.broker.records import HeartbeatReply
 from headrace.fleet import Order, Wanted
 from headrace.messages import Load, Member
 from headrace.observability.logs import configure_logs
-from headrace.probes import answer_probes
-from headrace.service import Heartbeat, check_redis, default_name, new_id, run_until_signal, together
-from headrace.settings.controller import ControllerSettings
+from headrace.service import Heartbeat, answer_probes, check_redis, default_name, new_id, run_until_signal, together
+from headrace.settings.background import ControllerSettings
 from headrace_controller.demand import unserved
 from headrace_controller.policy import Policy
 

@@ -5,9 +5,8 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 
 from headrace.broker import Broker
-from headrace.broker.waits import Wait, waiting_lanes, waits_of
-from headrace.eligibility import MissingWorker, missing_worker, workers_for
-from headrace.lanes import Lane
+from headrace.broker.readings import Wait
+from headrace.lanes import Lane, MissingWorker, missing_worker, workers_for
 from headrace.messages import Member, Outline
 from headrace.requests.errors import ApiError
 from headrace_gateway.relay import Relay
@@ -38,8 +37,8 @@ class NoWorkerMonitor:
         return next((it.message for it in (await self._find(list(dict.fromkeys(lanes)))).values()), None)
 
     async def of(self, uids: Iterable[str] = (), batch: str = "") -> str | None:
-        found = await self._find(await waiting_lanes(self._broker.client))
-        waits = await waits_of(self._broker.client, uids, batch) if found else []
+        found = await self._find(await self._broker.readings.waiting_lanes())
+        waits = await self._broker.readings.waits(uids, batch) if found else []
         return next((found[wait.lane].message for wait in waits if wait.lane in found), None)
 
     async def review(self, backlog: Collection[Lane]) -> None:
@@ -52,7 +51,7 @@ class NoWorkerMonitor:
 
         if found and now < self._rest_until:
             return
-        waits = await waits_of(self._broker.client, list(followers)) if found and followers else []
+        waits = await self._broker.readings.waits(list(followers)) if found and followers else []
         self._rest_until = now + min(_REST * (time.monotonic() - now), _LONGEST_REST_SECONDS)
         waits = [wait for wait in waits if wait.lane in found]
         warnings = {wait.uid: found[wait.lane].message for wait in waits}

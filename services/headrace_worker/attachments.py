@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from headrace.messages import Media
-from headrace.settings.files import StoreSettings
+from headrace.settings.common import StoreSettings
 from headrace_worker.engine.interface import Attachment
 from headrace_worker.tasks.context import TaskError
 

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from headrace.eligibility import could_adopt, orphaned, serves
-from headrace.lanes import Lane, Waiting
+from headrace.lanes import Lane, Waiting, could_adopt, orphaned, serves
 from headrace.messages import Member
 
 _Kind = tuple[str, int, str]

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import HeartbeatReply, Lease, LeaseTransfer, Missed, Queued, Revoked, Streamed
-from headrace.eligibility import serves
-from headrace.lanes import Lane
+from headrace.lanes import Lane, serves
 from headrace.messages import PRIORITIES, Member, Move
 from headrace.service import Heartbeat, together
 from headrace.settings.worker import WorkerSettings, numbers_by_tenant

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from headrace.messages import Job, Result
 from headrace.observability.logs import about
 from headrace.registry import TASKS
-from headrace.settings.files import StoreSettings
+from headrace.settings.common import StoreSettings
 from headrace_worker.attachments import attachments_of
 from headrace_worker.engine.interface import Engine, EngineError
 from headrace_worker.journal import ForeignJournal, Journal

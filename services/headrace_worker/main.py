@@ -18,11 +18,11 @@ from headrace.broker import Broker, persist
 from headrace.messages import Member
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import sending_traces
-from headrace.probes import answer_probes
 from headrace.registry import ENGINES, TASKS
 from headrace.service import (
     CannotStart,
     Heartbeat,
+    answer_probes,
     check_redis,
     default_name,
     new_id,

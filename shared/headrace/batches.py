@@ -1,5 +1,7 @@
 """The records of files and batches. Like those in `messages`, their fields are a format."""
 
+import base64
+import hmac
 import secrets
 import time
 from typing import Any, Literal
@@ -115,3 +117,19 @@ class Progress(Struct, frozen=True, kw_only=True):
     @property
     def unstored(self) -> int:
         return self.completed + self.failed - self.stored
+
+
+_ENCODED = "whsec_"
+
+
+def key_of(secret: str) -> bytes:
+    """Raises ValueError."""
+    if secret.startswith(_ENCODED):
+        return base64.b64decode(secret.removeprefix(_ENCODED), validate=True)
+    return secret.encode()
+
+
+def signed(secret: str, id: str, time: int, body: bytes) -> dict[str, str]:
+    """The headers for one attempt."""
+    signature = base64.b64encode(hmac.digest(key_of(secret), f"{id}.{time}.".encode() + body, "sha256")).decode()
+    return {"webhook-id": id, "webhook-timestamp": str(time), "webhook-signature": f"v1,{signature}"}

@@ -15,7 +15,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from headrace.service import CannotStart
-from headrace.settings.files import StoreSettings
+from headrace.settings.common import StoreSettings
 
 T = TypeVar("T")
 

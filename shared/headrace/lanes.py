@@ -1,11 +1,12 @@
-"""A lane is one Redis stream of jobs that any of the same workers can take."""
+"""Lanes, and which workers are eligible for each. A lane is one Redis stream of jobs that the same workers can take."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import cast
+from typing import NamedTuple, cast
 from urllib.parse import quote, unquote
 
-from headrace.messages import FORMAT, PRIORITIES, Priority
+from headrace.messages import FORMAT, PRIORITIES, Member, Priority
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,49 @@ def lane_named(name: str) -> Lane | None:
         return None
     _, priority, task, version, model, revision, tenant = map(unquote, name.split(":"))
     return Lane(task, int(version), model, revision, cast(Priority, priority), tenant)
+
+
+def serves(worker: Member, lane: Lane) -> bool:
+    """Whether the lane's jobs were accepted for this very kind of worker."""
+    return (worker.model, worker.revision, worker.tasks.get(lane.task)) == (lane.model, lane.revision, lane.version)
+
+
+def could_adopt(worker: Member, lane: Lane) -> bool:
+    """Whether the lane is for an earlier task version, or another revision, of what this worker runs."""
+    return worker.model == lane.model and worker.tasks.get(lane.task, 0) >= lane.version and not serves(worker, lane)
+
+
+def orphaned(lane: Lane, members: Collection[Member]) -> bool:
+    """A worker that is still loading may turn out to be of the lane's kind."""
+    return not any(serves(member, lane) or (member.model == lane.model and not member.ready) for member in members)
+
+
+def workers_for(lane: Lane, members: Iterable[Member]) -> list[Member]:
+    """Those that would take the lane's jobs now."""
+    return [it for it in members if it.ready and serves(it, lane) and not (it.load and it.load.draining)]
+
+
+def heirs_to(lane: Lane, members: Collection[Member]) -> list[Member]:
+    """Those that adopt the lane, or already have, since no worker of its own kind is left."""
+    if any(serves(it, lane) for it in members):
+        return []
+    return [it for it in members if it.ready and could_adopt(it, lane) and not (it.load and it.load.draining)]
+
+
+class MissingWorker(NamedTuple):
+    message: str
+    passing: bool  # it ends with nothing done about it
+
+
+def missing_worker(lane: Lane, members: Collection[Member]) -> MissingWorker | None:
+    """Why nobody takes the lane's jobs, if nobody does."""
+    if workers_for(lane, members):
+        return None
+    what = f"the {lane.task} task" + f" of the model {lane.model}" * bool(lane.model)
+    if any(not it.ready and it.model == lane.model and lane.task in it.tasks for it in members):
+        return MissingWorker(f"the worker for {what} is still loading", True)
+    if heirs_to(lane, members):
+        return MissingWorker(f"no worker is running for this version of {what}; another will take it on", True)
+    if any(serves(it, lane) for it in members):
+        return MissingWorker(f"every worker for {what} is draining; start another", False)
+    return MissingWorker(f"no worker is running for {what}; `headrace doctor` says how to start one", False)

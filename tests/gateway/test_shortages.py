@@ -7,9 +7,7 @@ from contextlib import suppress
 import pytest
 
 from headrace.broker.records import Bounds, Queue, Survey, Write
-from headrace.broker.waits import waiting_lanes
-from headrace.eligibility import missing_worker
-from headrace.lanes import Lane
+from headrace.lanes import Lane, missing_worker
 from headrace.messages import Load, Member
 from headrace.observability.metrics.catalog import UNSERVED
 from headrace_gateway.metrics.gauges import Gauges
@@ -128,7 +126,7 @@ async def test_a_list_that_is_part_done_is_not_thrown_away(deployment, graph, pr
     asking = asyncio.create_task(client.post("/v1/completions", json=body))
 
     async def graph_lane():
-        return next((it for it in await waiting_lanes(broker.client) if it.task == "graph"), None)
+        return next((it for it in await broker.readings.waiting_lanes() if it.task == "graph"), None)
 
     (lease,), _ = await broker.take(idlers[0].id, [(await until(graph_lane, "the request"), 1)])
     await broker.write(idlers[0].id, [Write(lease, 0, [], await task_named("graph")(lease.job))])

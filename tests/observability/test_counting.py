@@ -9,8 +9,7 @@ from headrace.broker import Unavailable
 from headrace.broker.records import Lease, Write
 from headrace.messages import Job, Result, Sampling, Stage, Usage
 from headrace.observability.metrics import catalog
-from headrace.observability.metrics.counts import Counts, Histogram
-from headrace.observability.metrics.totals import Totals
+from headrace.observability.metrics.counts import Counts, Histogram, Totals
 from headrace.service import Heartbeat
 from headrace_worker import meters
 from headrace_worker.engine.interface import EngineError, Generation

@@ -11,8 +11,7 @@ from headrace.lanes import Lane
 from headrace.messages import Card, Load, Member
 from headrace.observability.diagnosis.redis import check_redis
 from headrace.observability.diagnosis.services import check_dead_letters, check_lanes
-from headrace.observability.diagnosis.setup import Setup
-from headrace.observability.diagnosis.workers import check_cache, check_host, check_workers
+from headrace.observability.diagnosis.workers import Setup, check_cache, check_host, check_workers
 
 MB, GB = 1 << 20, 1 << 30
 

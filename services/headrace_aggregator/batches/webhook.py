@@ -4,11 +4,10 @@ import asyncio
 import logging
 import time
 
-from headrace.batches import BATCH_ID, Webhook
+from headrace.batches import BATCH_ID, Webhook, signed
 from headrace.broker.batch_store import BatchStore, Standing
-from headrace.hosts import objection
 from headrace.messages import encode
-from headrace.webhooks import signed
+from headrace.settings.hosts import objection
 from headrace_aggregator.background import Again
 
 log = logging.getLogger(__name__)

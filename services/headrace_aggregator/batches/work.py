@@ -5,7 +5,7 @@ from functools import partial
 from headrace.batches import content_of
 from headrace.broker import Broker
 from headrace.files import FileStore
-from headrace.settings.aggregator import AggregatorSettings
+from headrace.settings.background import AggregatorSettings
 from headrace.settings.common import listed
 from headrace_aggregator.background import Again, BackgroundJob
 from headrace_aggregator.batches.driver import Driver

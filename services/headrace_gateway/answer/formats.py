@@ -3,7 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from headrace.messages import Status
-from headrace.observability.metrics.totals import Distribution
+from headrace.observability.metrics.counts import Distribution
 
 Json = dict[str, Any]
 

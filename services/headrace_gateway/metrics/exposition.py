@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from headrace.messages import Member
 from headrace.observability.metrics.catalog import METRICS, REDIS_UP, VALUES, Metric
-from headrace.observability.metrics.totals import Distribution, Labels, Totals
+from headrace.observability.metrics.counts import Distribution, Labels, Totals
 from headrace_gateway.metrics.gauges import Gauges
 
 

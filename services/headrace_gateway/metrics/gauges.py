@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from headrace.broker.records import Bounds, Survey
-from headrace.eligibility import heirs_to, workers_for
 from headrace.fleet import Wanted
+from headrace.lanes import heirs_to, workers_for
 from headrace.messages import Load, Member
 from headrace.observability.metrics import catalog
 from headrace.observability.metrics.catalog import Metric
-from headrace.observability.metrics.totals import Labels
+from headrace.observability.metrics.counts import Labels
 
 _FIGURES = {
     "sequences": catalog.SEQUENCES,

@@ -11,15 +11,14 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import Meta, Struct
 
-from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, ordered_id
+from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, key_of, ordered_id
 from headrace.broker.batch_store import Standing
-from headrace.hosts import objection
 from headrace.observability import tracing
 from headrace.protocols.parsing import REQUEST_ID
 from headrace.requests.errors import NO_RETRY, ApiError, invalid, shown
 from headrace.settings.common import listed
 from headrace.settings.gateway import FOR_ROWS
-from headrace.webhooks import key_of
+from headrace.settings.hosts import objection
 from headrace_gateway.answer.objects import BatchObject, Listing, batch_object, listing
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described

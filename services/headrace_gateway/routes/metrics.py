@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from headrace.broker import Unavailable
 from headrace.broker.records import Bounds
 from headrace.observability.metrics import catalog
-from headrace.observability.metrics.totals import Totals
+from headrace.observability.metrics.counts import Totals
 from headrace_gateway.answer import formats
 from headrace_gateway.metrics.exposition import exposition, outage
 from headrace_gateway.metrics.gauges import Gauges

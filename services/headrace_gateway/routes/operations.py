@@ -5,8 +5,8 @@ from dataclasses import asdict
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import fields
 
-from headrace.eligibility import workers_for
 from headrace.fleet import Wanted
+from headrace.lanes import workers_for
 from headrace.messages import Card, Load, Member
 from headrace.registry import text_tasks
 from headrace.requests.errors import RETRY_SOON, ApiError

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from headrace.broker import Broker
 from headrace.broker.records import HeartbeatReply, Lease
-from headrace.eligibility import serves
-from headrace.lanes import Lane, Waiting, lane_named
+from headrace.lanes import Lane, Waiting, lane_named, serves
 from headrace.messages import Load, Member, Move, Role
 from headrace.observability.logs import about
 from headrace.settings.worker import WorkerSettings

@@ -10,8 +10,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from headrace.eligibility import serves
-from headrace.lanes import Lane
+from headrace.lanes import Lane, serves
 from headrace.messages import Card, Endpoint, Load, Member, Role
 
 _SHUNNED_SECONDS = 5.0  # after a move to it failed; by then a dead one has all but lost its lease

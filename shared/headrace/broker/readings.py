@@ -1,8 +1,27 @@
-"""The reads behind metrics."""
+"""Read-only queries behind the metrics, `headrace doctor` and the no-worker monitor."""
+
+from collections.abc import Iterable
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+from redis.asyncio import Redis
 
 from headrace.broker import replies
 from headrace.broker.redis_client import RedisClient
-from headrace.observability.metrics.totals import Totals
+from headrace.lanes import Lane, lane_named
+from headrace.messages import Member
+from headrace.observability.metrics.counts import Totals
+
+_SCANS, _KEYS_A_SCAN = 20, 5000  # other namespaces are only a hint, which is not worth a walk through a large Redis
+
+
+class Wait(NamedTuple):
+    """A request that has jobs on this lane which no worker holds."""
+
+    uid: str
+    lane: Lane
+    job: int  # the index of the first such job
+    fresh: bool  # no worker has ever taken that job
 
 
 class Readings:
@@ -14,7 +33,7 @@ class Readings:
         return Totals(int(time) / 1000, replies.pairs(flat))
 
     async def batches(self) -> dict[str, tuple[str, int]]:
-        """The status, and the rows that are left, of each batch that has not ended."""
+        """Return the status, and the number of rows left, of each batch that has not ended."""
         cursor = 0
         found: dict[str, tuple[str, int]] = {}
         while True:
@@ -22,3 +41,47 @@ class Readings:
             found |= {id.decode(): (status.decode(), rows) for id, status, rows in page}
             if not (cursor := int(cursor)):
                 return found
+
+    async def waiting_lanes(self) -> list[Lane]:
+        """List the lanes that have jobs which no worker holds."""
+        names = await self._client.command(lambda redis: redis.hkeys(self._client.prefix + "backlog"))
+        return [lane for name in names if (lane := lane_named(name.decode()))]
+
+    async def waits(self, uids: Iterable[str] = (), batch: str = "") -> list[Wait]:
+        """Find the lanes on which these requests, and this batch's rows, are waiting for a worker."""
+        rows = await self._client.run("awaited", batch, *uids)
+        return [
+            Wait(uid.decode(), lane, job, bool(fresh))
+            for uid, name, job, fresh in rows
+            if (lane := lane_named(name.decode()))
+        ]
+
+    async def live_members(self) -> list[Member]:
+        """List the services whose lease has not run out.
+
+        Only a heartbeat removes the dead, so `Broker.members` goes on listing the last services to die.
+        """
+        prefix = self._client.prefix
+
+        def ask(redis: Redis) -> Any:
+            pipeline = redis.pipeline(transaction=False)
+            pipeline.hvals(prefix + "about")
+            pipeline.zrange(prefix + "members", 0, -1, withscores=True)
+            pipeline.hmget(prefix + "clock", ["time", "wall"])
+            pipeline.time()
+            return pipeline.execute()
+
+        payloads, leases, (clock, wall), (seconds, micros) = await self._client.command(ask)
+        silence = seconds * 1000 + micros // 1000 - int(wall) if wall else 0
+        alive = {member.decode() for member, end in leases if end > int(clock or 0) + silence}
+        return [member for member in replies.readable(payloads, Member) if member.id in alive]
+
+    async def namespaces(self) -> set[str]:
+        """Find the namespaces of this Redis that list a service."""
+        cursor, found = 0, set()
+        for _ in range(_SCANS):
+            cursor, keys = await self._client.command(methodcaller("scan", cursor, "headrace:{*}:about", _KEYS_A_SCAN))
+            found |= {key.decode(errors="replace").partition("{")[2].partition("}")[0] for key in keys}
+            if not cursor:
+                break
+        return found

@@ -6,26 +6,13 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from headrace.client import calls
+from headrace.client import calls, replies
 from headrace.client.events import Events
-from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways
+from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways, Warnings
 from headrace.client.options import AudioConfig, Options, Prompt, Speaking
 from headrace.client.parts import Source
-from headrace.client.replies import (
-    Answer,
-    Chunk,
-    Event,
-    Listed,
-    Status,
-    Transcript,
-    read_answer,
-    read_page,
-    read_speech,
-    read_timeline,
-    read_transcript,
-)
+from headrace.client.replies import Answer, Chunk, Event, Listed, Status, Transcript
 from headrace.client.sound import Sound
-from headrace.client.warnings import Warnings
 
 
 class AsyncClient:
@@ -65,22 +52,22 @@ class AsyncClient:
     async def transcribe(self, source: Source | Sound, **options: Unpack[AudioConfig]) -> Transcript:
         """The words in a recording. Raises HeadraceError unless its request completes."""
         receipt = await self._send(calls.transcribe(source, options))
-        return read_transcript(await self.wait(receipt["id"]))
+        return replies.read_transcript(await self.wait(receipt["id"]))
 
     async def speak(self, text: str, **options: Unpack[Speaking]) -> Sound:
         """The text spoken, as WAV by default. Raises HeadraceError unless its request completes."""
         receipt = await self._send(calls.speak(text, options))
-        return read_speech(await self.wait(receipt["id"]))
+        return replies.read_speech(await self.wait(receipt["id"]))
 
     async def get(self, request_id: str) -> Answer:
         """The request as it stands now."""
-        return read_answer(await self._send(calls.get(request_id)))
+        return replies.read_answer(await self._send(calls.get(request_id)))
 
     async def wait(self, request_id: str, timeout: float | None = None) -> Answer:
         """The request once it has finished, however it did: see its `status`. Raises StillRunning at the timeout."""
         wait = calls.Wait(request_id, timeout)
         while True:
-            answer = read_answer(await self._send(wait.call(), wait.deadline))
+            answer = replies.read_answer(await self._send(wait.call(), wait.deadline))
             if wait.is_over(answer):
                 return answer
 
@@ -110,17 +97,17 @@ class AsyncClient:
 
     async def timeline(self, request_id: str, *, tenant: str | None = None) -> list[Event]:
         """What has happened to the request, oldest first. An operator may name another `tenant`, as in `abort`."""
-        return read_timeline(await self._send(calls.timeline(request_id, tenant)))
+        return replies.read_timeline(await self._send(calls.timeline(request_id, tenant)))
 
     async def abort(self, request_id: str, *, tenant: str | None = None) -> Status:
         """Stop what is left of the request. The status is `aborted` unless it was too late; `wait` has the text."""
-        return read_answer(await self._send(calls.abort(request_id, tenant))).status
+        return replies.read_answer(await self._send(calls.abort(request_id, tenant))).status
 
     async def requests(self, status: Status | None = None) -> AsyncIterator[Listed]:
         """The tenant's requests, newest first."""
         after = None
         while True:
-            rows, after = read_page(await self._send(calls.page(status, after)))
+            rows, after = replies.read_page(await self._send(calls.page(status, after)))
             for row in rows:
                 yield row
             if after is None:

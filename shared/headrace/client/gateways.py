@@ -1,5 +1,6 @@
 """Where a call goes, and whether and when it is tried again."""
 
+import logging
 import os
 import random
 import re
@@ -13,6 +14,8 @@ import httpx
 from headrace.client.calls import Call
 from headrace.client.errors import ApiError, HeadraceError, Unreachable
 
+log = logging.getLogger("headrace.client")
+
 DEFAULT_URL = "http://127.0.0.1:8000"
 # A stream has keep-alives and a wait is answered sooner, so a minute's silence means that the gateway is gone.
 TIMEOUT = httpx.Timeout(60, connect=5)
@@ -20,6 +23,7 @@ LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32)
 
 _PASSING = frozenset({408, 429, 502, 503, 504})
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_LULL_SECONDS = 60.0  # well above the time between two replies to a wait, or two comments of a stream
 
 
 class Gateways:
@@ -120,3 +124,23 @@ def _checked(url: str) -> str:
             return url.strip().rstrip("/").removesuffix("/v1")  # as OpenAI's clients are given it
     shown = re.sub(r"^(\w+://)?.*@", r"\1", url, flags=re.DOTALL)  # without any password
     raise ValueError(f"the gateway's URL must look like {DEFAULT_URL}, not {shown!r}")
+
+
+class Warnings:
+    """Each is logged once, however many requests it is about, and again only if it comes back after a lull."""
+
+    def __init__(self) -> None:
+        self._heard: dict[str, float] = {}
+
+    def hear(self, warning: str) -> None:
+        now = time.monotonic()
+        recent = {it: at for it, at in self._heard.copy().items() if now - at < _LULL_SECONDS}
+        self._heard = recent | {warning: now}
+        if warning not in recent:
+            log.warning("Headrace is waiting: %s", warning)
+
+    def read(self, reply: Any) -> Any:
+        """Gives the reply back."""
+        if isinstance(reply, dict) and (warning := reply.get("warning")):
+            self.hear(warning)
+        return reply

@@ -9,8 +9,8 @@ from urllib.parse import unquote_to_bytes
 
 import httpx
 
-from headrace.hosts import objection
 from headrace.media import BadMedia, TooLarge
+from headrace.settings.hosts import objection
 
 _REDIRECTS = 5
 _SECONDS = 30  # for a whole download

@@ -1,4 +1,4 @@
-"""Settings that every service has."""
+"""Settings that several services share, and the checks of their values."""
 
 import os
 import re
@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AliasChoices, Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from headrace.settings.hosts import check_host
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NAME = r"[A-Za-z0-9_.-]{1,64}"  # of a tenant or a namespace
@@ -87,3 +89,44 @@ class BackgroundSettings(CommonSettings):
 
     health_port: int | None = Field(None, ge=1, le=65535, description="Answer /health and /ready on this port.")
     health_host: str = Field("127.0.0.1", description="The address for the health port.")
+
+
+def host_name(value: str) -> str:
+    try:
+        value.encode("idna")
+    except UnicodeError:
+        raise ValueError("it must be a host name or an address, such as 127.0.0.1") from None
+    return value
+
+
+def host_list(value: str) -> str:
+    for entry in listed(value):
+        check_host(entry)
+    return value
+
+
+def folder_path(value: Path | None) -> Path | None:
+    if value and os.path.expanduser(value).startswith("~") and not str(value).startswith("~/"):
+        raise ValueError(f"there is no home folder {value.parts[0]}")
+    return value
+
+
+class StoreSettings(CommonSettings):
+    """Gateways, aggregators and the workers that take media must agree on these."""
+
+    data_dir: Path = Field(default_factory=data_home, description="Holds files/. Default: ~/.local/share/headrace.")
+    files_url: str = Field(
+        "", repr=False, description="The file store: a folder, or an fsspec URL. Default: files/ in --data-dir."
+    )
+
+    _well_formed_data_dir = field_validator("data_dir")(folder_path)
+
+
+class FileSettings(StoreSettings):
+    """Gateways and aggregators must agree on these."""
+
+    webhook_hosts: str = Field(
+        "", description="HOST or HOST:PORT entries that webhooks may go to, separated by commas."
+    )
+
+    _well_formed_webhook_hosts = field_validator("webhook_hosts")(host_list)

@@ -4,10 +4,7 @@ from typing import Literal
 from pydantic import Field, field_validator
 
 from headrace.registry import text_tasks
-from headrace.settings.common import NAME, also_chat
-from headrace.settings.common import listed as listed
-from headrace.settings.files import FileSettings
-from headrace.settings.places import host_list, host_name
+from headrace.settings.common import NAME, FileSettings, also_chat, host_list, host_name, listed
 
 _KEY_ENTRY = re.compile(rf"(?:({NAME}):)?([!-9;-~]{{16,}})")
 DEFAULT_TENANT = "default"

@@ -6,9 +6,15 @@ from pydantic import Field, field_validator, model_validator
 
 from headrace.messages import Role
 from headrace.registry import TASKS, EngineName, text_tasks
-from headrace.settings.common import DEFAULT_MODEL, NAME, BackgroundSettings, also_chat
-from headrace.settings.files import StoreSettings
-from headrace.settings.places import folder_path, host_name
+from headrace.settings.common import (
+    DEFAULT_MODEL,
+    NAME,
+    BackgroundSettings,
+    StoreSettings,
+    also_chat,
+    folder_path,
+    host_name,
+)
 
 _TENANT_ENTRY = re.compile(rf"({NAME}|\*):(\d{{1,12}}(?:\.\d{{1,3}})?)", re.ASCII)
 _UPSTREAM_URL = re.compile(r"https?://(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~%-]*)?", re.ASCII)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from headrace.extras import install
+from headrace.observability.diagnosis.findings import install
 
 
 class InputError(Exception):

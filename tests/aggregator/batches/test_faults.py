@@ -10,7 +10,7 @@ import pytest
 from headrace.batches import Batch, File, content_of
 from headrace.broker import Unavailable
 from headrace.files import FileStore
-from headrace.settings.aggregator import AggregatorSettings
+from headrace.settings.background import AggregatorSettings
 from headrace.settings.gateway import FOR_ROWS, GatewaySettings
 from headrace_aggregator.batches import input, lines
 from headrace_aggregator.batches import rows as row_requests

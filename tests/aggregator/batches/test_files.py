@@ -9,7 +9,7 @@ from openai.types import FileObject
 
 from headrace.files import CHUNK, FileStore, Missing
 from headrace.service import CannotStart
-from headrace.settings.files import FileSettings
+from headrace.settings.common import FileSettings
 from rig.batching import graph_row, ids_of, toy_row
 from rig.stack import wait_for
 

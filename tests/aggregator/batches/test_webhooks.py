@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import openai
 import pytest
 
-from headrace.hosts import check_host, objection
+from headrace.settings.hosts import check_host, objection
 from rig.batching import graph_row
 
 SECRET = "whsec_" + base64.b64encode(b"twenty-four random bytes").decode()

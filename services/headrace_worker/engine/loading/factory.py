@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from headrace.messages import Card, MediaKind
-from headrace.observability.diagnosis.setup import Setup
+from headrace.observability.diagnosis.workers import Setup
 from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
 from headrace_worker.engine.loading.cache import digest_of
 from headrace_worker.engine.loading.host import free_memory, usable_cores

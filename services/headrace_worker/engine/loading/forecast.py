@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import huggingface_hub
 from msgspec.structs import replace
 
-from headrace.observability.diagnosis.setup import Setup
+from headrace.observability.diagnosis.workers import Setup
 from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
 from headrace_worker.engine.loading.host import free_memory
 from headrace_worker.engine.loading.selection import Selection, Source, kernels_name

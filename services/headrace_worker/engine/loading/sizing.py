@@ -2,7 +2,7 @@
 
 import socket
 
-from headrace.observability.diagnosis.setup import Setup
+from headrace.observability.diagnosis.workers import Setup
 from headrace_worker.engine.loading.host import total_memory, usable_cores
 from headrace_worker.engine.loading.selection import Selection, Source
 from headrace_worker.engine.paged.runner import PAGE

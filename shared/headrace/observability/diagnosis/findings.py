@@ -29,3 +29,8 @@ def some(names: Iterable[str], most: int = 4) -> str:
     """A list that fits a line, however large the fleet."""
     unique = sorted(set(names))
     return ", ".join(unique[:most]) + f" and {len(unique) - most} more" * (len(unique) > most)
+
+
+def install(extra: str) -> str:
+    """pip adds the extra to the Headrace that is there, whether it came from a wheel, a git URL or a folder."""
+    return f"""install Headrace with its "{extra}" extra: pip install 'headrace[{extra}]'"""

@@ -7,7 +7,6 @@ from contextlib import suppress
 from redis.exceptions import RedisError
 
 from headrace.broker import Broker, Refused, Unavailable
-from headrace.broker.census import living, namespaces
 from headrace.broker.durability import inspect
 from headrace.observability.diagnosis.findings import Finding, some
 from headrace.observability.diagnosis.redis import check_redis
@@ -22,7 +21,7 @@ async def diagnose(broker: Broker, settings: CommonSettings, default_model: str 
     findings: list[Finding] = []
     try:
         findings += check_redis(await inspect(broker.client))
-        members, cards = await living(broker.client), await broker.cards()
+        members, cards = await broker.readings.live_members(), await broker.cards()
         if not members and not cards:
             findings += await _wrong_namespace(broker, settings.namespace)
         findings += check_services(members, joining)
@@ -50,7 +49,7 @@ def _joining(settings: CommonSettings) -> str:
 
 async def _wrong_namespace(broker: Broker, namespace: str) -> list[Finding]:
     with suppress(Refused):  # a Redis user may be held to its own keys
-        if others := await namespaces(broker.client) - {namespace}:
+        if others := await broker.readings.namespaces() - {namespace}:
             text = f"the namespace {namespace} is empty, while this Redis has services in {some(others)}"
             return [Finding("warning", "services", text, "check --namespace")]
     return []

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from headrace.broker.records import Survey
-from headrace.eligibility import could_adopt, missing_worker, serves, workers_for
-from headrace.lanes import Lane
+from headrace.lanes import Lane, could_adopt, missing_worker, serves, workers_for
 from headrace.messages import Card, Member
 from headrace.observability.diagnosis.findings import Finding, Level, counted, some
 from headrace.registry import TASKS, tasks_needing

@@ -4,10 +4,26 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 import msgspec
+from msgspec import Struct, field
 
 from headrace.messages import Card, Member
 from headrace.observability.diagnosis.findings import Finding, counted, size, some
-from headrace.observability.diagnosis.setup import Setup
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """It is `setup` among a worker's figures. Sizes are in bytes."""
+
+    path: str  # the forward pass, as logs name it
+    fallback_reason: str = field(default="", name="detour")  # why it is not the device's fastest
+    device: str
+    fingerprint: str = ""
+    weights: int  # as they are held, a draft model's included
+    kv_bytes: int  # the cache when it is full
+    kv_tokens: int
+    context: int  # the model's own, which the cache may cut short
+    host: str
+    memory: int  # the host's, or its control group's limit; 0 where the model is on another device
+
 
 _FASTER = {
     "cpu": "the CPU kernels need --engine auto, a Llama, Mistral, Qwen2 or Qwen3 model, and AVX2 or 64-bit Arm",

@@ -1,10 +1,12 @@
-"""What one service has counted, and how much of that Redis has."""
+"""Counters and histograms: what one service has counted, and the deployment's totals as Redis holds them."""
 
 from bisect import bisect_left
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypedDict, TypeVar
+from urllib.parse import unquote
 
-from headrace.observability.metrics.catalog import Metric
+from headrace.observability.metrics.catalog import METRICS, Metric
 
 
 class Addition(NamedTuple):
@@ -43,3 +45,55 @@ class Histogram:
     def observe(self, value: float, times: int = 1) -> None:
         self._new[self._buckets[bisect_left(self._bounds, value)]] += times
         self._new[self._sum] += value * times
+
+
+T = TypeVar("T")
+Labels = tuple[str, ...]  # the values, in the metric's order
+
+
+class Distribution(TypedDict):
+    bounds: list[float]
+    counts: list[int]  # up to each bound from the one before, and at last beyond them all
+    sum: float
+
+
+class Totals:
+    def __init__(self, time: float, stored: Mapping[str, str]) -> None:
+        """What another release counts, and this one does not know, is left out."""
+        self.time = time  # by Redis's clock
+        self.counters: dict[Metric, dict[Labels, float]] = defaultdict(dict)
+        self.histograms: dict[Metric, dict[Labels, Distribution]] = defaultdict(dict)
+        for series, amount in stored.items():
+            name, *words = series.split(" ")
+            given = {label: unquote(value) for label, _, value in (word.partition("=") for word in words)}
+            if not (metric := METRICS.get(name)) or ("le" in given) != bool(metric.bounds):
+                continue
+            labels = tuple(given.get(label, "") for label in metric.labels)
+            if not metric.bounds:
+                self.counters[metric][labels] = self.counters[metric].get(labels, 0) + float(amount)
+                continue
+            found = self.histograms[metric].setdefault(labels, _empty(metric))
+            if given["le"] == "sum":
+                found["sum"] += float(amount)
+            else:
+                found["counts"][bisect_left(metric.bounds, float(given["le"]))] += round(float(amount))
+
+    def count(self, metric: Metric, **wanted: str | Labels) -> int:
+        """The sum of the series whose labels have the value, or one of the values, that is wanted."""
+        return round(sum(_chosen(metric, self.counters[metric], wanted)))
+
+    def distribution(self, metric: Metric, **wanted: str | Labels) -> Distribution:
+        whole = _empty(metric)
+        for part in _chosen(metric, self.histograms[metric], wanted):
+            whole["counts"] = [ours + its for ours, its in zip(whole["counts"], part["counts"], strict=True)]
+            whole["sum"] += part["sum"]
+        return whole
+
+
+def _chosen(metric: Metric, series: Mapping[Labels, T], wanted: Mapping[str, str | Labels]) -> list[T]:
+    allowed = {metric.labels.index(label): (it,) if isinstance(it, str) else it for label, it in wanted.items()}
+    return [value for labels, value in series.items() if all(labels[at] in values for at, values in allowed.items())]
+
+
+def _empty(metric: Metric) -> Distribution:
+    return {"bounds": list(metric.bounds), "counts": [0] * (len(metric.bounds) + 1), "sum": 0.0}

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from headrace.extras import install
 from headrace.observability import tracing
+from headrace.observability.diagnosis.findings import install
 from headrace.service import CannotStart, default_name
 from headrace.settings.common import CommonSettings, is_http_url
 

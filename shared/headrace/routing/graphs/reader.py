@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from headrace.routing.graphs import direction, forms, nodes, phrases, tables
-from headrace.routing.graphs.edges import EdgeFinder, Sense, Written
+from headrace.routing.graphs import nodes, phrases, tables
+from headrace.routing.graphs.edges import EdgeFinder, Sense, Written, settle, stated_direction
 from headrace.routing.graphs.problem import (
     MAX_CHARACTERS,
     MAX_EDGES,
@@ -17,7 +17,7 @@ from headrace.routing.graphs.problem import (
     NotUnderstood,
     check_limit,
 )
-from headrace.routing.graphs.question import Asked
+from headrace.routing.graphs.question import Asked, answer_form
 from headrace.routing.graphs.repeats import STAND_INS, find_repeats
 from headrace.routing.graphs.tokens import Tokens
 from headrace.routing.graphs.vocabulary import UNITS
@@ -90,7 +90,7 @@ def _recall(text: str, bulk: bool = False, shortened: bool = False) -> _Wording:
 
 
 def _read_wording(text: str, bulk: bool = False, shortened: bool = False) -> _Wording:
-    form, json_keys, text = forms.answer_form(phrases.plain(text))
+    form, json_keys, text = answer_form(phrases.plain(text))
     tokens = Tokens(phrases.simplify(tables.flatten(text)))
     asked = Asked(tokens)
     declared = nodes.declarations(tokens)
@@ -106,8 +106,8 @@ def _read_wording(text: str, bulk: bool = False, shortened: bool = False) -> _Wo
     senses: set[Sense] = {edge.sense for edge in found.edges} | ({"oneway"} if bulk else set())
     if senses == {"pair"} and phrases.ORDERED_LEGEND.search(text):
         senses = {"ordered"}
-    stated = direction.stated_direction(tokens, found.spans, MAX_EDGES if shortened else len(found.edges))
-    directed, assumed = direction.settle(stated, senses)
+    stated = stated_direction(tokens, found.spans, MAX_EDGES if shortened else len(found.edges))
+    directed, assumed = settle(stated, senses)
     edges: list[Edge] = []
     for edge in found.edges:
         weight = 1 if edge.weight is None else edge.weight

@@ -1,7 +1,8 @@
+"""Settings of the aggregator and the controller."""
+
 from pydantic import Field
 
-from headrace.settings.common import BackgroundSettings
-from headrace.settings.files import FileSettings
+from headrace.settings.common import BackgroundSettings, FileSettings
 
 
 class AggregatorSettings(BackgroundSettings, FileSettings):
@@ -11,3 +12,7 @@ class AggregatorSettings(BackgroundSettings, FileSettings):
     feed_jobs: int = Field(
         2048, ge=1, description="The most prompts of one batch to keep queued. Keep it above what all workers run."
     )
+
+
+class ControllerSettings(BackgroundSettings):
+    migration: bool = Field(True, description="Move running jobs from crowded workers to free ones.")
