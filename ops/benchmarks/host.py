@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
-from headrace_worker.engine.remote.tokenizer_files import read_tokenizer
+from headrace_worker.engine.remote.discovery import read_tokenizer
 from rig.stack import MODEL, Stack
 
 _CASES = {"8B streamed": ("8B", True, 6), "0.6B whole": ("0.6B", False, 20), "0.6B streamed": ("0.6B", True, 12)}

@@ -28,7 +28,7 @@ from driver import chunk_times, open_url
 from headrace_cli.plan.inputs import read_trace
 from headrace_planner.cluster import ROLES, Cluster, simulate
 from headrace_planner.device import Device
-from headrace_planner.outcome import Outcome, percentile
+from headrace_planner.simulation import Outcome, percentile
 from headrace_planner.trace import Arrival
 from rig.stack import HEADRACE, MODEL, RedisServer, Stack, clean_environment, flags, free_port, wait_for
 

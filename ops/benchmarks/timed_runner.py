@@ -11,7 +11,7 @@ from headrace_cli.flags import export_flags, load
 from headrace_worker.engine.loop import EngineLoop
 from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.engine.paged.runner import PageTables
-from headrace_worker.engine.remote.tokenizer_files import read_tokenizer
+from headrace_worker.engine.remote.discovery import read_tokenizer
 from headrace_worker.main import run
 
 PAGES, STEP_TOKENS = 16_384, 2048

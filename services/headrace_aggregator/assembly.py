@@ -1,8 +1,7 @@
 """Puts a request's answer together from what its jobs left."""
 
 from headrace.broker.records import State
-from headrace.messages import Result, Status, Usage
-from headrace_aggregator.partial import unfinished
+from headrace.messages import Choice, Entry, Finish, Outline, Result, Status, Usage
 
 
 def assemble(state: State) -> tuple[Status, Result]:
@@ -13,3 +12,30 @@ def assemble(state: State) -> tuple[Status, Result]:
     choices = [choice for result in results for choice in result.choices]
     answer = Result(choices, sum((result.usage for result in results), Usage()))
     return state.cancelled or ("failed" if all(choice.error for choice in choices) else "completed"), answer
+
+
+def unfinished(outline: Outline, journal: list[Entry], error: str | None) -> Result:
+    """With no `error`, the job was aborted."""
+    visible: list[list[Entry]] = [[] for _ in range(outline.choices)]
+    for entry in journal:
+        if entry.visible:
+            visible[entry.choice].append(entry)
+    # Where all the text is there, a later stage failed, and that is every choice's error.
+    later = bool(error) and all(entries and entries[-1].finish for entries in visible)
+    choices = []
+    for number, entries in enumerate(visible):
+        cut: Finish = "error" if error else "abort"
+        finish = (entries[-1].finish if entries and not later else None) or cut
+        choices.append(
+            Choice(
+                index=outline.first_choice + number,
+                task=outline.task,
+                text="".join(entry.text for entry in entries),
+                finish=finish,
+                logprobs=[logprob for entry in entries for logprob in entry.logprobs],
+                prompt_logprobs=entries[0].prompt_logprobs if entries else [],
+                error=error if finish == "error" else None,
+            )
+        )
+    made = sum(len(entry.tokens) for entry in journal)
+    return Result(choices, Usage(outline.prompt_tokens, made, journal[0].cached_tokens if journal else 0))

@@ -1,18 +1,26 @@
 """The aggregator's loops. Every copy reads the whole results stream, so none has to notice that another died."""
 
 import asyncio
+import logging
 import time
+from functools import partial
 
+from headrace.batches import content_of
 from headrace.broker import Broker, Unavailable, persist
-from headrace.messages import Member
-from headrace.observability.logs import configure_logs
+from headrace.files import FileStore
+from headrace.messages import Member, Request, Status
+from headrace.observability import tracing
+from headrace.observability.logs import about, configure_logs
 from headrace.observability.otlp import sending_traces
 from headrace.service import Heartbeat, answer_probes, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.background import AggregatorSettings
+from headrace.settings.common import listed
 from headrace_aggregator.assembly import assemble
-from headrace_aggregator.background import BackgroundJobs
-from headrace_aggregator.batches.work import batch_jobs
-from headrace_aggregator.outcomes import assembled, settled_alone
+from headrace_aggregator.background import Again, BackgroundJob, BackgroundJobs
+from headrace_aggregator.batches.driver import Driver
+from headrace_aggregator.batches.webhook import send_webhook
+
+log = logging.getLogger(__name__)
 
 _SWEEP = 200  # requests a script, so that Redis is never held for long
 
@@ -30,9 +38,7 @@ class Aggregator:
 
     async def settle(self, after: str = "0", wait_seconds: float = 1) -> str:
         """Settle the next requests that have no open job. Returns where to go on from."""
-        last, entries = await self._broker.finished(
-            after, wait_seconds, self._settings.retention_seconds, settled_alone
-        )
+        last, entries = await self._broker.finished(after, wait_seconds, self._settings.retention_seconds, _report)
         answers, began = [], time.time()
         if entries:
             states = await self._broker.collect(entries.values())
@@ -43,7 +49,7 @@ class Aggregator:
         if answers and await self._broker.settle(answers, self._settings.retention_seconds):
             for _, uid, answer in answers:
                 if answer and (state := states[uid]):
-                    assembled(state, answer[0], began)
+                    _report(state.request, answer[0], len(state.failures), began)
         # Settling deletes an entry, so a position is needed only to get past what this release cannot read.
         # It is never kept for long: after a failover, new ids may be lower than those seen.
         return "0" if answers or last == after else last
@@ -67,6 +73,43 @@ class Aggregator:
         async for _ in self._heartbeat.beats():
             while await persist(lambda: self._broker.sweep(_SWEEP)) >= _SWEEP:
                 await asyncio.sleep(0)
+
+
+def _report(request: Request, status: Status = "completed", failures: int = 0, began: float | None = None) -> None:
+    """Log and trace a settled request. The defaults fit one that a script settled, with its only result."""
+    level = logging.DEBUG if "row" in request.edge else logging.INFO  # a batch has one line, and an error file
+    with about(request.id), tracing.span("settle", request.trace, start=began) as span:
+        failed = f"; {failures} of {len(request.outlines)} prompts failed" if failures and status != "failed" else ""
+        log.log(level, "%s after %.3f s%s", status, max(time.time() - request.created, 0), failed)
+        if span.recording:
+            span.note({tracing.REQUEST_ID: request.id, "headrace.status": status, "headrace.failures": failures})
+            if status in ("failed", "expired"):
+                span.fail(status)
+
+
+def batch_jobs(settings: AggregatorSettings, broker: Broker) -> dict[str, BackgroundJob]:
+    store = FileStore(settings)
+    driver = Driver(broker, store, settings.feed_jobs)
+
+    async def discard_file(id: str) -> Again | None:
+        if not await broker.batch_store.discard_file(id):
+            return Again()
+        await store.remove(content_of(id))
+        return None
+
+    async def discard_media(name: str) -> Again | None:
+        if not await broker.batch_store.discard_media(name):
+            return Again()
+        await store.remove(name)
+        return None
+
+    return {
+        "advance_batch": driver.advance,
+        "forget_batch": driver.forget,
+        "discard_file": discard_file,
+        "discard_media": discard_media,
+        "send_webhook": partial(send_webhook, broker.batch_store, listed(settings.webhook_hosts)),
+    }
 
 
 def run(settings: AggregatorSettings) -> None:

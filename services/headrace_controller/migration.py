@@ -1,13 +1,14 @@
 """Pairs the least free workers with the freest, and says how many jobs are to move. Pure."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from headrace.messages import Load
-from headrace_controller.usage import freeness
 
+_HEADROOM = 0.5  # of the pool, on a worker with high-priority jobs; it then carries about half the others' batch
 _GAIN = 0.25  # the worse off of a pair must end up this much freer, so no move is ever worth undoing
 _LASTING_SECONDS = 2.0  # an imbalance that passes sooner is not worth a copy
 _REST_SECONDS = 5.0  # after a move, until both workers' heartbeats show its effect
@@ -81,3 +82,15 @@ def _after(source: Load, target: Load, jobs: int) -> tuple[Load, Load]:
         )
 
     return changed(source, -1), changed(target, +1)
+
+
+def virtual_pages(load: Load) -> float:
+    """Real pages, plus headroom for high priority, plus what a sequence that waits for room needs."""
+    if load.draining:
+        return math.inf
+    return load.pages_used + load.pages_awaited + (_HEADROOM * load.pages if load.high_jobs else 0)
+
+
+def freeness(load: Load) -> float:
+    """The pages that each job, and one more, could still grow by. Below zero, some job has to leave or wait."""
+    return (load.pages - virtual_pages(load)) / (load.jobs + 1)

@@ -18,7 +18,7 @@ from headrace.settings.common import listed
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.observed import observed
 from headrace_gateway.openapi import document
-from headrace_gateway.routes import batches, completions, dashboard, files, models, operations, requests, workers
+from headrace_gateway.routes import batches, completions, dashboard, files, models, operations, requests
 from headrace_gateway.wire import json_response, with_server_send
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,6 @@ ROUTERS = (
     batches.router,
     models.router,
     operations.router,
-    workers.router,
     dashboard.router,
 )
 

@@ -20,7 +20,7 @@ from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
 from headrace_gateway.app import create_app
 from headrace_gateway.gateway import Gateway
-from headrace_gateway.metrics.replies import counting_replies
+from headrace_gateway.metrics import counting_replies
 
 log = logging.getLogger(__name__)
 

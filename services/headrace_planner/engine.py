@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from headrace_planner.clock import Clock
 from headrace_planner.device import Device
-from headrace_planner.outcome import Outcome
+from headrace_planner.simulation import Clock, Outcome
 from headrace_planner.trace import Arrival
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE

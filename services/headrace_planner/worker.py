@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from headrace.lanes import Lane, Waiting
 from headrace.messages import Load, Move, Role
-from headrace_planner.clock import Clock
 from headrace_planner.device import Device
 from headrace_planner.engine import Engine, Job
-from headrace_planner.outcome import Outcome
+from headrace_planner.simulation import Clock, Outcome
 from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.engine.paged.scheduler import SequenceState
 from headrace_worker.migration.placement import Candidate, destination, migrants

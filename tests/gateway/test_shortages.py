@@ -10,7 +10,7 @@ from headrace.broker.records import Bounds, Queue, Survey, Write
 from headrace.lanes import Lane, missing_worker
 from headrace.messages import Load, Member
 from headrace.observability.metrics.catalog import UNSERVED
-from headrace_gateway.metrics.gauges import Gauges
+from headrace_gateway.metrics import Gauges
 from headrace_worker.jobs import task_named
 from rig.scripted import ScriptedEngine
 from rig.stack import until

@@ -91,7 +91,7 @@ async def test_a_mixed_batch_agrees_with_transformers(
     loaded, models, monkeypatch, tmp_path, architecture, path, settings
 ):
     if path == "portable":
-        monkeypatch.setattr(reading, "tower_unsupported_reason", lambda *_: "the test says so")
+        monkeypatch.setattr(reading.media, "tower_unsupported_reason", lambda *_: "the test says so")
         monkeypatch.setattr(reading, "unsupported_reasons", lambda *_: {})
         settings = settings | {"cache_dir": tmp_path}
     with loaded(models[architecture], **settings) as engine:

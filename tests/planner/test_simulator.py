@@ -14,7 +14,7 @@ from headrace_planner.cluster import Cluster, Layout, simulate
 from headrace_planner.datasheets import SHAPES, derive
 from headrace_planner.device import Costs, Device
 from headrace_planner.measure import measure
-from headrace_planner.outcome import percentile
+from headrace_planner.simulation import percentile
 from headrace_planner.sizing import Goals, Latency, attempt, size
 from headrace_planner.trace import Arrival, busiest, rate_of
 from headrace_planner.worker import World

@@ -9,9 +9,9 @@ from typing import Annotated, Literal, NoReturn
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
-from headrace.batches import BATCH_ID, Batch, Ending, Endpoint, Webhook, key_of, ordered_id
+from headrace.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, Webhook, key_of, ordered_id
 from headrace.broker.batch_store import Standing
 from headrace.observability import tracing
 from headrace.protocols.parsing import REQUEST_ID
@@ -19,11 +19,11 @@ from headrace.requests.errors import NO_RETRY, ApiError, invalid, shown
 from headrace.settings.common import listed
 from headrace.settings.gateway import FOR_ROWS
 from headrace.settings.hosts import objection
-from headrace_gateway.answer.objects import BatchObject, Listing, batch_object, listing
+from headrace_gateway.answer.formats import Json
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
 from headrace_gateway.routes.context import Tenants, admit, oversee, read_as
-from headrace_gateway.routes.files import found_file, no_file
+from headrace_gateway.routes.files import Identified, Listing, found_file, listing, no_file
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["batches"])
@@ -52,6 +52,45 @@ class BatchBody(Struct):
     webhook_secret: Annotated[str, Meta(extra_json_schema={"writeOnly": True})] | None = None
 
 
+class RequestCounts(Struct):
+    total: int
+    completed: int
+    failed: int
+
+
+class WebhookState(Struct):
+    url: str
+    status: Literal["pending", "delivered", "failed"]
+    attempts: int
+    error: str | None
+
+
+class BatchObject(Identified, kw_only=True):
+    object: Literal["batch"] = "batch"
+    endpoint: Endpoint
+    input_file_id: str
+    completion_window: str
+    status: BatchStatus
+    errors: Json | None
+    output_file_id: str | None
+    error_file_id: str | None
+    request_counts: RequestCounts
+    usage: Json
+    metadata: dict[str, str] | None
+    webhook: WebhookState | None
+    created_at: int
+    expires_at: int
+    in_progress_at: int | None
+    finalizing_at: int | None
+    completed_at: int | None
+    failed_at: int | None
+    expired_at: int | None
+    cancelling_at: int | None
+    cancelled_at: int | None
+    warning: str | UnsetType = UNSET  # where no worker would take its rows
+    tenant: str | UnsetType = UNSET  # in a list that was asked for by tenant
+
+
 @router.post("/v1/batches", **described(BatchObject, BatchBody))
 async def create_batch(
     request: Request, idempotency_key: Annotated[str | None, Header(pattern=f"^{REQUEST_ID}$")] = None
@@ -65,7 +104,7 @@ async def create_batch(
     standing = standing or await batch_store.create(await _batch(gateway, tenant, body), name, digest)
     if standing is None:
         raise no_file(body.input_file_id, "input_file_id")
-    return json_response(batch_object(standing))
+    return json_response(_batch_object(standing))
 
 
 @router.get("/v1/batches", **described(Listing[BatchObject]))
@@ -78,7 +117,7 @@ async def list_batches(
     """The tenant's batches, newest first. With `tenant`, each also names its own, and has no `webhook`."""
     gateway, tenants = oversee(request, tenant)
     found = await gateway.broker.batch_store.batches(tenants, after, limit + 1)
-    objects = [batch_object(standing) for standing in found]
+    objects = [_batch_object(standing) for standing in found]
     for it, standing in zip(objects, found, strict=True) if tenant else ():
         it.tenant, it.webhook = standing.batch.tenant, None  # a webhook's URL often holds its tenant's token
     return json_response(listing(objects, limit))
@@ -88,7 +127,7 @@ async def list_batches(
 async def get_batch(request: Request, id: str) -> Response:
     """A batch's status, its counts and, once it has ended, its files."""
     gateway, tenant = admit(request)
-    found = batch_object(await own_batch(gateway, tenant, id) or _unknown(id))
+    found = _batch_object(await own_batch(gateway, tenant, id) or _unknown(id))
     if found.status == "in_progress" and (warning := await gateway.no_worker.of(batch=id)):
         found.warning = warning
     return json_response(found)
@@ -102,7 +141,7 @@ async def cancel_batch(request: Request, id: str) -> Response:
     if standing.progress.stop != "cancelled":
         message = f"the batch has {outcome_of(standing)}, so nothing is left to cancel"
         raise ApiError(409, message, code="batch_not_cancellable", headers=NO_RETRY)
-    return json_response(batch_object(standing))
+    return json_response(_batch_object(standing))
 
 
 async def own_batch(gateway: Gateway, tenant: str, id: str) -> Standing | None:
@@ -114,6 +153,41 @@ async def own_batch(gateway: Gateway, tenant: str, id: str) -> Standing | None:
 def outcome_of(standing: Standing) -> Ending:
     """How a batch ends that has stopped, or has no row left."""
     return "failed" if standing.progress.status == "failed" else standing.progress.stop or "completed"
+
+
+def _batch_object(standing: Standing) -> BatchObject:
+    batch, progress, problem = standing.batch, standing.progress, standing.problem
+    times = {name: getattr(progress, name) for name in progress.__struct_fields__ if name.endswith("_at")}
+    webhook = errors = None
+    if batch.webhook:
+        attempts, error = progress.webhook_attempts, progress.webhook_error or None
+        webhook = WebhookState(batch.webhook.url, progress.webhook, attempts, error)
+    if problem:
+        detail = {"code": problem.code, "message": problem.message, "param": None, "line": None}
+        errors = {"object": "list", "data": [detail]}
+    return BatchObject(
+        id=batch.id,
+        endpoint=batch.endpoint,
+        input_file_id=batch.input.id,
+        completion_window=batch.completion_window,
+        status=progress.status,
+        errors=errors,
+        output_file_id=progress.output or None,
+        error_file_id=progress.errors or None,
+        request_counts=RequestCounts(progress.total or 0, progress.completed, progress.failed),
+        usage={
+            "input_tokens": progress.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": progress.cached_tokens},
+            "output_tokens": progress.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": progress.prompt_tokens + progress.completion_tokens,
+        },
+        metadata=batch.metadata,
+        webhook=webhook,
+        created_at=int(batch.created),
+        expires_at=int(batch.expires),
+        **{name: time and time // 1000 for name, time in times.items()},
+    )
 
 
 def _unknown(id: str) -> NoReturn:

@@ -2,18 +2,18 @@
 
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
+from msgspec import Struct
 
 from headrace.batches import FILE_ID, File, content_of, ordered_id
 from headrace.broker import Unavailable
 from headrace.requests.errors import ApiError, invalid, shown
-from headrace_gateway.answer.objects import Deleted, FileObject, Listing, file_object, listing
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
 from headrace_gateway.routes.context import admit
@@ -21,6 +21,43 @@ from headrace_gateway.upload import Multipart, boundary_of, read_form
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["files"])
+
+
+class Identified(Struct):
+    id: str
+
+
+class FileObject(Identified, kw_only=True):
+    object: Literal["file"] = "file"
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    purpose: str
+    status: Literal["processed"] = "processed"
+
+
+class Deleted(Identified):
+    object: Literal["file"] = "file"
+    deleted: bool = True
+
+
+T = TypeVar("T", bound=Identified)
+
+
+class Listing(Struct, Generic[T]):
+    data: list[T]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+    object: Literal["list"] = "list"
+
+
+def listing(found: Sequence[T], limit: int) -> Listing[T]:
+    """`found` has one more than the limit where there is another page."""
+    data = list(found[:limit])
+    return Listing(data, data[0].id if data else None, data[-1].id if data else None, len(found) > limit)
+
 
 _PURPOSES = ("batch", "user_data")
 _FIELDS = {
@@ -52,7 +89,7 @@ async def upload_file(request: Request) -> Response:
         with suppress(Unavailable):  # its reservation then runs out
             await batch_store.delete_file(id)
         raise
-    return json_response(file_object(file))
+    return json_response(_file_object(file))
 
 
 @router.get("/v1/files", **described(Listing[FileObject]))
@@ -66,13 +103,13 @@ async def list_files(
     """The tenant's files."""
     gateway, tenant = admit(request)
     files = await gateway.broker.batch_store.files(tenant, purpose, after, order == "desc", limit + 1)
-    return json_response(listing([file_object(file) for file in files], limit))
+    return json_response(listing([_file_object(file) for file in files], limit))
 
 
 @router.get("/v1/files/{id}", **described(FileObject))
 async def get_file(request: Request, id: str) -> Response:
     """A file's name, size and expiry."""
-    return json_response(file_object(await found_file(*admit(request), id)))
+    return json_response(_file_object(await found_file(*admit(request), id)))
 
 
 @router.get("/v1/files/{id}/content", **described())
@@ -116,6 +153,13 @@ async def found_file(gateway: Gateway, tenant: str, id: str, param: str = "id") 
 def no_file(id: str, param: str) -> ApiError:
     message = f"there is no file {shown(id)}; it may have expired or been deleted"
     return ApiError(404, message, param=param, code="file_not_found")
+
+
+def _file_object(file: File) -> FileObject:
+    created, expires = int(file.created), int(file.expires)
+    return FileObject(
+        id=file.id, bytes=file.size, created_at=created, expires_at=expires, filename=file.name, purpose=file.purpose
+    )
 
 
 def _purpose(form: Multipart) -> str:

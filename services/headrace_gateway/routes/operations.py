@@ -1,23 +1,40 @@
-"""The routes for those who run the deployment."""
+"""The routes for those who run the deployment: probes, status, metrics, diagnosis and drains."""
 
-from dataclasses import asdict
+import asyncio
+from dataclasses import asdict, dataclass
 
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import fields
 
+from headrace.broker import Unavailable
+from headrace.broker.records import Bounds
 from headrace.fleet import Wanted
 from headrace.lanes import workers_for
 from headrace.messages import Card, Load, Member
+from headrace.observability.diagnosis.findings import Finding
+from headrace.observability.diagnosis.gathering import diagnose
+from headrace.observability.metrics import catalog
+from headrace.observability.metrics.counts import Totals
 from headrace.registry import text_tasks
-from headrace.requests.errors import RETRY_SOON, ApiError
+from headrace.requests.errors import RETRY_SOON, ApiError, shown
+from headrace_gateway.answer import formats
 from headrace_gateway.answer.formats import Json, Overview
+from headrace_gateway.gateway import Gateway
+from headrace_gateway.metrics import Gauges, exposition, outage
 from headrace_gateway.openapi import described
-from headrace_gateway.routes import metrics
 from headrace_gateway.routes.context import gateway_of
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["operations"])
-router.include_router(metrics.router)
+
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_PATIENCE_SECONDS = 4  # for Redis; well within the 10 s that Prometheus gives a scrape
+_DRAIN = "/v1/workers/{name:path}/drain"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: list[Finding]
 
 
 @router.get("/health", **described(Json, public=True))
@@ -49,8 +66,7 @@ async def ready(request: Request) -> Response:
 @router.get("/v1/status", **described(Overview))
 async def status(request: Request) -> Response:
     """Services, queues, dead letters, models and totals. Where there are keys, it needs an operator's."""
-    gateway = gateway_of(request)
-    gateway.access.operator(request.headers)
+    gateway = _admit_operator(request)
     members, survey = await gateway.broker.members(), await gateway.broker.survey()
     cards, control = await gateway.models.cards(fresh=True), await gateway.broker.control.overview()
 
@@ -76,9 +92,67 @@ async def status(request: Request) -> Response:
         "dead_letters": survey.dead,
         "dead_letter_count": survey.dead_count,
         "models": [_record(card) for _, card in sorted(cards.items())],
-        "totals": metrics.summary(await gateway.broker.readings.totals()),
+        "totals": _summary(await gateway.broker.readings.totals()),
     }
     return json_response(overview)
+
+
+@router.get("/metrics", **described())
+async def metrics(request: Request) -> Response:
+    """The whole deployment, in Prometheus's text format. Where there are keys, it needs an operator's."""
+    gateway = _admit_operator(request)
+    broker, settings = gateway.broker, gateway.settings
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            members, survey = await broker.members(), await broker.survey(dead_letters=1)
+            control, batches = await broker.control.overview(), await broker.readings.batches()
+            totals = await broker.readings.totals()
+    except (Unavailable, TimeoutError):
+        return Response(outage(), media_type=_TEXT_FORMAT)
+    gauges = Gauges()
+    gauges.add_members(members, control.wanted)
+    gauges.add_queues(survey, members, Bounds(settings.queue_max_jobs, settings.queue_max_bytes))
+    gauges.add_batches(batches.values())
+    return Response(exposition(totals, gauges, members), media_type=_TEXT_FORMAT)
+
+
+@router.get("/v1/doctor", **described(Diagnosis))
+async def doctor(request: Request) -> Response:
+    """What is right and wrong with Redis, the services and the workers, and what to do. It needs an operator's key."""
+    gateway = _admit_operator(request)
+    return json_response(Diagnosis(await diagnose(gateway.broker, gateway.settings, gateway.settings.model)))
+
+
+@router.post(_DRAIN, **described(Json))
+async def drain(name: str, request: Request) -> Response:
+    """The worker takes no more jobs, and moves or finishes those that it has."""
+    return await _drain(name, request, True)
+
+
+@router.get(_DRAIN, **described(Json))
+async def drain_progress(name: str, request: Request) -> Response:
+    """The jobs that the worker still has, and whether it has drained."""
+    return await _drain(name, request, None)
+
+
+@router.delete(_DRAIN, **described(Json))
+async def undo_drain(name: str, request: Request) -> Response:
+    """The worker takes jobs again."""
+    return await _drain(name, request, False)
+
+
+async def _drain(name: str, request: Request, on: bool | None) -> Response:
+    gateway = _admit_operator(request)
+    if (progress := await gateway.broker.control.drain(name, on)) is None:
+        raise ApiError(404, f"no worker is named {shown(name)}; /v1/status lists them", code="worker_not_found")
+    return json_response(progress)
+
+
+def _admit_operator(request: Request) -> Gateway:
+    """Return the gateway, or refuse a caller who is no operator."""
+    gateway = gateway_of(request)
+    gateway.access.operator(request.headers)
+    return gateway
 
 
 def _workers(members: list[Member]) -> list[Json]:
@@ -102,3 +176,19 @@ def _record(record: Member | Card | Wanted) -> Json:
     """Its public fields, under the names that they are stored with."""
     public = (it for it in fields(record) if it.name not in ("format", "service", "load", "endpoint"))
     return {it.encode_name: getattr(record, it.name) for it in public}
+
+
+def _summary(totals: Totals) -> formats.Totals:
+    """The part that /v1/status shows."""
+    return {
+        "time": totals.time,
+        "prompt_tokens": totals.count(catalog.PROMPT_TOKENS),
+        "completion_tokens": totals.count(catalog.COMPLETION_TOKENS),
+        "cached_tokens": totals.count(catalog.CACHED_TOKENS),
+        "jobs": totals.count(catalog.JOBS, outcome=("completed", "failed")),
+        "takeovers": totals.count(catalog.TAKEOVERS),
+        "first_token_seconds": totals.distribution(catalog.FIRST_TOKEN),
+        "interactive_first_token_seconds": totals.distribution(catalog.FIRST_TOKEN, priority=("high", "normal")),
+        "token_gap_seconds": totals.distribution(catalog.TOKEN_GAP),
+        "queue_wait_seconds": totals.distribution(catalog.QUEUE_WAIT),
+    }

@@ -2,21 +2,25 @@
 
 import asyncio
 import itertools
+import json
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
-from headrace.messages import Card
+import huggingface_hub
+
+from headrace.messages import Card, Vocabulary
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.interface import EngineConfig, LoadError
+from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
 from headrace_worker.engine.loading.cache import digest_of
 from headrace_worker.engine.remote import stand_in
 from headrace_worker.engine.remote.dialects import DIALECTS, GENERIC, Dialect, Json
 from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Busy, Failure, Refused, Server
-from headrace_worker.engine.remote.tokenizer_files import read_tokenizer
 from headrace_worker.engine.remote.traffic import wait_after
 
 log = logging.getLogger(__name__)
 
+_TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _UNSTATED_CONTEXT = 32_768
 # Tokenizers differ in how they cut up digits, spaces and other scripts.
 _SPECIMEN = "Tokenizers split 1234567 oddly:\n\n    x_y = f(ü)\tПривет, 世界 🙂 headrace"
@@ -124,3 +128,35 @@ async def _check(server: Server, model: str, tokenizer: Tokenizer) -> None:
 
 def _lasting(failure: Failure) -> bool:
     return isinstance(failure, Refused) or (not isinstance(failure, Busy) and 300 <= failure.status < 500)
+
+
+def read_tokenizer(name: str, revision: str | None) -> Tokenizer:
+    try:
+        folder = _folder(name, revision)
+        config = json.loads((folder / _CONFIG).read_bytes()) if (folder / _CONFIG).is_file() else {}
+        template = config.get("chat_template")
+        if (folder / _TEMPLATE).is_file():
+            template = (folder / _TEMPLATE).read_text("utf-8")
+        elif isinstance(template, list):
+            template = next((each["template"] for each in template if each["name"] == "default"), None)
+        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+        return Tokenizer(
+            Vocabulary(
+                tokenizer_json=(folder / _TOKENIZER).read_text("utf-8"),
+                chat_template=template,
+                special_tokens={key: it for key, it in named.items() if key.endswith("_token") and isinstance(it, str)},
+            )
+        )
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise LoadError(f"the tokenizer of {name} cannot be read ({one_line(error)})") from error
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    # The tokenizer comes last, so that having it means having everything.
+    cached = huggingface_hub.try_to_load_from_cache(name, _TOKENIZER, revision=revision)
+    if isinstance(cached, str):
+        return Path(cached).parent
+    folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[_CONFIG, _TEMPLATE]))
+    return Path(huggingface_hub.hf_hub_download(name, _TOKENIZER, revision=folder.name)).parent

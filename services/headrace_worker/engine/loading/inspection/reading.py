@@ -9,18 +9,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from headrace.messages import Vocabulary
 from headrace_worker.engine.interface import LoadError, Unfit
-from headrace_worker.engine.loading.inspection.audio import audio_config_of, hears
+from headrace_worker.engine.loading.inspection import media
 from headrace_worker.engine.loading.inspection.family import llama_shape
 from headrace_worker.engine.loading.inspection.trial import unsupported_reasons
-from headrace_worker.engine.loading.inspection.vision import (
-    decoder_config,
-    processor_of,
-    sees,
-    template_of,
-    tower_unsupported_reason,
-    vision_config_of,
-    vision_shape,
-)
 from headrace_worker.engine.loading.model_info import NO_EARS, NO_TOWER, ModelInfo, Question
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
@@ -32,36 +23,36 @@ def inspect_model(question: Question) -> ModelInfo:
     text = config.get_text_config(decoder=True)
     tokenizer, alone = _tokenizer(question), _decodes_alone(config)
     vocabulary, vision, tower, vision_off_reason = _vocabulary(tokenizer), None, None, ""
-    if sees(config):
+    if media.sees(config):
         try:
-            processor = processor_of(question)
+            processor = media.processor_of(question)
             vision, vocabulary = (
-                vision_config_of(config, processor),
-                replace(vocabulary, chat_template=template_of(processor)),
+                media.vision_config_of(config, processor),
+                replace(vocabulary, chat_template=media.template_of(processor)),
             )
-            tower = vision_shape(config, processor) if vision.tiling else None
+            tower = media.vision_shape(config, processor) if vision.tiling else None
         except Unfit as error:
             if not alone:
                 raise LoadError(f"it is a vision model, and {error}") from error
             vision_off_reason = str(error)
     audio_config, audio_off_reason = None, ""
-    if hears(config):
+    if media.hears(config):
         try:
-            processor = processor_of(question)
-            audio_config = audio_config_of(config, processor)
-            vocabulary = replace(vocabulary, chat_template=template_of(processor))
+            processor = media.processor_of(question)
+            audio_config = media.audio_config_of(config, processor)
+            vocabulary = replace(vocabulary, chat_template=media.template_of(processor))
         except Unfit as error:
             if not (alone or vision):
                 raise LoadError(f"it is an audio model, and {error}") from error
             audio_off_reason = str(error)
-    decoder = decoder_config(config) if tower else config
+    decoder = media.decoder_config(config) if tower else config
     try:
         shape = llama_shape(decoder)
     except Unfit:
         shape = None
     lack = NO_TOWER if vision else NO_EARS
     verdict = unsupported_reasons(decoder, question) if alone or tower else dict.fromkeys(question.passes, lack)
-    if vision and tower and "kernels" in question.passes and (why := tower_unsupported_reason(config, vision)):
+    if vision and tower and "kernels" in question.passes and (why := media.tower_unsupported_reason(config, vision)):
         verdict["kernels"] = why
     return ModelInfo(
         vocabulary=vocabulary,
@@ -87,7 +78,9 @@ def _config(question: Question) -> Any:
         if "trust_remote_code" in str(error):
             raise LoadError("it comes with Python code of its own; pass --trust-remote-code to run that") from error
         raise
-    if not (_decodes_alone(config) or sees(config) or hears(config)) or getattr(config, "is_encoder_decoder", False):
+    if not (_decodes_alone(config) or media.sees(config) or media.hears(config)) or getattr(
+        config, "is_encoder_decoder", False
+    ):
         raise LoadError(f"a {config.model_type} model is not a decoder-only language model")
     return config
 

@@ -1,7 +1,10 @@
-"""What the clients of a run saw."""
+"""What all parts of a simulation share: its clock, and the record of what its clients saw."""
 
+import heapq
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 
 Samples = Counter[float]  # seconds, and how often
 
@@ -26,3 +29,18 @@ def percentile(samples: Samples, percent: float) -> float:
         if (left := left - samples[value]) <= 0:
             return value
     return 0.0
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+
+    def at(self, time: float, event: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (time, next(self._order), event))
+
+    def run(self, going: Callable[[], bool]) -> None:
+        while going():
+            self.now, _, event = heapq.heappop(self._events)
+            event()

@@ -1,1 +1,0 @@
-"""The deployment as Prometheus sees it."""
