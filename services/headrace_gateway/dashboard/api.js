@@ -1,9 +1,9 @@
-// Calls to the gateway, and the key that they carry. URLs are relative, so a proxy may put the page under any path.
+// Calls to the gateway, the key that they carry, and polling. URLs are relative, so a proxy may serve the page anywhere.
 
 import { redraw } from "./dom.js";
-import { stored } from "./stored.js";
 
 const PATIENCE_MS = 10_000;
+const SECONDS_AFTER_FAILURE = 3;
 const savedKey = stored("sessionStorage", "headrace.key");
 
 export const session = {
@@ -18,7 +18,7 @@ let skew = 0;
 /** Unix seconds by the gateway's clock, which made the times that are shown. */
 export const now = () => Date.now() / 1000 + skew;
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status; // 0 where nothing answered
@@ -68,3 +68,62 @@ export const requestPath = (id, action) => `v1/requests/${encodeURIComponent(id)
 
 /** It also cancels a batch, and is sent even as the tab closes. */
 export const abort = (id, tenant) => call(requestPath(id, "abort"), { query: { tenant }, body: {}, keepalive: true });
+
+const polls = [];
+
+/** Runs `work` every so many `seconds`, while `wanted()` and the tab is visible. Returns a function that runs it now.
+ * Runs never overlap, so a slow gateway is asked less often. */
+export function poll(seconds, wanted, work) {
+  const state = { wanted, error: null, run };
+  let timer, busy, again;
+
+  async function run() {
+    clearTimeout(timer);
+    again = busy;
+    if (busy || document.hidden || session.locked || !wanted()) return;
+    busy = true;
+    try {
+      await work();
+      state.error = null;
+    } catch (error) {
+      state.error = error.status === 401 ? null : error;
+    }
+    busy = false;
+    timer = setTimeout(run, again ? 0 : 1000 * (state.error ? SECONDS_AFTER_FAILURE : seconds));
+    redraw();
+  }
+
+  polls.push(state);
+  return run;
+}
+
+/** Call it when what is wanted may have changed. */
+export function pollNow() {
+  for (const it of polls) it.run();
+}
+
+/** Why what is shown is out of date, if it is. */
+export const trouble = () => polls.find((it) => it.error && it.wanted())?.error;
+
+document.addEventListener("visibilitychange", pollNow);
+
+/** A value in the browser's storage. Where storage is blocked, it is simply not remembered. */
+export function stored(storage, name) {
+  return {
+    get() {
+      try {
+        return window[storage].getItem(name) ?? "";
+      } catch {
+        return "";
+      }
+    },
+    set(value) {
+      try {
+        if (value) window[storage].setItem(name, value);
+        else window[storage].removeItem(name);
+      } catch {
+        // As above.
+      }
+    },
+  };
+}

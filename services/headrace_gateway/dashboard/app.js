@@ -1,14 +1,11 @@
-// The page: its header, and the view that the address and the key call for.
+// The page: its header, signing in, and the view that the address and the key call for.
 
-import { session } from "./api.js";
+import { call, forgetKey, poll, pollNow, session, stored, trouble, useKey } from "./api.js";
 import { drawWith, h, patch, redraw } from "./dom.js";
 import { sentence } from "./format.js";
 import { overview, warnings } from "./overview.js";
 import { playground } from "./playground.js";
-import { pollNow, trouble } from "./poll.js";
 import { href, route } from "./route.js";
-import { signIn, signOut } from "./signin.js";
-import { stored } from "./stored.js";
 import { drawTimeline } from "./timeline.js";
 import { clipped, iconButton, loading, notice } from "./widgets.js";
 
@@ -44,6 +41,53 @@ function outage({ status, message }, caller) {
   const stale = caller ? "What is shown is the last that was known. " : "";
   if (!status) return notice("warn", "The gateway does not answer.", `${stale}Trying again…`);
   return notice("warn", `${sentence(message).replace(/\.$/, "")}.`, `${stale}Trying again…`);
+}
+
+// Finds out who is looking. Until the gateway has said, no other call is made.
+poll(
+  1,
+  () => !session.caller,
+  async () => {
+    session.caller = await call("v1/caller");
+    session.refused = false;
+    pollNow();
+  },
+);
+
+function signOut() {
+  forgetKey();
+  location.reload(); // leaves none of this tenant's data in the page
+}
+
+function signIn() {
+  const { refused } = session;
+  const input = { id: "key", type: "password", required: true, autocomplete: "off", "aria-invalid": refused, "aria-describedby": "key-note" };
+  return h(
+    "form.panel.signin",
+    { onsubmit },
+    h("h2", "This gateway needs a key"),
+    h("p.dim", "An operator’s key shows the whole deployment. A tenant’s shows its own requests and batches, and the playground."),
+    h("label.strong", { for: "key" }, "API key"),
+    h("input", input),
+    refused
+      ? h("p.sub.problem", { id: "key-note", role: "alert" }, "The gateway did not accept that key.")
+      : h("p.sub", { id: "key-note" }, "It is kept in this tab only, until you close it."),
+    h("button.primary", "Sign in"),
+  );
+}
+
+function onsubmit(event) {
+  event.preventDefault();
+  const key = event.target.elements.key.value.trim();
+  if (/^[!-~]+$/.test(key)) {
+    useKey(key);
+    if (session.caller) return location.reload(); // as in signOut, since the key may be another tenant's
+    session.locked = false;
+    pollNow();
+  } else {
+    session.refused = true; // it could not even go in a header
+  }
+  redraw();
 }
 
 drawWith(() => {

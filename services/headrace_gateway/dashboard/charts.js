@@ -2,7 +2,7 @@
 
 import { h, redraw } from "./dom.js";
 import { count, latency, rate, span } from "./format.js";
-import { KEPT_SECONDS } from "./history.js";
+import { KEPT_SECONDS } from "./status.js";
 
 const SHORTEST_SECONDS = 60;
 const SIZE = 1000; // of the drawing, which is stretched to its box

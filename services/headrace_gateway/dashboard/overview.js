@@ -5,12 +5,10 @@ import { batches } from "./batches.js";
 import { charts } from "./charts.js";
 import { h } from "./dom.js";
 import { NONE, count, percent, plural, rate, span, total } from "./format.js";
-import { letters } from "./letters.js";
-import { isStranded, queues } from "./queues.js";
+import { deadLetters, isStranded, queues, workers } from "./panels.js";
 import { requests } from "./requests.js";
 import { deployment } from "./status.js";
-import { facts, notice } from "./widgets.js";
-import { workers } from "./workers.js";
+import { definitions, notice } from "./widgets.js";
 
 export function overview() {
   const { status, history } = deployment;
@@ -23,7 +21,7 @@ export function overview() {
     h(
       "div.columns",
       h("div.column", workers(status), queues(status, deployment.queues), batches()),
-      h("div.column", requests(), letters(status)),
+      h("div.column", requests(), deadLetters(status)),
     ),
   ];
 }
@@ -31,7 +29,7 @@ export function overview() {
 function figures(status, point) {
   const known = (of) => (status ? of(status) : NONE);
   const oldest = ({ queues }) => (queues.length ? span(Math.max(...queues.map((it) => it.oldest_seconds))) : NONE);
-  return facts("strip", [
+  return definitions("strip", [
     ["Running", known(({ queues }) => count(total(queues, (it) => it.running)))],
     ["Waiting", known(({ queues }) => count(total(queues, (it) => it.waiting)))],
     ["Oldest job", known(oldest)],

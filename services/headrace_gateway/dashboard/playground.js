@@ -1,10 +1,9 @@
 // The second view: try a routed prompt or a chat, and see what became of it.
 
 import { Answer } from "./answer.js";
-import { call, session } from "./api.js";
+import { call, poll, session } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { latency, modelName, plural, rate, sentence } from "./format.js";
-import { poll } from "./poll.js";
 import { href, route } from "./route.js";
 import { notice, select, tag } from "./widgets.js";
 

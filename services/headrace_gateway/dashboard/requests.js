@@ -1,9 +1,8 @@
 // The newest requests, each a link to its timeline.
 
-import { call, session } from "./api.js";
+import { call, poll, session } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { count, plural } from "./format.js";
-import { poll } from "./poll.js";
 import { href, route } from "./route.js";
 import { age, clipped, empty, loading, panel, select, state, table, timelineLink } from "./widgets.js";
 

@@ -1,13 +1,11 @@
 // The drawer that shows one request's timeline, and aborts it.
 
-import { abort, call, now, requestPath, session } from "./api.js";
+import { abort, call, now, poll, pollNow, requestPath, session, trouble } from "./api.js";
 import { h, patch, redraw } from "./dom.js";
 import { count, latency, moment, plural, sentence, words } from "./format.js";
-import { poll, pollNow, trouble } from "./poll.js";
 import { href, route } from "./route.js";
 import { deployment } from "./status.js";
-import { waterfall } from "./waterfall.js";
-import { empty, facts, iconButton, loading, notice, state } from "./widgets.js";
+import { definitions, empty, iconButton, loading, notice, state } from "./widgets.js";
 
 // What each kind is called, its tone, and the words before its worker's name.
 const KINDS = new Map([
@@ -24,6 +22,9 @@ const KINDS = new Map([
   ["failed", ["Failed", "bad"]],
   ["expired", ["Expired", "warn"]],
 ]);
+const MOST_BARS = 12;
+const PHASES = { waiting: "Waiting", reading: "Before the first token", writing: "Generating" };
+const MISHAPS = ["moved", "returned", "retried", "dead"];
 const AT_ONCE_SECONDS = 0.02;
 const MOST_TENANTS_SEARCHED = 50;
 
@@ -110,12 +111,12 @@ function details(timeline) {
   const several = prompts.length > 1 || prompts[0][1] > 1;
   return [
     h("div.line.actions", h("span.grow", { role: "status" }, state(timeline.status)), abortButton(timeline)),
-    facts("strip boxed", [
+    definitions("strip boxed", [
       ["Queue wait", until("started")],
       ["First token", until("first_token")],
       [isOpen(timeline) ? "So far" : "In all", latency(events.length ? end - start : null)],
     ]),
-    facts("pairs", [
+    definitions("pairs", [
       ["Task", prompts.map(([task, jobs]) => (several ? `${task} × ${count(jobs)}` : task)).join(", ")],
       ["Model", timeline.model],
       ["Tenant", timeline.tenant],
@@ -170,4 +171,48 @@ function abortButton(timeline) {
   }
   const label = into.aborting ? "Aborting…" : "Abort";
   return session.caller.abort && isOpen(timeline) && h("button.danger", { disabled: into.aborting, onclick }, label);
+}
+
+/** Draws a timeline as bars: one for each prompt, coloured by what its job was doing. */
+function waterfall(events, start, end) {
+  const jobs = [...new Set(events.map((it) => it.job).filter((job) => job !== null))].sort((a, b) => a - b);
+  const at = (time) => Math.min(Math.max((time - start) / (end - start || 1), 0), 1);
+  const bars = (jobs.length ? jobs.slice(0, MOST_BARS) : [null]).map((job) => {
+    const own = events.filter((it) => it.job === job);
+    return h(
+      "div.bar",
+      { key: job },
+      jobs.length > 1 && h("span.sub", job),
+      h(
+        "div.track",
+        phases(own, start, end).map(({ phase, from, to }) =>
+          h("i", { class: phase, title: `${PHASES[phase]}: ${latency(to - from)}`, "--from": at(from), "--to": at(to) }),
+        ),
+        own.filter((it) => MISHAPS.includes(it.kind)).map((it) => h("b", { class: it.kind, "--from": at(it.time) })),
+      ),
+    );
+  });
+  const legend = Object.entries(PHASES).map(([phase, name]) => h("span", h("i", { class: phase }), name));
+  return h("div.waterfall", { "aria-hidden": true }, bars, h("p.legend", legend));
+}
+
+function phases(events, start, end) {
+  const found = [{ phase: "waiting", from: start, to: end }];
+  let begun = false;
+  for (const { kind, time } of events) {
+    begun = kind === "first_token" || (begun && kind !== "stage");
+    const phase = phaseAfter(kind, begun);
+    if (phase === undefined) continue;
+    found.at(-1).to = time;
+    if (phase === null) break;
+    found.push({ phase, from: time, to: end });
+  }
+  return found;
+}
+
+/** Null where the job ends, and undefined where it goes on as before. */
+function phaseAfter(kind, begun) {
+  if (["finished", "dead"].includes(kind)) return null;
+  if (["returned", "retried", "stage"].includes(kind)) return "waiting";
+  if (["started", "first_token"].includes(kind)) return begun ? "writing" : "reading";
 }

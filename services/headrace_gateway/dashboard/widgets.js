@@ -17,7 +17,7 @@ const ICONS = {
   theme: "M6.8 2.3a5.8 5.8 0 1 0 6.9 6.9A5 5 0 0 1 6.8 2.3z",
 };
 
-export const icon = (name) => h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": true }, h("path", { d: ICONS[name] }));
+const icon = (name) => h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": true }, h("path", { d: ICONS[name] }));
 
 export const iconButton = (name, label, onclick) =>
   h("button.bare", { type: "button", "aria-label": label, title: label, onclick }, icon(name));
@@ -66,7 +66,7 @@ export const age = (time) => h("span.dim", { title: moment(time) }, span(now() -
 
 export const timelineLink = (request, tenant) => h("a.clip.mono", { href: href({ request, tenant }), title: request }, request);
 
-export const facts = (style, pairs) =>
+export const definitions = (style, pairs) =>
   h("dl", { class: style }, pairs.filter(Boolean).map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
 
 /** `options` are `[value, text]`. */

@@ -205,7 +205,7 @@ def test_rates_and_percentiles_survive_a_reset(visit: Visit) -> None:
 
     samples = [totals(0, 500, [9, 0, 0]), totals(2, 600, [9, 4, 0]), totals(3, 0, [0, 0, 0]), totals(4, 7, [0, 0, 1])]
     script = """async (samples) => {
-        const history = new (await import("./dashboard/history.js")).History();
+        const history = new (await import("./dashboard/status.js")).History();
         samples.forEach((it) => history.add(it));
         return history.points.map((it) => [it.completion_tokens, it.token_gap_seconds?.p50]);
     }"""
