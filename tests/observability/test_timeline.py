@@ -111,10 +111,3 @@ async def test_any_name_comes_back_as_it_was_and_cannot_forge_a_line(broker):
     uid = await submit(broker, "r")
     await take(broker, "w")
     assert await story(broker, uid) == [("queued", None, ""), ("started", 0, name)]
-
-
-async def test_a_name_that_an_earlier_release_left_behind_is_removed(broker):
-    names = broker.client.prefix + "names"
-    await broker.client.redis.hset(names, "forgotten", "name")
-    await join(broker, "w")
-    assert await broker.client.redis.hkeys(names) == [b"w"]

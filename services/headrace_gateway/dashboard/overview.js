@@ -36,7 +36,7 @@ function figures(status, point) {
     ["Jobs/s", rate(point.jobs)],
     ["Prompt tokens/s", rate(point.prompt_tokens)],
     ["Prefix hits", percent(point.cached_tokens / point.prompt_tokens)],
-    ["Takeovers", known(({ totals }) => (totals ? count(totals.takeovers) : NONE))],
+    ["Takeovers", known(({ totals }) => count(totals.takeovers))],
     ["Moves", known(({ handovers, migrations }) => count(handovers + migrations))],
   ]);
 }

@@ -68,7 +68,6 @@ poll(
     const status = await call("v1/status");
     deployment.status = status;
     deployment.queues = lingering(status.queues);
-    if (!status.totals) return; // from an earlier release's gateway, behind the same address
     // A batch's rows wait on purpose, and would drown out the figure that people feel.
     deployment.history.add({ ...status.totals, first_token_seconds: status.totals.interactive_first_token_seconds });
   },

@@ -114,7 +114,7 @@ function details(timeline) {
     definitions("strip boxed", [
       ["Queue wait", until("started")],
       ["First token", until("first_token")],
-      [isOpen(timeline) ? "So far" : "In all", latency(events.length ? end - start : null)],
+      [isOpen(timeline) ? "So far" : "In all", latency(end - start)],
     ]),
     definitions("pairs", [
       ["Task", prompts.map(([task, jobs]) => (several ? `${task} × ${count(jobs)}` : task)).join(", ")],
@@ -123,9 +123,8 @@ function details(timeline) {
       ["Accepted", moment(created)],
       usage && ["Tokens", `${count(usage.prompt_tokens)} in, ${count(usage.completion_tokens)} out`],
     ]),
-    events.length > 0 && waterfall(events, start, end),
+    waterfall(events, start, end),
     h("ol.events", { "aria-label": "Timeline" }, grouped(events).map((it) => step(it, start, several))),
-    !events.length && empty("No events were recorded", "An earlier release accepted this request."),
     unfollowed(timeline),
   ];
 }

@@ -9,12 +9,7 @@ local passed = wall - tonumber(call('HGET', P .. 'clock', 'wall') or wall)
 local time = clock() + math.max(0, math.min(passed, lease / 4))
 call('HSET', P .. 'clock', 'time', whole(time), 'wall', whole(wall))
 renew(member, lease)
-if call('HSET', P .. 'about', member, record) == 1 then
-  for _, known in ipairs(call('HKEYS', P .. 'names')) do -- an earlier release forgets a service but not its name
-    if not call('ZSCORE', P .. 'members', known) then call('HDEL', P .. 'names', known) end
-  end
-  call('HSET', P .. 'names', member, name)
-end
+if call('HSET', P .. 'about', member, record) == 1 then call('HSET', P .. 'names', member, name) end
 add_counts(member)
 
 local function rescue(dead, ref)

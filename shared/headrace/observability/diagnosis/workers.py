@@ -97,11 +97,12 @@ def _setup_of(worker: Member) -> Setup | None:
 
 
 def _untold(worker: Member, card: Card | None) -> Iterator[Finding]:
-    """Remote and audio engines have no setup, nor has a worker of an earlier release."""
+    """Judge a worker that reports no setup, as those with a remote or audio engine do."""
     match worker.figures.get("upstream"):
         case None:
-            path = worker.figures.get("path") or worker.figures.get("engine") or (card and card.engine)
-            yield Finding("ok", "path", f"{path or 'an unknown engine'}; it does not report its memory")
+            yield Finding(
+                "ok", "path", f"{card.engine if card else 'an unknown engine'}; it does not report its memory"
+            )
         case "up" | "busy" as state:
             yield Finding("ok", "path", f"remote, and its server is {state}")
         case outage:
