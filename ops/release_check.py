@@ -80,7 +80,7 @@ def start(stack: Stack, programs: Path, command: str, kind: type, env: dict[str,
 
 def main_job(programs: Path, stack: Stack, source: Path, **env: str) -> None:
     headrace, examples = programs / "headrace", source / "examples"
-    env["HEADRACE_CACHE_DIR"] = str(stack.directory / "cache")  # so that this install examines and compiles
+    env["HEADRACE_CACHE_DIR"] = str(stack.directory / "cache")  # so that this install inspects and compiles
     serve = start(stack, programs, "serve", Served, env, model=MODEL, data_dir="data")
     run(headrace, "run", examples / "mixed.jsonl", "-o", "answers.jsonl", "--url", serve.url)
     rows = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]

@@ -33,13 +33,13 @@ _NO_TIMEOUT = 10 * 365 * 86_400  # arq would drop the job
 
 
 @dataclass(frozen=True)
-class Again:
+class Reschedule:
     """The chore is not done. With no time given, a script has already set when it is due."""
 
     seconds: float | None = None
 
 
-BackgroundJob = Callable[[str], Awaitable[Again | None]]
+BackgroundJob = Callable[[str], Awaitable[Reschedule | None]]
 
 
 class _Transaction(Pipeline):
@@ -67,11 +67,11 @@ class _Redis(ArqRedis):
 
 
 class BackgroundJobs:
-    def __init__(self, broker: Broker, chores: Mapping[str, BackgroundJob]) -> None:
+    def __init__(self, broker: Broker, jobs: Mapping[str, BackgroundJob]) -> None:
         self._broker = broker
-        self._functions = [func(self._job(chore), name=name) for name, chore in chores.items()]
+        self._functions = [func(self._retried(job), name=name) for name, job in jobs.items()]
         self._lock_seconds = min(broker.lease_seconds / 2, 4)
-        self._stir = asyncio.Event()
+        self._wake = asyncio.Event()
         # arq has no setting for the names of its keys, and all of a deployment's share one prefix.
         self._lock_prefix = f"{broker.client.prefix}arq:lock:"
         vars(arq.worker).update(
@@ -87,7 +87,7 @@ class BackgroundJobs:
     async def _listen(self) -> None:
         async with aclosing(self._broker.client.listen(["chores"])) as messages:
             async for _ in messages:
-                self._stir.set()
+                self._wake.set()
 
     async def _keep_working(self) -> None:
         while True:
@@ -95,7 +95,7 @@ class BackgroundJobs:
             try:
                 await together(self._keep_polling(worker), self._keep_locks(worker))
             except (RedisError, Unavailable, OSError) as error:
-                log.debug("chores are waiting for Redis: %s", error)
+                log.debug("background jobs are waiting for Redis: %s", error)
             finally:
                 tasks = list(worker.tasks.values())
                 for task in tasks:
@@ -106,7 +106,7 @@ class BackgroundJobs:
     async def _keep_polling(self, worker: Worker) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            self._stir.clear()
+            self._wake.clear()
             due = await self._broker.batch_store.due_background_jobs(_AT_ONCE * 8)
             for id, task in list(worker.tasks.items()):
                 if task.done():
@@ -116,9 +116,9 @@ class BackgroundJobs:
                     with cancellable():
                         await worker.start_jobs([id.encode()])
                     if id in worker.tasks:
-                        worker.tasks[id].add_done_callback(lambda _: self._stir.set())
-            timer = loop.call_later(_POLL_SECONDS, self._stir.set)
-            await self._stir.wait()
+                        worker.tasks[id].add_done_callback(lambda _: self._wake.set())
+            timer = loop.call_later(_POLL_SECONDS, self._wake.set)
+            await self._wake.wait()
             timer.cancel()
 
     async def _keep_locks(self, worker: Worker) -> None:
@@ -131,7 +131,7 @@ class BackgroundJobs:
     def _worker(self) -> Worker:
         worker = Worker(
             self._functions,
-            queue_name=self._broker.batch_store.chores,
+            queue_name=self._broker.batch_store.background_queue,
             redis_pool=_Redis(self._broker),
             handle_signals=False,
             max_jobs=2 * _AT_ONCE,
@@ -144,16 +144,16 @@ class BackgroundJobs:
         worker.in_progress_timeout_s = self._lock_seconds
         return worker
 
-    def _job(self, chore: BackgroundJob) -> Any:
-        async def job(context: dict[str, Any], id: str) -> None:
+    def _retried(self, job: BackgroundJob) -> Any:
+        async def attempt(context: dict[str, Any], id: str) -> None:
             try:
-                again = await chore(id)
+                again = await job(id)
             except Unavailable:
-                again = Again(0)
+                again = Reschedule(0)
             except Exception as error:
-                log.error("the chore %s failed with %s; trying again", context["job_id"], type(error).__name__)
+                log.error("the background job %s failed with %s; trying again", context["job_id"], type(error).__name__)
                 log.debug("the cause of that failure", exc_info=True)
-                again = Again(_RETRY_SECONDS)
+                again = Reschedule(_RETRY_SECONDS)
             if again:
                 # arq's own deferral adds to the time that it read at the start, which a script may have changed.
                 if again.seconds is not None:
@@ -161,4 +161,4 @@ class BackgroundJobs:
                         await self._broker.batch_store.defer(context["job_id"], again.seconds)
                 raise Retry
 
-        return job
+        return attempt

@@ -16,7 +16,7 @@ from headrace.service import Heartbeat, answer_probes, check_redis, default_name
 from headrace.settings.background import AggregatorSettings
 from headrace.settings.common import listed
 from headrace_aggregator.assembly import assemble
-from headrace_aggregator.background import Again, BackgroundJob, BackgroundJobs
+from headrace_aggregator.background import BackgroundJob, BackgroundJobs, Reschedule
 from headrace_aggregator.batches.driver import Driver
 from headrace_aggregator.batches.webhook import send_webhook
 
@@ -91,15 +91,15 @@ def batch_jobs(settings: AggregatorSettings, broker: Broker) -> dict[str, Backgr
     store = FileStore(settings)
     driver = Driver(broker, store, settings.feed_jobs)
 
-    async def discard_file(id: str) -> Again | None:
+    async def discard_file(id: str) -> Reschedule | None:
         if not await broker.batch_store.discard_file(id):
-            return Again()
+            return Reschedule()
         await store.remove(content_of(id))
         return None
 
-    async def discard_media(name: str) -> Again | None:
+    async def discard_media(name: str) -> Reschedule | None:
         if not await broker.batch_store.discard_media(name):
-            return Again()
+            return Reschedule()
         await store.remove(name)
         return None
 

@@ -15,12 +15,12 @@ _UTILISATION = 0.8
 _SHRINK_SECONDS = 60.0  # a worker is slow to start, so one is let go only after it was spare for so long
 
 
-def reading(load: Load) -> float:
+def prefill_load(load: Load) -> float:
     """How full it is of prompts. From 1 on it is backed up."""
     return load.prompt_tokens / (_QUEUE_STEPS * load.step_tokens)
 
 
-def holding(load: Load) -> float:
+def occupancy(load: Load) -> float:
     """How full its places or its pages are."""
     return max(load.jobs / load.places, (load.pages_used + load.pages_awaited) / load.pages if load.pages else 0)
 
@@ -41,11 +41,11 @@ def demand(loads: Collection[Load], waiting: int) -> dict[Role, float]:
     mixed = [load for load in loads if load.started_as == "mixed"]
     found: dict[Role, float] = {}
     if mixed or not split:
-        found["mixed"] = sum(max(reading(load), holding(load)) for load in mixed)
+        found["mixed"] = sum(max(prefill_load(load), occupancy(load)) for load in mixed)
     if split:
         # Any prompt takes up whole steps, so over time this counts the share of them that prompts need.
-        found["prefill"] = sum(max(1.0, reading(load)) for load in split if load.prompt_tokens)
-        found["decode"] = sum(holding(load) for load in split if not (load.role == "prefill" and load.prompt_tokens))
+        found["prefill"] = sum(max(1.0, prefill_load(load)) for load in split if load.prompt_tokens)
+        found["decode"] = sum(occupancy(load) for load in split if not (load.role == "prefill" and load.prompt_tokens))
     found["prefill" if split else "mixed"] += queued
     return found
 

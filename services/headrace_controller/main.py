@@ -61,9 +61,8 @@ class Controller:
             for move in decision.migrations if self._leading and self._settings.migration else ():
                 order = Order(role="mixed", migration=new_id(), target=move.target, jobs=move.jobs)
                 self._migrating[move.source] = now, order
-                log.info(
-                    "moving %d jobs from %s to %s", move.jobs, members[move.source].name, members[move.target].name
-                )
+                source, target = members[move.source].name, members[move.target].name
+                log.info("moving %d jobs from %s to %s", move.jobs, source, target)
             for worker, role in decision.roles.items():
                 _, order = self._migrating.get(worker, (now, Order(role=role)))
                 orders[worker] = replace(order, role=role)

@@ -31,5 +31,5 @@ class Policy:
         wanted = {role: self._forecasts[role].observe(need, now) for role, need in needs.items()}
         given = self._pools.roles(loads, waiting, {role: self._forecasts[role].level for role in needs}, now)
         roles = {worker: given.get(worker, load.role) for worker, load in loads.items()}
-        cast = {worker: replace(load, role=roles[worker]) for worker, load in loads.items()}
-        return Decision(roles, self._pairing.migrations(cast, now), wanted)
+        assigned = {worker: replace(load, role=roles[worker]) for worker, load in loads.items()}
+        return Decision(roles, self._pairing.migrations(assigned, now), wanted)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from statistics import fmean
 
 from headrace.messages import Load, Role
-from headrace_controller.demand import holding, reading
+from headrace_controller.demand import occupancy, prefill_load
 
 _BACKED_UP, _CALM = 0.95, 0.5  # how full a pool is
 _LEND_SECONDS, _RETURN_SECONDS, _RESIZE_SECONDS = 3.0, 10.0, 30.0  # for so long its reason must hold, for each change
@@ -38,9 +38,9 @@ class Pools:
         spare = [worker for worker in self._pool(other) if worker not in self._lent]
         own = [loads[worker] for worker in self._pool(side)]
         if side == "decode":
-            full = fmean(map(holding, own)) if own else 0.0
+            full = fmean(map(occupancy, own)) if own else 0.0
         else:
-            full = fmean(map(reading, own)) + waiting / sum(load.places for load in own) if own else 0.0
+            full = fmean(map(prefill_load, own)) + waiting / sum(load.places for load in own) if own else 0.0
         if self._lasted(("lend", side), bool(spare) and full >= _BACKED_UP, _LEND_SECONDS, now):
             self._lent.add(_idlest(spare, loads))
         if self._lasted(("return", side), bool(lent) and full < _CALM, _RETURN_SECONDS, now):
@@ -75,4 +75,4 @@ def _home_of(load: Load) -> Role:
 
 
 def _idlest(workers: list[str], loads: Mapping[str, Load]) -> str:
-    return min(workers, key=lambda worker: reading(loads[worker]) + holding(loads[worker]))
+    return min(workers, key=lambda worker: prefill_load(loads[worker]) + occupancy(loads[worker]))

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.broker.records import Bounds, Survey
 from headrace.fleet import Wanted
-from headrace.lanes import heirs_to, workers_for
+from headrace.lanes import adopters_of, workers_for
 from headrace.messages import Load, Member
 from headrace.observability.metrics import catalog
 from headrace.observability.metrics.catalog import METRICS, REDIS_UP, VALUES, Metric
@@ -55,7 +55,7 @@ class Gauges:
             labels = queue.lane.task, queue.lane.model, queue.lane.priority
             self.values[catalog.WAITING][labels] += queue.waiting
             self.values[catalog.RUNNING][labels] += queue.running
-            served = workers_for(queue.lane, members) or heirs_to(queue.lane, members)
+            served = workers_for(queue.lane, members) or adopters_of(queue.lane, members)
             self.values[catalog.UNSERVED][labels] += 0 if served else queue.waiting
             self.values[catalog.OLDEST][labels] = max(self.values[catalog.OLDEST][labels], queue.oldest_seconds)
         for kind in catalog.VALUES["class"]:

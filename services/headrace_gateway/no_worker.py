@@ -25,10 +25,10 @@ class NoWorker(ApiError):
 
 
 class NoWorkerMonitor:
-    def __init__(self, broker: Broker, relay: Relay, patience_seconds: float) -> None:
+    def __init__(self, broker: Broker, relay: Relay, timeout_seconds: float) -> None:
         self._broker = broker
         self._relay = relay
-        self._patience_seconds = patience_seconds
+        self._timeout_seconds = timeout_seconds
         self._members: list[Member] = []
         self._good_until = self._rest_until = 0.0
         self._since: dict[str, float] = {}  # for each shortage that will not pass by itself
@@ -44,7 +44,7 @@ class NoWorkerMonitor:
     async def review(self, backlog: Collection[Lane]) -> None:
         """With each heartbeat."""
         found, now, followers = await self._find(backlog), time.monotonic(), self._relay.followers
-        lasting = {it.message for it in found.values() if not it.passing}
+        lasting = {it.message for it in found.values() if not it.temporary}
         for message in lasting - self._since.keys():
             log.warning("jobs are waiting: %s", message)
         self._since = {message: self._since.get(message, now) for message in lasting}
@@ -58,8 +58,8 @@ class NoWorkerMonitor:
         for uid, own in followers.items():
             for follower in own:
                 follower.warning = warnings.get(uid)
-        for wait in waits if self._patience_seconds else ():
-            if now - self._since.get(message := found[wait.lane].message, now) >= self._patience_seconds:
+        for wait in waits if self._timeout_seconds else ():
+            if now - self._since.get(message := found[wait.lane].message, now) >= self._timeout_seconds:
                 for follower in followers.get(wait.uid, ()):
                     if follower.outlines and not _begun(wait, follower.outlines):
                         follower.dismiss(NoWorker(message))

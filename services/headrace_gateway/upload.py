@@ -42,9 +42,8 @@ async def read_form(request: Request, boundary: bytes, writer: Writer, limit: in
             if writer.size > limit:
                 raise _too_large(limit)
             if (size := size + len(chunk)) - writer.size > _OTHER_BYTES:
-                raise ApiError(
-                    413, f"the form has more than {_OTHER_BYTES} bytes beside its file", code="body_too_large"
-                )
+                message = f"the form has more than {_OTHER_BYTES} bytes beside its file"
+                raise ApiError(413, message, code="body_too_large")
     except FormParserError as error:
         raise invalid(None, f"the body is not a valid multipart form: {error}") from None
     if not reader.ended:

@@ -39,9 +39,8 @@ class Trial:
 def attempt(cluster: Cluster, arrivals: list[Arrival], goals: Goals) -> Trial:
     outcome = simulate(cluster, arrivals)
     latency = Latency(percentile(outcome.first, goals.percentile), percentile(outcome.gaps, goals.percentile))
-    return Trial(
-        cluster, latency, latency.first_token <= goals.latency.first_token and latency.gap <= goals.latency.gap
-    )
+    met = latency.first_token <= goals.latency.first_token and latency.gap <= goals.latency.gap
+    return Trial(cluster, latency, met)
 
 
 def size(layout: Layout, devices: Mapping[Role, Device], arrivals: list[Arrival], goals: Goals, most: int) -> Trial:

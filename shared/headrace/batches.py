@@ -16,6 +16,7 @@ BatchStatus = Literal["validating", "in_progress", "finalizing", "cancelling"] |
 
 MAX_ROWS = 1_000_000
 FILE_ID, BATCH_ID = "file-", "batch_"
+_ENCODED = "whsec_"  # begins a webhook secret that is in base64
 
 
 def ordered_id(prefix: str) -> str:
@@ -40,8 +41,21 @@ class File(Struct, frozen=True, kw_only=True):
 
 
 class Webhook(Struct, frozen=True):
+    """Where to report a batch's end. It is signed by the Standard Webhooks scheme, as OpenAI's are."""
+
     url: str
     secret: str
+
+    def key(self) -> bytes:
+        """Return the signing key. Raises ValueError for a secret whose base64 is not valid."""
+        if self.secret.startswith(_ENCODED):
+            return base64.b64decode(self.secret.removeprefix(_ENCODED), validate=True)
+        return self.secret.encode()
+
+    def headers(self, id: str, time: int, body: bytes) -> dict[str, str]:
+        """Sign one attempt to deliver `body`."""
+        signature = base64.b64encode(hmac.digest(self.key(), f"{id}.{time}.".encode() + body, "sha256")).decode()
+        return {"webhook-id": id, "webhook-timestamp": str(time), "webhook-signature": f"v1,{signature}"}
 
 
 class Batch(Struct, frozen=True, kw_only=True):
@@ -117,19 +131,3 @@ class Progress(Struct, frozen=True, kw_only=True):
     @property
     def unstored(self) -> int:
         return self.completed + self.failed - self.stored
-
-
-_ENCODED = "whsec_"
-
-
-def key_of(secret: str) -> bytes:
-    """Raises ValueError."""
-    if secret.startswith(_ENCODED):
-        return base64.b64decode(secret.removeprefix(_ENCODED), validate=True)
-    return secret.encode()
-
-
-def signed(secret: str, id: str, time: int, body: bytes) -> dict[str, str]:
-    """The headers for one attempt."""
-    signature = base64.b64encode(hmac.digest(key_of(secret), f"{id}.{time}.".encode() + body, "sha256")).decode()
-    return {"webhook-id": id, "webhook-timestamp": str(time), "webhook-signature": f"v1,{signature}"}

@@ -67,7 +67,7 @@ def workers_for(lane: Lane, members: Iterable[Member]) -> list[Member]:
     return [it for it in members if it.ready and serves(it, lane) and not (it.load and it.load.draining)]
 
 
-def heirs_to(lane: Lane, members: Collection[Member]) -> list[Member]:
+def adopters_of(lane: Lane, members: Collection[Member]) -> list[Member]:
     """Those that adopt the lane, or already have, since no worker of its own kind is left."""
     if any(serves(it, lane) for it in members):
         return []
@@ -76,7 +76,7 @@ def heirs_to(lane: Lane, members: Collection[Member]) -> list[Member]:
 
 class MissingWorker(NamedTuple):
     message: str
-    passing: bool  # it ends with nothing done about it
+    temporary: bool  # it ends with nothing done about it
 
 
 def missing_worker(lane: Lane, members: Collection[Member]) -> MissingWorker | None:
@@ -86,7 +86,7 @@ def missing_worker(lane: Lane, members: Collection[Member]) -> MissingWorker | N
     what = f"the {lane.task} task" + f" of the model {lane.model}" * bool(lane.model)
     if any(not it.ready and it.model == lane.model and lane.task in it.tasks for it in members):
         return MissingWorker(f"the worker for {what} is still loading", True)
-    if heirs_to(lane, members):
+    if adopters_of(lane, members):
         return MissingWorker(f"no worker is running for this version of {what}; another will take it on", True)
     if any(serves(it, lane) for it in members):
         return MissingWorker(f"every worker for {what} is draining; start another", False)

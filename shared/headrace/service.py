@@ -138,9 +138,8 @@ async def answer_probes(settings: BackgroundSettings, healthy: Callable[[], bool
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else "this machine has no such address"
         place = f"{settings.health_host} port {settings.health_port}"
-        raise CannotStart(
-            f"cannot listen on {place}: {reason}; choose another with --health-host or --health-port"
-        ) from error
+        remedy = "choose another with --health-host or --health-port"
+        raise CannotStart(f"cannot listen on {place}: {reason}; {remedy}") from error
     try:
         await asyncio.Future()
     finally:

@@ -81,7 +81,7 @@ DAMAGE = pytest.mark.parametrize("damage", ['{"format":1,"outlines":0,"choices":
 async def test_a_damaged_journal_or_result_fails_its_prompt_alone(broker, damage):
     uid, redis, prefix = await submit(broker, "a", 3), broker.client.redis, broker.client.prefix
     first, *others = await take(broker, "w", 3)
-    await write(broker, "w", first, 0, "kept", "spoilt", "behind")
+    await write(broker, "w", first, 0, "kept", "late_failures", "behind")
     for lease in others:
         await finish(broker, "w", lease)
     await redis.lset(f"{prefix}journal:{first.ref}", 1, damage)

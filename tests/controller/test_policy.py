@@ -83,7 +83,7 @@ def test_a_high_priority_job_gets_a_smaller_batch() -> None:
     assert cluster.jobs() == [8, 16]
 
 
-def test_a_draining_worker_is_emptied_at_once_and_only_among_its_kin() -> None:
+def test_a_draining_worker_is_emptied_at_once_and_only_among_compatible_workers() -> None:
     cluster = Cluster(
         a=load(5, draining=True), b=load(20), stranger=load(0, compatibility="two"), c=load(0, draining=True)
     )
@@ -133,10 +133,10 @@ def test_jobs_that_wait_for_a_rate_limit_call_for_no_more_workers() -> None:
 def test_a_job_goes_to_the_decode_worker_with_the_shortest_queue_in_tokens() -> None:
     peers = {"reading": load(1, "decode", prompt_tokens=500), "long": load(9, "decode"), "idle": load(0)}
     assert destination(peers, draining=False) == "long"
-    kv_cache_full = {"full": load(32, "decode"), "leaving": load(0, "decode", draining=True), "p": load(0, "prefill")}
-    assert destination(kv_cache_full | {"idle": load(0)}, draining=False) == "idle"
-    assert destination(kv_cache_full, draining=False) is None
-    assert destination(kv_cache_full, draining=True) == "full"
+    no_room = {"full": load(32, "decode"), "leaving": load(0, "decode", draining=True), "p": load(0, "prefill")}
+    assert destination(no_room | {"idle": load(0)}, draining=False) == "idle"
+    assert destination(no_room, draining=False) is None
+    assert destination(no_room, draining=True) == "full"
 
 
 def test_low_priority_and_short_jobs_migrate_first_and_newcomers_stay() -> None:

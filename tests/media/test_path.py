@@ -92,8 +92,8 @@ async def test_each_file_reaches_the_engine_with_its_place_in_the_prompt(service
 
 async def test_a_model_that_hears_gets_stretches_of_sound_beside_its_pictures(services):
     engine = seeing()
-    hearing = AudioConfig(placeholder="@", opening="[", mark="~", closing="]", token=ord("~"), tokens=(1, 2))
-    engine.card = replace(engine.card, audio=hearing)
+    audio = AudioConfig(placeholder="@", opening="[", mark="~", closing="]", token=ord("~"), tokens=(1, 2))
+    engine.card = replace(engine.card, audio=audio)
     client = await services.whole(engine, max_audio_seconds=4)
     said = recording(sound_file(tone(2.5, 8_000), 8_000))
     reply = await client.chat(messages=[user(said, image(RED), "?")], max_tokens=1)

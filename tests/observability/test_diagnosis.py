@@ -1,11 +1,11 @@
-"""The doctor's checks, on facts that a test could not easily arrange."""
+"""The doctor's checks, in states that a test could not easily arrange."""
 
 from typing import Any
 
 import msgspec
 import pytest
 
-from headrace.broker.durability import RedisFacts
+from headrace.broker.durability import RedisReport
 from headrace.broker.records import Queue, Survey
 from headrace.lanes import Lane
 from headrace.messages import Card, Load, Member
@@ -40,7 +40,7 @@ def ills(findings: Any) -> list[str]:
     ],
 )
 def test_a_server_that_cannot_serve_is_the_only_finding(info: dict[str, Any], words: str) -> None:
-    [line] = ills(check_redis(RedisFacts(info=info)))
+    [line] = ills(check_redis(RedisReport(info=info)))
     assert line.startswith("problem") and words in line
 
 
@@ -102,12 +102,8 @@ def test_workers_that_report_no_setup() -> None:
 def test_memory_against_the_model() -> None:
     [cut] = ills([check_cache(setup(kv_bytes=64 * MB, kv_tokens=2048))])
     assert "from 8,192 tokens to 2,048" in cut and cut.endswith("--kv-cache-mb 256")
-    [kv_cache_full] = ills(check_workers([worker(name, setup(kv_bytes=7 * GB)) for name in "ab"], {}))
-    assert (
-        kv_cache_full.startswith("warning memory")
-        and "18.0 GB" in kv_cache_full
-        and kv_cache_full.endswith("under 6144")
-    )
+    [overfull] = ills(check_workers([worker(name, setup(kv_bytes=7 * GB)) for name in "ab"], {}))
+    assert overfull.startswith("warning memory") and "18.0 GB" in overfull and overfull.endswith("under 6144")
     assert ills(check_workers([worker(name, setup(kv_bytes=7 * GB, host=name)) for name in "ab"], {})) == []
     assert "free some memory" in check_host([setup()], free=GB).remedy
     too_large = check_host([setup(weights=20 * GB)], free=15 * GB)

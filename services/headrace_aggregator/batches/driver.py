@@ -6,14 +6,14 @@ from functools import lru_cache, partial
 
 from headrace.batches import Batch, Problem
 from headrace.broker import Broker, Full
-from headrace.broker.batch_store import Look, Standing
+from headrace.broker.batch_store import BatchState, Step
 from headrace.broker.records import Bounds
 from headrace.files import FileStore, Missing, StoreError
 from headrace.media.store import MediaStore
 from headrace.observability import tracing
 from headrace.observability.logs import about
 from headrace.requests.models import Models
-from headrace_aggregator.background import Again
+from headrace_aggregator.background import Reschedule
 from headrace_aggregator.batches.input import Unusable, cut, rows_of
 from headrace_aggregator.batches.output import join_parts, parts_of, store_part
 from headrace_aggregator.batches.rows import NotYet, requests_of
@@ -30,30 +30,31 @@ class Driver:
     def __init__(self, broker: Broker, store: FileStore, feed_jobs: int) -> None:
         self._batch_store = broker.batch_store
         self._store = store
+        self._media = MediaStore(broker.batch_store, store)
         self._feed_jobs = feed_jobs
         self._models = lru_cache(maxsize=4)(partial(Models, broker))  # by default model
 
-    async def advance(self, id: str) -> Again | None:
+    async def advance(self, id: str) -> Reschedule | None:
         with about(id):
             return await self._advance(id)
 
-    async def _advance(self, id: str) -> Again | None:
+    async def _advance(self, id: str) -> Reschedule | None:
         turn_ends = time.monotonic() + _TURN_SECONDS
-        while (look := await self._batch_store.look(id, _REST_SECONDS)) and not look.standing.progress.ended:
+        while (step := await self._batch_store.next_step(id, _REST_SECONDS)) and not step.state.progress.ended:
             try:
-                worked = await self._step(look)
+                worked = await self._take(step)
             except (NotYet, Full, StoreError) as obstacle:
-                return await self._wait(look.standing, obstacle)
+                return await self._wait(step.state, obstacle)
             if not worked:
-                return Again()
-            if look.standing.problem:
+                return Reschedule()
+            if step.state.problem:
                 await self._batch_store.note_problem(id, None)
             if time.monotonic() > turn_ends:
-                return Again(0)
+                return Reschedule(0)
         await self._store.remove(parts_of(id))
-        if look:
-            end = look.standing.progress
-            with tracing.Span(look.standing.batch.trace):
+        if step:
+            end = step.state.progress
+            with tracing.Span(step.state.batch.trace):
                 log.info("%s is %s: %d rows completed, %d failed", id, end.status, end.completed, end.failed)
         return None
 
@@ -61,38 +62,36 @@ class Driver:
         await self._store.remove(parts_of(id))  # an aggregator that was frozen may have written one more
         await self._batch_store.forget(id)
 
-    async def _step(self, look: Look) -> bool:
+    async def _take(self, step: Step) -> bool:
         """False if there is nothing to do until more rows finish."""
-        batch, progress = look.standing.batch, look.standing.progress
+        batch, progress = step.state.batch, step.state.progress
         models = self._models(batch.settings["model"])
-        if look.aborting:
+        if step.aborting:
             return True
         if progress.total is None:
             with _span("validate batch", batch):
-                await self._validate(look.standing)
+                await self._validate(step.state)
             return True
 
         feeding = progress.fed < progress.total and not progress.stop
-        drained, crowded = not feeding and progress.open == 0, progress.unstored > _MOST_UNSTORED
-        if look.fullest is not None and (look.whole or drained or crowded):
-            await self._store_part(models, look.standing, look.fullest)
+        drained, overfull = not feeding and progress.open == 0, progress.unstored > _MOST_UNSTORED
+        if step.fullest is not None and (step.whole or drained or overfull):
+            await self._store_part(models, step.state, step.fullest)
         elif drained:
             with _span("join parts", batch):
                 await join_parts(self._batch_store, self._store, batch.id)
         elif feeding and progress.open < progress.window:
-            assert look.next
-            rows = await rows_of(self._store, batch, look.next, progress.fed)
-            requests = await requests_of(
-                batch, rows, progress.window, models, MediaStore(self._batch_store, self._store)
-            )
+            assert step.next
+            rows = await rows_of(self._store, batch, step.next, progress.fed)
+            requests = await requests_of(batch, rows, progress.window, models, self._media)
             bounds = Bounds(batch.settings["queue_max_jobs"], batch.settings["queue_max_bytes"])
             try:
-                taken = await self._batch_store.feed(look, requests, self._feed_jobs, bounds)
+                taken = await self._batch_store.feed(step, requests, self._feed_jobs, bounds)
             except Full:
-                if look.fullest is None:
+                if step.fullest is None:
                     raise
                 # The finished rows that wait for the rest of their slice may be what fills Redis.
-                await self._store_part(models, look.standing, look.fullest)
+                await self._store_part(models, step.state, step.fullest)
                 return True
             if not taken:
                 raise Full("the queue has no room for more work of low priority")
@@ -100,29 +99,29 @@ class Driver:
             return False
         return True
 
-    async def _store_part(self, models: Models, standing: Standing, slice: int) -> None:
-        with _span("store part", standing.batch):
-            await store_part(self._batch_store, self._store, models, standing, slice)
+    async def _store_part(self, models: Models, state: BatchState, slice: int) -> None:
+        with _span("store part", state.batch):
+            await store_part(self._batch_store, self._store, models, state, slice)
 
-    async def _validate(self, standing: Standing) -> None:
+    async def _validate(self, state: BatchState) -> None:
         try:
-            await self._batch_store.begin(standing.batch.id, await cut(self._store, standing.batch))
+            await self._batch_store.begin(state.batch.id, await cut(self._store, state.batch))
         except Unusable as error:
-            await self._batch_store.end(standing.batch, "failed", problem=error.problem)
+            await self._batch_store.end(state.batch, "failed", problem=error.problem)
 
-    async def _wait(self, standing: Standing, obstacle: Exception) -> Again:
+    async def _wait(self, state: BatchState, obstacle: Exception) -> Reschedule:
         """Finished work is never given up while a mended store could still save it."""
-        batch, progress = standing.batch, standing.progress
+        batch, progress = state.batch, state.progress
         code = {NotYet: "model_loading", Full: "queue_full", Missing: "file_missing"}.get(type(obstacle))
         problem = Problem(code or "file_store_failed", str(obstacle))
         hopeless = isinstance(obstacle, Missing) and (progress.total is None or progress.stop)
         if hopeless and progress.open == 0:
             await self._batch_store.end(batch, "failed", problem=problem)
-            return Again(0)
-        if problem != standing.problem:
+            return Reschedule(0)
+        if problem != state.problem:
             log.warning("%s is waiting: %s", batch.id, problem.message)
             await self._batch_store.note_problem(batch.id, problem)
-        return Again(_WAIT_SECONDS)
+        return Reschedule(_WAIT_SECONDS)
 
 
 def _span(name: str, batch: Batch) -> tracing.Span:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from headrace.batches import FILE_ID, Batch, File, Slice, content_of, ordered_id
-from headrace.broker.batch_store import BatchStore, Standing
+from headrace.broker.batch_store import BatchState, BatchStore
 from headrace.files import FileStore, Missing
 from headrace.messages import Request, Result, Usage, decode
 from headrace.requests.errors import ApiError
@@ -22,8 +22,8 @@ def parts_of(batch_id: str) -> str:
     return f"parts/{batch_id}"
 
 
-async def store_part(batch_store: BatchStore, store: FileStore, models: Models, standing: Standing, slice: int) -> None:
-    batch, name, usage, spoilt = standing.batch, new_id(), Usage(), 0
+async def store_part(batch_store: BatchStore, store: FileStore, models: Models, state: BatchState, slice: int) -> None:
+    batch, name, usage, late_failures = state.batch, new_id(), Usage(), 0
     parts, rows = await batch_store.unstored(batch.id, slice, _PART_BYTES)
     if not rows:
         return
@@ -32,41 +32,41 @@ async def store_part(batch_store: BatchStore, store: FileStore, models: Models, 
             if outcome != "refused":
                 record, _, result = row.partition(b"\n")
                 request, answer = decode(record, Request), decode(result, Result)
-                line = await answered(batch, standing.progress.stop, outcome, request, answer, models)
+                line = await answered(batch, state.progress.stop, outcome, request, answer, models)
                 row, usage = line.packed(), usage + answer.usage
-                spoilt += line.failed and outcome == "completed"
+                late_failures += line.failed and outcome == "completed"
             await part.write(row + b"\n")
             if index % 16 == 0:
                 await asyncio.sleep(0)  # requests are settled on this loop too
-    await batch_store.stored(batch.id, slice, parts, len(rows), name, usage, spoilt)
+    await batch_store.stored(batch.id, slice, parts, len(rows), name, usage, late_failures)
 
 
 async def join_parts(batch_store: BatchStore, store: FileStore, id: str) -> None:
     """Ends the batch. Each try writes files of its own, and those of the first to finish count."""
-    standing, slices = await batch_store.finalize(id)
-    if standing.progress.ended:
+    state, slices = await batch_store.finalize(id)
+    if state.progress.ended:
         return
-    batch, ids = standing.batch, (ordered_id(FILE_ID), ordered_id(FILE_ID))
+    batch, ids = state.batch, (ordered_id(FILE_ID), ordered_id(FILE_ID))
     for file_id in ids:
         await batch_store.reserve_output(file_id)
     try:
         async with store.writing(content_of(ids[0])) as output, store.writing(content_of(ids[1])) as errors:
             for slice, parts in slices:
-                for line in await _lines(store, standing, slice, parts):
+                for line in await _lines(store, state, slice, parts):
                     await (errors if line.failed else output).write(line.text + b"\n")
     except Exception:
         for file_id in ids:
             await batch_store.delete_file(file_id)
         raise
     files = _file(batch, ids[0], "output", output.size), _file(batch, ids[1], "error", errors.size)
-    first = await batch_store.end(batch, standing.progress.stop or "completed", *files)
+    first = await batch_store.end(batch, state.progress.stop or "completed", *files)
     for file_id, file in zip(ids, files, strict=True):
         if not (first and file):
             await batch_store.delete_file(file_id)
 
 
-async def _lines(store: FileStore, standing: Standing, slice: Slice, parts: Sequence[str]) -> list[Line]:
-    batch, progress = standing.batch, standing.progress
+async def _lines(store: FileStore, state: BatchState, slice: Slice, parts: Sequence[str]) -> list[Line]:
+    batch, progress = state.batch, state.progress
     lines: list[Line] = []
     for name in parts:
         lines += map(Line.unpacked, (await store.read(f"{parts_of(batch.id)}/{name}")).split(b"\n")[:-1])

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 
-from headrace.batches import BATCH_ID, Webhook, signed
-from headrace.broker.batch_store import BatchStore, Standing
+from headrace.batches import BATCH_ID, Webhook
+from headrace.broker.batch_store import BatchState, BatchStore
 from headrace.messages import encode
-from headrace.settings.hosts import objection
-from headrace_aggregator.background import Again
+from headrace.settings.hosts import refusal_reason
+from headrace_aggregator.background import Reschedule
 
 log = logging.getLogger(__name__)
 
@@ -16,39 +16,38 @@ _ATTEMPTS = 17  # the pauses double from one second, so the last comes after 18 
 _SECONDS = 10
 
 
-async def send_webhook(batch_store: BatchStore, hosts: list[str], id: str) -> Again | None:
-    standing = await batch_store.batch(id)
-    if standing is None or standing.batch.webhook is None or standing.progress.webhook != "pending":
+async def send_webhook(batch_store: BatchStore, hosts: list[str], id: str) -> Reschedule | None:
+    state = await batch_store.batch(id)
+    if state is None or state.batch.webhook is None or state.progress.webhook != "pending":
         return None
-    webhook, attempts = standing.batch.webhook, standing.progress.webhook_attempts
-    error = objection(webhook.url, hosts)  # again, since the operator may have changed the list
+    webhook, attempts = state.batch.webhook, state.progress.webhook_attempts
+    error = refusal_reason(webhook.url, hosts)  # again, since the operator may have changed the list
     if error is None:
-        error, attempts = await _post(webhook, standing), attempts + 1
+        error, attempts = await _post(webhook, state), attempts + 1
         if error and attempts < _ATTEMPTS:
             await batch_store.note_webhook(id, "pending", attempts, error)
-            return Again(2 ** (attempts - 1))
+            return Reschedule(2 ** (attempts - 1))
     if error:
         log.warning("giving up the webhook of %s: %s", id, error)
     await batch_store.note_webhook(id, "failed" if error else "delivered", attempts, error)
     return None
 
 
-async def _post(webhook: Webhook, standing: Standing) -> str:
+async def _post(webhook: Webhook, state: BatchState) -> str:
     """What went wrong, or nothing. It follows no redirect and reads no body."""
     import httpx  # most aggregators never need it
 
-    batch, status = standing.batch, standing.progress.status
-    id, ended = f"evt_{batch.id.removeprefix(BATCH_ID)}", getattr(standing.progress, f"{status}_at") // 1000
+    batch, status = state.batch, state.progress.status
+    id, ended = f"evt_{batch.id.removeprefix(BATCH_ID)}", getattr(state.progress, f"{status}_at") // 1000
     body = encode(
         {"id": id, "object": "event", "created_at": ended, "type": f"batch.{status}", "data": {"id": batch.id}}
     )
-    headers = signed(webhook.secret, id, int(time.time()), body) | {"Content-Type": "application/json"}
+    headers = webhook.headers(id, int(time.time()), body) | {"Content-Type": "application/json"}
     try:
         async with (
             asyncio.timeout(_SECONDS),
-            await asyncio.to_thread(
-                httpx.AsyncClient, timeout=None, trust_env=False
-            ) as client,  # it loads certificates
+            # On a thread, because making a client loads certificates from disk.
+            await asyncio.to_thread(httpx.AsyncClient, timeout=None, trust_env=False) as client,
             client.stream("POST", webhook.url, content=body, headers=headers) as reply,
         ):
             return "" if reply.is_success else f"the receiver answered {reply.status_code}"

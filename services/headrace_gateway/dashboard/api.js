@@ -2,7 +2,7 @@
 
 import { redraw } from "./dom.js";
 
-const PATIENCE_MS = 10_000;
+const TIMEOUT_MS = 10_000;
 const SECONDS_AFTER_FAILURE = 3;
 const savedKey = stored("sessionStorage", "headrace.key");
 
@@ -34,7 +34,7 @@ export function useKey(key) {
 export const forgetKey = () => savedKey.set("");
 
 /** The response, if it is a success. With a `body` it is a POST. */
-export async function send(path, { query = {}, headers, body, keepalive, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
+export async function send(path, { query = {}, headers, body, keepalive, signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {
   const key = session.key;
   const search = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value)));
   const response = await fetch(search ? `${path}?${search}` : path, {

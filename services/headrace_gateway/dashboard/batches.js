@@ -13,7 +13,7 @@ const PACE_SECONDS = 60;
 
 let rows = null;
 let everything = false;
-let doubted = ""; // the batch whose Cancel has been pressed once
+let confirming = ""; // the batch whose Cancel has been pressed once
 let failure = null;
 const paces = new Map(); // id -> recent [time, rows done]
 
@@ -92,18 +92,18 @@ function outlook(batch) {
 
 function cancelButton({ id, tenant, status }) {
   if (!session.caller.abort || !["validating", "in_progress"].includes(status)) return null;
-  const doubt = (which) => {
-    doubted = which;
+  const askToConfirm = (which) => {
+    confirming = which;
     redraw();
   };
   async function onclick(event) {
-    if (doubted !== id) return doubt(id);
+    if (confirming !== id) return askToConfirm(id);
     if (event.detail > 1) return; // a double click is no second thought
     failure = await abort(id, tenant).then(() => null, ({ message }) => ({ id, message }));
-    doubt("");
+    askToConfirm("");
     refresh();
   }
-  return h("button.small", { class: doubted === id && "danger", onclick, onblur: () => doubt("") }, doubted === id ? "Really cancel?" : "Cancel");
+  return h("button.small", { class: confirming === id && "danger", onclick, onblur: () => askToConfirm("") }, confirming === id ? "Really cancel?" : "Cancel");
 }
 
 function toggle() {

@@ -11,14 +11,14 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from headrace.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, Webhook, key_of, ordered_id
-from headrace.broker.batch_store import Standing
+from headrace.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, Webhook, ordered_id
+from headrace.broker.batch_store import BatchState
 from headrace.observability import tracing
 from headrace.protocols.parsing import REQUEST_ID
 from headrace.requests.errors import NO_RETRY, ApiError, invalid, shown
 from headrace.settings.common import listed
 from headrace.settings.gateway import FOR_ROWS
-from headrace.settings.hosts import objection
+from headrace.settings.hosts import refusal_reason
 from headrace_gateway.answer.formats import Json
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
@@ -100,11 +100,11 @@ async def create_batch(
     body = await read_as(request, gateway.settings.max_body_bytes, BatchBody)
     batch_store, name = gateway.broker.batch_store, idempotency_key or ""
     digest = hashlib.sha256(msgspec.json.encode(body, order="sorted")).hexdigest()
-    standing = await batch_store.named(tenant, name, digest) if name else None  # its input may be gone by now
-    standing = standing or await batch_store.create(await _batch(gateway, tenant, body), name, digest)
-    if standing is None:
+    state = await batch_store.named(tenant, name, digest) if name else None  # its input may be gone by now
+    state = state or await batch_store.create(await _batch(gateway, tenant, body), name, digest)
+    if state is None:
         raise no_file(body.input_file_id, "input_file_id")
-    return json_response(_batch_object(standing))
+    return json_response(_batch_object(state))
 
 
 @router.get("/v1/batches", **described(Listing[BatchObject]))
@@ -117,9 +117,9 @@ async def list_batches(
     """The tenant's batches, newest first. With `tenant`, each also names its own, and has no `webhook`."""
     gateway, tenants = oversee(request, tenant)
     found = await gateway.broker.batch_store.batches(tenants, after, limit + 1)
-    objects = [_batch_object(standing) for standing in found]
-    for it, standing in zip(objects, found, strict=True) if tenant else ():
-        it.tenant, it.webhook = standing.batch.tenant, None  # a webhook's URL often holds its tenant's token
+    objects = [_batch_object(state) for state in found]
+    for it, state in zip(objects, found, strict=True) if tenant else ():
+        it.tenant, it.webhook = state.batch.tenant, None  # a webhook's URL often holds its tenant's token
     return json_response(listing(objects, limit))
 
 
@@ -137,26 +137,26 @@ async def get_batch(request: Request, id: str) -> Response:
 async def cancel_batch(request: Request, id: str) -> Response:
     """Stop a batch. The rows that are done stay in its output."""
     gateway, tenant = admit(request)
-    standing = (await own_batch(gateway, tenant, id) and await gateway.broker.batch_store.cancel(id)) or _unknown(id)
-    if standing.progress.stop != "cancelled":
-        message = f"the batch has {outcome_of(standing)}, so nothing is left to cancel"
+    state = (await own_batch(gateway, tenant, id) and await gateway.broker.batch_store.cancel(id)) or _unknown(id)
+    if state.progress.stop != "cancelled":
+        message = f"the batch has {outcome_of(state)}, so nothing is left to cancel"
         raise ApiError(409, message, code="batch_not_cancellable", headers=NO_RETRY)
-    return json_response(_batch_object(standing))
+    return json_response(_batch_object(state))
 
 
-async def own_batch(gateway: Gateway, tenant: str, id: str) -> Standing | None:
+async def own_batch(gateway: Gateway, tenant: str, id: str) -> BatchState | None:
     """Another tenant's batch is as unknown as one that never was."""
-    standing = await gateway.broker.batch_store.batch(id) if re.fullmatch(rf"{BATCH_ID}[0-9a-f]{{1,64}}", id) else None
-    return standing if standing and standing.batch.tenant == tenant else None
+    state = await gateway.broker.batch_store.batch(id) if re.fullmatch(rf"{BATCH_ID}[0-9a-f]{{1,64}}", id) else None
+    return state if state and state.batch.tenant == tenant else None
 
 
-def outcome_of(standing: Standing) -> Ending:
+def outcome_of(state: BatchState) -> Ending:
     """How a batch ends that has stopped, or has no row left."""
-    return "failed" if standing.progress.status == "failed" else standing.progress.stop or "completed"
+    return "failed" if state.progress.status == "failed" else state.progress.stop or "completed"
 
 
-def _batch_object(standing: Standing) -> BatchObject:
-    batch, progress, problem = standing.batch, standing.progress, standing.problem
+def _batch_object(state: BatchState) -> BatchObject:
+    batch, progress, problem = state.batch, state.progress, state.problem
     times = {name: getattr(progress, name) for name in progress.__struct_fields__ if name.endswith("_at")}
     webhook = errors = None
     if batch.webhook:
@@ -237,10 +237,11 @@ def _webhook(body: BatchBody, hosts: list[str]) -> Webhook | None:
         if body.webhook_secret is not None:
             raise invalid("webhook_url", "webhook_secret needs a webhook_url", "missing_required_parameter")
         return None
-    if reason := objection(body.webhook_url, hosts):
+    if reason := refusal_reason(body.webhook_url, hosts):
         raise invalid("webhook_url", f"webhook_url cannot be used: {reason}", "webhook_not_allowed")
+    webhook = Webhook(body.webhook_url, body.webhook_secret or "")
     with suppress(ValueError):
-        if body.webhook_secret and _SHORTEST_KEY <= len(key_of(body.webhook_secret)) <= 256:
-            return Webhook(body.webhook_url, body.webhook_secret)
+        if _SHORTEST_KEY <= len(webhook.key()) <= 256:
+            return webhook
     message = f"a webhook needs a webhook_secret of {_SHORTEST_KEY} to 256 bytes: plain text, or whsec_ and base64"
     raise invalid("webhook_secret", message)

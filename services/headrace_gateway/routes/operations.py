@@ -28,7 +28,7 @@ from headrace_gateway.wire import json_response
 router = APIRouter(tags=["operations"])
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
-_PATIENCE_SECONDS = 4  # for Redis; well within the 10 s that Prometheus gives a scrape
+_SCRAPE_SECONDS = 4  # for Redis; well within the 10 s that Prometheus gives a scrape
 _DRAIN = "/v1/workers/{name:path}/drain"
 
 
@@ -103,7 +103,7 @@ async def metrics(request: Request) -> Response:
     gateway = _admit_operator(request)
     broker, settings = gateway.broker, gateway.settings
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_SCRAPE_SECONDS):
             members, survey = await broker.members(), await broker.survey(dead_letters=1)
             control, batches = await broker.control.overview(), await broker.readings.batches()
             totals = await broker.readings.totals()
@@ -166,9 +166,8 @@ def _workers(members: list[Member]) -> list[Json]:
             row["figures"] = row["figures"] | {"jobs": row["figures"].get("jobs", 0) + load.jobs}
         else:
             doing = {"role": load.role, "draining": load.draining, "sequences": load.sequences}
-            rows.append(
-                _record(member) | doing | {"pages": load.pages_used, "places": load.places if member.load else 0}
-            )
+            room = {"pages": load.pages_used, "places": load.places if member.load else 0}
+            rows.append(_record(member) | doing | room)
     return rows
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -21,7 +22,7 @@ _WHOLE_SLICE = 1_000_000  # as in the scripts
 
 
 @dataclass(frozen=True)
-class Standing:
+class BatchState:
     """A batch at one moment."""
 
     batch: Batch
@@ -30,8 +31,8 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Look:
-    standing: Standing
+class Step:
+    state: BatchState
     next: Slice | None  # to feed from
     fullest: int | None  # the slice that is most worth storing
     whole: bool  # whether all that slice's rows have finished
@@ -43,7 +44,7 @@ class BatchStore:
 
     def __init__(self, client: RedisClient) -> None:
         self._client = client
-        self.chores = f"{client.prefix}chores:{FORMAT}"
+        self.background_queue = f"{client.prefix}chores:{FORMAT}"
 
     # Files.
 
@@ -90,37 +91,37 @@ class BatchStore:
 
     # Batches, for gateways.
 
-    async def create(self, batch: Batch, name: str, digest: str) -> Standing | None:
+    async def create(self, batch: Batch, name: str, digest: str) -> BatchState | None:
         """This batch, or the one that already has the name. None if its input is gone."""
         arguments = (batch.id, batch.tenant, name, digest, batch.input.id, _ms(batch.expires), _FIRST_WINDOW)
         return _named(await self._run("create", *arguments, encode(batch), confirm=True), name, digest)
 
-    async def named(self, tenant: str, name: str, digest: str) -> Standing | None:
+    async def named(self, tenant: str, name: str, digest: str) -> BatchState | None:
         return _named(await self._run("named", tenant, name, confirm=True), name, digest)
 
-    async def batch(self, id: str) -> Standing | None:
+    async def batch(self, id: str) -> BatchState | None:
         flat = await self._run("get", f"batch:{id}", confirm=True)
-        return _standing(pairs(flat)) if flat else None
+        return _state(pairs(flat)) if flat else None
 
-    async def batches(self, tenants: Iterable[str], after: str, limit: int) -> list[Standing]:
+    async def batches(self, tenants: Iterable[str], after: str, limit: int) -> list[BatchState]:
         """Newest first."""
         page = await self._client.run("newest", "batch", after, limit, *(f"batches:{tenant}" for tenant in tenants))
-        return [_standing(fields) for fields in _ours(page)]
+        return [_state(fields) for fields in _ours(page)]
 
-    async def cancel(self, id: str) -> Standing | None:
+    async def cancel(self, id: str) -> BatchState | None:
         flat = await self._run("cancel", id, confirm=True)
-        return _standing(pairs(flat)) if flat else None
+        return _state(pairs(flat)) if flat else None
 
     # Batches, for aggregators.
 
-    async def look(self, id: str, rest_seconds: float) -> Look | None:
+    async def next_step(self, id: str, rest_seconds: float) -> Step | None:
         """Also aborts rows of a batch that has stopped, and lets its chore rest until something happens."""
-        reply = await self._run("look", id, _ms(rest_seconds), confirm=True)
+        reply = await self._run("next_step", id, _ms(rest_seconds), confirm=True)
         if not reply:
             return None
         flat, upcoming, fullest, aborting = reply
-        return Look(
-            _standing(pairs(flat)),
+        return Step(
+            _state(pairs(flat)),
             decode(upcoming, Slice) if upcoming else None,
             int(fullest[0]) if fullest else None,
             bool(fullest) and float(fullest[1]) >= _WHOLE_SLICE,
@@ -130,12 +131,12 @@ class BatchStore:
     async def begin(self, id: str, slices: Sequence[Slice]) -> None:
         await self._run("begin", id, sum(it.rows for it in slices), *map(encode, slices))
 
-    async def feed(self, look: Look, rows: Sequence[Submission | bytes], widest: int, bounds: Bounds) -> bool:
+    async def feed(self, step: Step, rows: Sequence[Submission | bytes], widest: int, bounds: Bounds) -> bool:
         """Takes the rows that come next: each a request, or what to keep for a refused one. False for no room."""
-        assert look.next
-        progress = look.standing.progress
-        last = progress.fed + len(rows) == look.next.row + look.next.rows
-        arguments: list[Argument] = [look.standing.batch.id, progress.fed, progress.slice, look.next.rows, int(last)]
+        assert step.next
+        progress = step.state.progress
+        last = progress.fed + len(rows) == step.next.row + step.next.rows
+        arguments: list[Argument] = [step.state.batch.id, progress.fed, progress.slice, step.next.rows, int(last)]
         arguments += (widest, bounds.jobs, bounds.bytes)
         for row in rows:
             if isinstance(row, bytes):
@@ -152,20 +153,20 @@ class BatchStore:
         parts, rows = await self._run("unstored", id, slice, room)
         return parts, [(outcome.decode(), row) for outcome, _, row in (it.partition(b" ") for it in rows)]
 
-    async def stored(self, id: str, slice: int, parts: int, rows: int, name: str, usage: Usage, spoilt: int) -> None:
-        """`spoilt` rows had counted as completed, and went to the error file after all."""
-        changes = msgspec.structs.asdict(usage) | {"completed": -spoilt, "failed": spoilt}
-        await self._run(
-            "stored", id, slice, parts, rows, name, *(part for change in changes.items() for part in change)
-        )
+    async def stored(
+        self, id: str, slice: int, parts: int, rows: int, name: str, usage: Usage, late_failures: int
+    ) -> None:
+        """`late_failures` rows had counted as completed, and went to the error file after all."""
+        changes = msgspec.structs.asdict(usage) | {"completed": -late_failures, "failed": late_failures}
+        await self._run("stored", id, slice, parts, rows, name, *chain.from_iterable(changes.items()))
 
-    async def finalize(self, id: str) -> tuple[Standing, list[tuple[Slice, list[str]]]]:
+    async def finalize(self, id: str) -> tuple[BatchState, list[tuple[Slice, list[str]]]]:
         """Each slice with the names of its parts."""
         flat, slices, parts = await self._run("finalize", id)
         found: list[tuple[Slice, list[str]]] = [(decode(it, Slice), []) for it in slices]
         for number, name in (part.decode().split(" ") for part in parts):
             found[int(number)][1].append(name)
-        return _standing(pairs(flat)), found
+        return _state(pairs(flat)), found
 
     async def end(
         self,
@@ -191,12 +192,13 @@ class BatchStore:
     async def forget(self, id: str) -> None:
         await self._run("forget", id)
 
-    # BackgroundJobs.
+    # Background jobs.
 
     async def due_background_jobs(self, limit: int) -> list[str]:
         """By this machine's clock, as arq goes."""
-        due = await self._client.command(lambda redis: redis.zrangebyscore(self.chores, 0, _ms(time.time()), 0, limit))
-        return [chore.decode() for chore in due]
+        queue, now = self.background_queue, _ms(time.time())
+        due = await self._client.command(lambda redis: redis.zrangebyscore(queue, 0, now, 0, limit))
+        return [job.decode() for job in due]
 
     async def renew_locks(self, keys: Iterable[str], seconds: float) -> None:
         await self._run("renew_locks", _ms(seconds), *keys)
@@ -205,8 +207,8 @@ class BatchStore:
         """One of arq's transactions, for when Redis is full."""
         return list(await self._run("transact", *(word for words in commands for word in (len(words), *words))))
 
-    async def defer(self, chore: str, seconds: float) -> None:
-        await self._run("defer", chore, _ms(seconds))
+    async def defer(self, job: str, seconds: float) -> None:
+        await self._run("defer", job, _ms(seconds))
 
     async def _run(self, script: str, *arguments: Argument, confirm: bool = False) -> Any:
         return await self._client.run(f"batches/{script}", *arguments, confirm=confirm)
@@ -224,14 +226,14 @@ def _ours(page: Iterable[list[bytes]]) -> list[dict[str, str]]:
     return [fields for fields in map(pairs, page) if fields.get("format") == str(FORMAT)]
 
 
-def _named(reply: list[Any], name: str, digest: str) -> Standing | None:
+def _named(reply: list[Any], name: str, digest: str) -> BatchState | None:
     if reply and reply[0].decode() != digest:
         raise Conflict(name)
-    return _standing(pairs(reply[1])) if reply else None
+    return _state(pairs(reply[1])) if reply else None
 
 
-def _standing(fields: dict[str, str]) -> Standing:
+def _state(fields: dict[str, str]) -> BatchState:
     batch, problem = decode(fields["record"].encode(), Batch), None
     with suppress(KeyError, UnknownFormat):
         problem = decode(fields["problem"].encode(), Problem)
-    return Standing(batch, msgspec.convert(fields, Progress, strict=False), problem)
+    return BatchState(batch, msgspec.convert(fields, Progress, strict=False), problem)

@@ -8,6 +8,7 @@ from redis.asyncio import Redis, Sentinel
 from redis.asyncio.connection import AbstractConnection
 
 TIMEOUT = 5.0
+_OPTIONS: dict[str, Any] = {"socket_timeout": TIMEOUT, "socket_connect_timeout": 2, "lib_name": "", "lib_version": ""}
 
 
 class _Closable(AbstractConnection):
@@ -19,23 +20,16 @@ class _Closable(AbstractConnection):
 
 
 def connect(url: str) -> Redis:
-    options: dict[str, Any] = {
-        "socket_timeout": TIMEOUT,
-        "socket_connect_timeout": 2,
-        "lib_name": "",
-        "lib_version": "",
-    }
     parts = urlsplit(url)
     if parts.scheme in ("redis", "rediss", "unix"):
-        return _closable(Redis.from_url(url, **options))
+        return _closable(Redis.from_url(url, **_OPTIONS))
     master, _, database = parts.path.strip("/").partition("/")
     if parts.scheme not in ("redis+sentinel", "rediss+sentinel") or not master:
         raise ValueError("the Redis URL must begin redis://, rediss:// or unix://, or be redis+sentinel://HOSTS/MASTER")
 
     query = dict(parse_qsl(parts.query))
     sentinel_password = query.pop("sentinel_password", None)
-    if parts.scheme == "rediss+sentinel":
-        options |= {"ssl": True, **query}
+    options: dict[str, Any] = _OPTIONS | ({"ssl": True, **query} if parts.scheme == "rediss+sentinel" else {})
     hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
     sentinel = Sentinel(
         [(host.hostname, host.port or 26379) for host in hosts],

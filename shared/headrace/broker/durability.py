@@ -30,7 +30,7 @@ _LEAST_VERSION = 7
 
 
 @dataclass(frozen=True)
-class RedisFacts:
+class RedisReport:
     """`info` and `config` are empty where Redis withholds them, as hosted ones often do."""
 
     real: bool = True  # not fakeredis
@@ -54,7 +54,7 @@ class Weakness(NamedTuple):
     grave: bool = False
 
 
-async def inspect(client: RedisClient) -> RedisFacts:
+async def inspect(client: RedisClient) -> RedisReport:
     async def shown(send: Callable[[Redis], Awaitable[Any]]) -> Any:
         try:
             return await client.command(send)
@@ -66,20 +66,20 @@ async def inspect(client: RedisClient) -> RedisFacts:
             raise
 
     if not await client.is_real():
-        return RedisFacts(real=False)
+        return RedisReport(real=False)
     info = await shown(lambda redis: redis.info())
     config = await shown(lambda redis: redis.config_get(*_ASKED))  # type: ignore[arg-type]
-    return RedisFacts(True, info, config, client.replicas)
+    return RedisReport(True, info, config, client.replicas)
 
 
-def too_old(redis: RedisFacts) -> str | None:
+def too_old(redis: RedisReport) -> str | None:
     version = str(redis.info.get("redis_version", _LEAST_VERSION))
     if int(version.partition(".")[0]) < _LEAST_VERSION:
         return f"Redis is version {version}; Headrace needs {_LEAST_VERSION}.0 or later, or Valkey"
     return None
 
 
-def weak_points(redis: RedisFacts) -> Iterator[Weakness]:
+def weak_points(redis: RedisReport) -> Iterator[Weakness]:
     """Each way in which a real Redis can lose work."""
     if hidden := [f"{name} {need.value}" for name, need in NEEDED.items() if redis.setting(name) is None]:
         yield Weakness("persistence", "Redis does not show its settings", f"make sure that it has {', '.join(hidden)}")

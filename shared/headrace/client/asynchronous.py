@@ -9,7 +9,7 @@ import httpx
 from headrace.client import calls, replies
 from headrace.client.events import Events
 from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways, Warnings
-from headrace.client.options import AudioConfig, Options, Prompt, Speaking
+from headrace.client.options import Options, Prompt, SpeechOptions, TranscriptionOptions
 from headrace.client.parts import Source
 from headrace.client.replies import Answer, Chunk, Event, Listed, Status, Transcript
 from headrace.client.sound import Sound
@@ -49,12 +49,12 @@ class AsyncClient:
         """Submit and wait."""
         return await self.wait(await self.submit(prompt, **options))
 
-    async def transcribe(self, source: Source | Sound, **options: Unpack[AudioConfig]) -> Transcript:
+    async def transcribe(self, source: Source | Sound, **options: Unpack[TranscriptionOptions]) -> Transcript:
         """The words in a recording. Raises HeadraceError unless its request completes."""
         receipt = await self._send(calls.transcribe(source, options))
         return replies.read_transcript(await self.wait(receipt["id"]))
 
-    async def speak(self, text: str, **options: Unpack[Speaking]) -> Sound:
+    async def speak(self, text: str, **options: Unpack[SpeechOptions]) -> Sound:
         """The text spoken, as WAV by default. Raises HeadraceError unless its request completes."""
         receipt = await self._send(calls.speak(text, options))
         return replies.read_speech(await self.wait(receipt["id"]))
@@ -73,12 +73,11 @@ class AsyncClient:
 
     async def stream(self, request_id: str) -> AsyncGenerator[Chunk, None]:
         """The request's text from its start, each piece once. To stop reading does not abort it."""
-        events, attempts = Events(request_id, self._warnings.hear), Attempts(self._gateways)
+        events, attempts = Events(request_id, self._warnings.warn), Attempts(self._gateways)
         while True:
+            request = attempts.request(calls.events(request_id), events.connect())
             try:
-                async with self._http.stream(
-                    **attempts.request(calls.events(request_id), events.connect())
-                ) as response:
+                async with self._http.stream(**request) as response:
                     if response.is_success:
                         attempts.expect_events(response)
                         async for data in response.aiter_bytes():

@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import quote
 
 from headrace.client.errors import StillRunning
-from headrace.client.options import AudioConfig, Options, Prompt, Speaking
-from headrace.client.parts import Source, sound_of
+from headrace.client.options import Options, Prompt, SpeechOptions, TranscriptionOptions
+from headrace.client.parts import Source, url_or_bytes
 from headrace.client.replies import Answer, Status
 from headrace.client.sound import Sound
 
@@ -40,19 +40,18 @@ def submit(prompt: Prompt, options: Options) -> Call:
     return Call("POST", "/v1/requests", body["request_id"], body=body)
 
 
-def transcribe(source: Source | Sound, options: AudioConfig) -> Call:
-    file, name = sound_of(source), options.get("request_id") or uuid.uuid4().hex
+def transcribe(source: Source | Sound, options: TranscriptionOptions) -> Call:
+    file, name = url_or_bytes(source), options.get("request_id") or uuid.uuid4().hex
     body = {**options, "request_id": name}
     if isinstance(file, str):
         return Call("POST", "/v1/requests", name, body=body | {"file": file})
     return Call("POST", "/v1/requests", name, body=body, upload=file)
 
 
-def speak(text: str, options: Speaking) -> Call:
+def speak(text: str, options: SpeechOptions) -> Call:
     name = options.get("request_id") or uuid.uuid4().hex
-    return Call(
-        "POST", "/v1/requests", name, body={"response_format": "wav", **options, "input": text, "request_id": name}
-    )
+    body = {"response_format": "wav", **options, "input": text, "request_id": name}
+    return Call("POST", "/v1/requests", name, body=body)
 
 
 def get(request_id: str) -> Call:

@@ -21,7 +21,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 TIMEOUT = httpx.Timeout(60, connect=5)
 LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32)
 
-_PASSING = frozenset({408, 429, 502, 503, 504})
+_TRANSIENT = frozenset({408, 429, 502, 503, 504})
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _LULL_SECONDS = 60.0  # well above the time between two replies to a wait, or two comments of a stream
 
@@ -81,7 +81,7 @@ class Attempts:
             detail = response.json()["error"]
             message, code = detail["message"], detail.get("code")
         error = ApiError(message, self._request_id, response.status_code, code)
-        if response.status_code not in _PASSING or response.headers.get("x-should-retry") == "false":
+        if response.status_code not in _TRANSIENT or response.headers.get("x-should-retry") == "false":
             raise error
         asked = response.headers.get("retry-after", "")
         return self._next(error, int(asked) if asked.isdecimal() else 0)
@@ -130,17 +130,17 @@ class Warnings:
     """Each is logged once, however many requests it is about, and again only if it comes back after a lull."""
 
     def __init__(self) -> None:
-        self._heard: dict[str, float] = {}
+        self._last_seen: dict[str, float] = {}
 
-    def hear(self, warning: str) -> None:
+    def warn(self, warning: str) -> None:
         now = time.monotonic()
-        recent = {it: at for it, at in self._heard.copy().items() if now - at < _LULL_SECONDS}
-        self._heard = recent | {warning: now}
+        recent = {it: at for it, at in self._last_seen.copy().items() if now - at < _LULL_SECONDS}
+        self._last_seen = recent | {warning: now}
         if warning not in recent:
             log.warning("Headrace is waiting: %s", warning)
 
     def read(self, reply: Any) -> Any:
         """Gives the reply back."""
         if isinstance(reply, dict) and (warning := reply.get("warning")):
-            self.hear(warning)
+            self.warn(warning)
         return reply

@@ -16,13 +16,13 @@ class Routing(TypedDict, total=False):
     deadline_seconds: float
 
 
-class AudioConfig(Routing, total=False):
+class TranscriptionOptions(Routing, total=False):
     language: str
     prompt: str
     temperature: float
 
 
-class Speaking(Routing, total=False):
+class SpeechOptions(Routing, total=False):
     voice: str
     response_format: SpeechFormat
     speed: float

@@ -24,14 +24,12 @@ def video(source: Source, *, detail: Detail | None = None) -> dict[str, Any]:
 
 def recording(source: Source | Sound) -> dict[str, Any]:
     """Sound, for a message's `content`."""
-    data = sound_of(source)
-    return {
-        "type": "input_audio",
-        "input_audio": {"data": data if isinstance(data, str) else base64.b64encode(data).decode()},
-    }
+    data = url_or_bytes(source)
+    data = data if isinstance(data, str) else base64.b64encode(data).decode()
+    return {"type": "input_audio", "input_audio": {"data": data}}
 
 
-def sound_of(source: Source | Sound) -> str | bytes:
+def url_or_bytes(source: Source | Sound) -> str | bytes:
     """A URL, or else the file's bytes."""
     if isinstance(source, Sound):
         return source.as_file()
@@ -55,10 +53,7 @@ def _part(kind: str, source: Source, detail: Detail | None) -> dict[str, Any]:
 
 
 def _url_of(source: Source) -> str:
-    if isinstance(source, str) and is_url(source):
-        return source
-    if isinstance(source, str | os.PathLike):
-        data, kind = Path(source).expanduser().read_bytes(), mimetypes.guess_type(source)[0]
-    else:
-        data, kind = source if isinstance(source, bytes) else source.read(), None
+    if isinstance(data := url_or_bytes(source), str):
+        return data
+    kind = mimetypes.guess_type(source)[0] if isinstance(source, str | os.PathLike) else None
     return f"data:{kind or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"

@@ -9,7 +9,7 @@ import httpx
 from headrace.client import calls, replies
 from headrace.client.events import Events
 from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways, Warnings
-from headrace.client.options import AudioConfig, Options, Prompt, Speaking
+from headrace.client.options import Options, Prompt, SpeechOptions, TranscriptionOptions
 from headrace.client.parts import Source
 from headrace.client.replies import Answer, Chunk, Event, Listed, Status, Transcript
 from headrace.client.sound import Sound
@@ -53,12 +53,12 @@ class Client:
         """Submit and wait."""
         return self.wait(self.submit(prompt, **options))
 
-    def transcribe(self, source: Source | Sound, **options: Unpack[AudioConfig]) -> Transcript:
+    def transcribe(self, source: Source | Sound, **options: Unpack[TranscriptionOptions]) -> Transcript:
         """The words in a recording. Raises HeadraceError unless its request completes."""
         receipt = self._send(calls.transcribe(source, options))
         return replies.read_transcript(self.wait(receipt["id"]))
 
-    def speak(self, text: str, **options: Unpack[Speaking]) -> Sound:
+    def speak(self, text: str, **options: Unpack[SpeechOptions]) -> Sound:
         """The text spoken, as WAV by default. Raises HeadraceError unless its request completes."""
         receipt = self._send(calls.speak(text, options))
         return replies.read_speech(self.wait(receipt["id"]))
@@ -77,7 +77,7 @@ class Client:
 
     def stream(self, request_id: str) -> Generator[Chunk, None, None]:
         """The request's text from its start, each piece once. To stop reading does not abort it."""
-        events, attempts = Events(request_id, self._warnings.hear), Attempts(self._gateways)
+        events, attempts = Events(request_id, self._warnings.warn), Attempts(self._gateways)
         while True:
             try:
                 with self._http.stream(**attempts.request(calls.events(request_id), events.connect())) as response:

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -21,7 +22,9 @@ def decode_picture(data: bytes, most_pixels: int | None = None) -> Image.Image:
         picture.load()
         if picture.format == "PNG":
             _scale_clear_colour(picture, depth=data[24])
-        return _in_rgb(_upright(picture))
+        with suppress(Exception):  # viewers also show a picture whose EXIF data is broken
+            ImageOps.exif_transpose(picture, in_place=True)
+        return _in_rgb(picture)
     except BadMedia:
         raise
     except Image.DecompressionBombError:
@@ -45,14 +48,6 @@ def _scale_clear_colour(picture: Image.Image, depth: int) -> None:
         picture.info["transparency"] = tuple(level >> 8 for level in colour)
     else:
         picture.info["transparency"] = min(round(colour * 255 / (2**depth - 1)), 255)
-
-
-def _upright(picture: Image.Image) -> Image.Image:
-    try:
-        ImageOps.exif_transpose(picture, in_place=True)
-    except Exception:
-        return picture  # viewers also show a picture whose EXIF data is broken
-    return picture
 
 
 def _in_rgb(picture: Image.Image) -> Image.Image:

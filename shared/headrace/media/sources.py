@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 import httpx
 
 from headrace.media import BadMedia, TooLarge
-from headrace.settings.hosts import objection
+from headrace.settings.hosts import refusal_reason
 
 _REDIRECTS = 5
 _SECONDS = 30  # for a whole download
@@ -58,7 +58,7 @@ def _inline(url: str, most_bytes: int) -> bytes:
 async def _download(url: str, hosts: Sequence[str], most_bytes: int) -> bytes:
     headers = {"Accept-Encoding": "identity", "User-Agent": "headrace"}  # nothing is inflated past the limit
     for hop in range(_REDIRECTS + 1):
-        if why := objection(url, hosts, "--media-hosts"):
+        if why := refusal_reason(url, hosts, "--media-hosts"):
             raise BadMedia(f"it redirects to a URL that is refused: {why}" if hop else why, "media_url_not_allowed")
         async with (
             httpx.AsyncClient(verify=_certificates(), trust_env=False, timeout=_SECONDS) as client,

@@ -14,15 +14,15 @@ _WITHHELD = "(--log-level debug shows its text)"
 
 
 class _Format(logging.Formatter):
-    """`tags` gives the ids of what is being worked on. Unless `candid`, an exception's text is left out."""
+    """`tags` gives the ids of what is being worked on. Unless `verbose`, an exception's text is left out."""
 
-    def __init__(self, service: str, name: str, tags: Tags, candid: bool) -> None:
+    def __init__(self, service: str, name: str, tags: Tags, verbose: bool) -> None:
         super().__init__()
-        self._service, self._name, self._tags, self._candid = service, name, tags, candid
+        self._service, self._name, self._tags, self._verbose = service, name, tags, verbose
 
     def _message(self, record: logging.LogRecord) -> str:
         message = record.getMessage()
-        if record.name == "asyncio" and record.exc_info and not self._candid:
+        if record.name == "asyncio" and record.exc_info and not self._verbose:
             return message.partition("\n")[0]  # the lines after it quote the exception
         return message.rstrip()
 
@@ -30,7 +30,7 @@ class _Format(logging.Formatter):
         error = record.exc_info[1] if record.exc_info else None
         if error is None:
             return ""
-        return "".join(traceback.format_exception(error) if self._candid else _without_text(error, set())).rstrip()
+        return "".join(traceback.format_exception(error) if self._verbose else _without_text(error, set())).rstrip()
 
 
 class Json(_Format):
@@ -54,10 +54,10 @@ class Json(_Format):
 
 
 class Text(_Format):
-    def __init__(self, service: str, name: str, tags: Tags, candid: bool, *, dated: bool, coloured: bool) -> None:
-        super().__init__(service, name, tags, candid)
+    def __init__(self, service: str, name: str, tags: Tags, verbose: bool, *, dated: bool, coloured: bool) -> None:
+        super().__init__(service, name, tags, verbose)
         # Names differ at their end: HOST-PID-1, HOST-PID-graph.
-        self._speaker = _inert(f"{service} {name.rpartition('-')[2]}".strip()).ljust(12)
+        self._source = _escaped(f"{service} {name.rpartition('-')[2]}".strip()).ljust(12)
         self._clock = "%Y-%m-%d %H:%M:%S" if dated else "%H:%M:%S"
         self._coloured = coloured
 
@@ -65,11 +65,11 @@ class Text(_Format):
         clock = self._painted(time.strftime(self._clock, time.localtime(record.created)), _DIM)
         level = self._painted(record.levelname.ljust(7), _COLOURS.get(record.levelname, _PLAIN))
         library, tags = _library(record), self._tags()
-        line = f"{clock} {level} {self._speaker} {_inert((library and f'{library}: ') + self._message(record))}"
+        line = f"{clock} {level} {self._source} {_escaped((library and f'{library}: ') + self._message(record))}"
         if ids := " ".join(tags[name] for name in ("request_id", "trace_id") if name in tags):
-            line += "  " + self._painted(f"[{_inert(ids)}]", _DIM)
+            line += "  " + self._painted(f"[{_escaped(ids)}]", _DIM)
         exception = self._exception(record)
-        return "\n    ".join([line, *map(_inert, exception.split("\n"))]) if exception else line
+        return "\n    ".join([line, *map(_escaped, exception.split("\n"))]) if exception else line
 
     def _painted(self, text: str, colour: str) -> str:
         return colour + text + _PLAIN if self._coloured else text
@@ -79,7 +79,7 @@ def _library(record: logging.LogRecord) -> str:
     return "" if record.name.startswith("headrace") else record.name.removeprefix("py.").partition(".")[0]
 
 
-def _inert(text: str) -> str:
+def _escaped(text: str) -> str:
     """Nothing in it can begin a line, move the cursor or turn the text around."""
     return text if text.isprintable() else "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
@@ -93,8 +93,7 @@ def _without_text(error: BaseException, seen: set[int]) -> list[str]:
         if inner is not None and id(inner) not in seen:
             lines += [*_without_text(inner, seen), "which led to:\n"]
     kind = type(error)
-    about_the_machine = isinstance(error, OSError | ImportError | MemoryError) or kind.__module__.startswith(
-        ("headrace.service", "headrace.broker")
-    )
+    ours = kind.__module__.startswith(("headrace.service", "headrace.broker"))
+    about_the_machine = ours or isinstance(error, OSError | ImportError | MemoryError)
     last = f"{kind.__name__}: {error}" if about_the_machine else f"{kind.__name__} {_WITHHELD}"
     return [*lines, "Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__), last + "\n"]

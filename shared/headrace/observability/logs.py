@@ -54,8 +54,8 @@ def configure_logs(service: str, settings: CommonSettings, name: str | None = No
     # No format shows these, and finding them is much of what a line costs.
     logging._srcfile, logging.logThreads, logging.logProcesses, logging.logMultiprocessing = None, False, False, False
 
-    _gather_libraries(handler)
-    _gather_the_interpreter()
+    _capture_libraries(handler)
+    _capture_the_interpreter()
     if not (as_text and terminal):
         for variable in ("HF_HUB_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"):
             os.environ.setdefault(variable, "1")
@@ -89,7 +89,7 @@ def _tags() -> dict[str, str]:
     return {name: value for name, value in tags.items() if value}
 
 
-def _gather_libraries(ours: logging.Handler) -> None:
+def _capture_libraries(ours: logging.Handler) -> None:
     """transformers, torch and others print through handlers of their own, which they add when they are imported."""
 
     def instead_of(handler: logging.Handler) -> logging.Handler:
@@ -113,7 +113,7 @@ def _gather_libraries(ours: logging.Handler) -> None:
             logger.handlers = [instead_of(handler) for handler in logger.handlers]
 
 
-def _gather_the_interpreter() -> None:
+def _capture_the_interpreter() -> None:
     """Warnings, and the exceptions that nothing caught."""
 
     def warn(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:

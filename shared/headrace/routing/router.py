@@ -20,7 +20,7 @@ class Routed:
     prompt: str
 
 
-def _objection(task: str, prompt: str) -> str | None:
+def _unsupported_reason(task: str, prompt: str) -> str | None:
     if task == "graph":
         try:
             read_graph(prompt)
@@ -40,8 +40,8 @@ def route(prompt: str, task: str | None = None) -> Routed:
         candidates = sorted(ROUTED_TASKS, key=lambda candidate: candidate != labelled)
     else:
         candidates = [candidate for candidate in ROUTED_TASKS if candidate == task]
-    objection: str | None = f"the routed tasks are {', '.join(ROUTED_TASKS)}"
+    reason: str | None = f"the routed tasks are {', '.join(ROUTED_TASKS)}"
     for candidate in candidates:
-        if (objection := _objection(candidate, text)) is None:
+        if (reason := _unsupported_reason(candidate, text)) is None:
             return Routed(candidate, text)
-    raise Unroutable(f"task {task!r} cannot take this prompt: {objection}")
+    raise Unroutable(f"task {task!r} cannot take this prompt: {reason}")

@@ -14,7 +14,7 @@ def check_host(entry: str) -> None:
         raise ValueError(f"{entry!r} must be HOST or HOST:PORT, with no scheme, path or wildcard")
 
 
-def objection(url: str, hosts: Iterable[str], flag: str = "--webhook-hosts") -> str | None:
+def refusal_reason(url: str, hosts: Iterable[str], flag: str = "--webhook-hosts") -> str | None:
     """Why nothing may be sent to this URL. A host that is allowed with no port has only its scheme's own."""
     match = _URL.fullmatch(url)
     if match is None:

@@ -184,5 +184,5 @@ async def test_a_file_of_too_many_rows_fails_the_batch(broker, tmp_path, monkeyp
     settings = AggregatorSettings(data_dir=tmp_path)
     batch = await created(broker, FileStore(settings), jsonl(map(graph_row, range(4))))
     await Driver(broker, FileStore(settings), feed_jobs=8).advance(batch.id)
-    standing = await broker.batch_store.batch(batch.id)
-    assert (standing.progress.status, standing.problem.code) == ("failed", "too_many_tasks")
+    state = await broker.batch_store.batch(batch.id)
+    assert (state.progress.status, state.problem.code) == ("failed", "too_many_tasks")

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import openai
 import pytest
 
-from headrace.settings.hosts import check_host, objection
+from headrace.settings.hosts import check_host, refusal_reason
 from rig.batching import graph_row
 
 SECRET = "whsec_" + base64.b64encode(b"twenty-four random bytes").decode()
@@ -60,8 +60,8 @@ def test_a_webhook_needs_an_allowed_host_and_a_secret(shared, api, path, secret,
     ],
 )
 def test_only_the_very_host_and_port_are_allowed(url, allowed):
-    assert (objection(url, ["hooks.example", "[::1]:9000"]) is None) == allowed
-    assert objection(url, [])
+    assert (refusal_reason(url, ["hooks.example", "[::1]:9000"]) is None) == allowed
+    assert refusal_reason(url, [])
 
 
 @pytest.mark.parametrize("entry", ["https://hooks.example", "*.example", "hooks.example:70000"])

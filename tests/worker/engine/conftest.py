@@ -22,7 +22,7 @@ def cache_dir(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.fixture(scope="session")
 def loaded(cache_dir: Path) -> Callable:
-    """`with loaded(model, **settings) as engine`. The model is examined in this process, which saves seconds.
+    """`with loaded(model, **settings) as engine`. The model is inspected in this process, which saves seconds.
 
     With `ahead`, its runner keeps a step in flight, as on a device.
     """
@@ -31,7 +31,7 @@ def loaded(cache_dir: Path) -> Callable:
     def load(model: Path | str, ahead: bool = False, **settings: object) -> Iterator[Engine]:
         settings = {"device": "cpu", "threads": 1, "kv_cache_mb": 2, "cache_dir": cache_dir} | settings
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(model_info, "ask_child", inspect_model)
+            patch.setattr(model_info, "inspect_in_child", inspect_model)
             if ahead:
                 patch.setattr(factory, "PagedCore", lambda runner, *rest: PagedCore(RunningAhead(runner), *rest))
             engine = load_engine(EngineConfig(str(model), **settings))

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from headrace.messages import Sampling
 from headrace_worker.engine.backends.parity import disagreement, sample_sequences
 from headrace_worker.engine.interface import Generation
-from headrace_worker.engine.loading.inspection.trial import plain_logits
+from headrace_worker.engine.loading.inspection.parity_check import plain_logits
 from rig.stack import MODEL
 from rig.tiny import VOCAB_SIZE, tiny_decoder, tiny_model
 from rig.tokens import Tokens

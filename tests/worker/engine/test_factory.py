@@ -17,7 +17,7 @@ from headrace_worker.engine.interface import EngineConfig, LoadError
 from headrace_worker.engine.loading import factory, forecast, host, model_info, sizing
 from headrace_worker.engine.loading.checkpoint import locate
 from headrace_worker.engine.loading.host import free_memory, total_memory
-from headrace_worker.engine.loading.inspection import trial
+from headrace_worker.engine.loading.inspection import parity_check
 from headrace_worker.engine.loading.inspection.reading import inspect_model
 from headrace_worker.engine.paged.runner import PAGE
 from rig.tiny import EOS, VOCAB_SIZE, tiny_decoder, tiny_model, tiny_tokenizer
@@ -68,7 +68,7 @@ assert engine.card.fingerprint and not {"torch", "transformers"} & set(sys.modul
 """
 
 
-def test_the_kernels_never_import_torch_and_a_model_is_examined_once(copy, cache_dir):
+def test_the_kernels_never_import_torch_and_a_model_is_inspected_once(copy, cache_dir):
     edit(copy / "config.json", rms_norm_eps=1.25e-6)  # one that the cache has not seen
     for first in (True, False):
         child = subprocess.run([sys.executable, "-c", _START, copy, cache_dir], capture_output=True, text=True)
@@ -91,7 +91,7 @@ def test_the_card_has_the_models_limits_and_every_end_token(loaded, copy):
     assert (card.model, card.context, card.vocab_size, card.eos_tokens) == (str(copy), 512, VOCAB_SIZE, (7, 9, EOS))
 
 
-def test_an_old_processor_falls_back_though_a_newer_one_left_its_verdict(loaded, llama, monkeypatch):
+def test_an_old_processor_falls_back_though_a_newer_one_cached_its_model_info(loaded, llama, monkeypatch):
     with loaded(llama) as engine:
         assert engine.figures()["path"].startswith("CPU kernels")
     monkeypatch.setattr("llvmlite.binding.get_process_triple", lambda: "x86_64-unknown-linux-gnu")
@@ -103,8 +103,8 @@ def test_an_old_processor_falls_back_though_a_newer_one_left_its_verdict(loaded,
 
 def test_kernels_that_disagree_are_passed_over(loaded, tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO")
-    shape_of = trial.llama_shape
-    monkeypatch.setattr(trial, "llama_shape", lambda config: replace(shape_of(config), rope_scale=1.05))
+    shape_of = parity_check.llama_shape
+    monkeypatch.setattr(parity_check, "llama_shape", lambda config: replace(shape_of(config), rope_scale=1.05))
     with loaded(tiny_model(tmp_path, rms_norm_eps=1.5e-6)) as engine:
         assert engine.figures()["path"] == "portable"
     assert "logits differ" in caplog.text
@@ -172,7 +172,7 @@ def test_a_forecast_is_what_the_worker_then_reports(
     loaded, cache_dir, tmp_path, monkeypatch, architecture, settings, path, fallback_reason
 ):
     model = tiny_model(tmp_path, architecture)
-    monkeypatch.setattr(model_info, "ask_child", inspect_model)
+    monkeypatch.setattr(model_info, "inspect_in_child", inspect_model)
     config = EngineConfig(str(model), device="cpu", threads=1, kv_cache_mb=2, cache_dir=cache_dir, **settings)
     expected = forecast.forecast(config).setup
     with loaded(model, **settings) as engine:

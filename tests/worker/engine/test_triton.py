@@ -13,7 +13,7 @@ from headrace_worker.engine.backends.cuda.choice import with_kernels
 from headrace_worker.engine.backends.parity import PAGES, disagreement, parity_logits, sample_sequences
 from headrace_worker.engine.backends.torch.hook import Layer
 from headrace_worker.engine.backends.torch.runner import LayerSample, TorchRunner
-from headrace_worker.engine.loading.inspection.trial import plain_logits
+from headrace_worker.engine.loading.inspection.parity_check import plain_logits
 from headrace_worker.engine.paged.runner import Span
 from headrace_worker.engine.sampling.draw import Draw, draw, key_for
 from rig.tiny import VOCAB_SIZE, tiny_decoder

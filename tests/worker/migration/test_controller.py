@@ -27,15 +27,15 @@ def in_charge(fleet: Fleet) -> list[Any]:
 
 
 def test_a_controller_evens_out_workers_and_a_spare_takes_over(fleet: Fleet) -> None:
-    first, kv_cache_full = start_controller(fleet), fleet.worker("kv_cache_full")
-    fleet.await_ready(kv_cache_full)
+    first, busy = start_controller(fleet), fleet.worker("busy")
+    fleet.await_ready(busy)
     calm = fleet.answer(fleet.submit(PROMPTS))
     leader = wait_for(lambda: in_charge(fleet), "a controller to be in charge")
     spare, (_, migrations) = start_controller(fleet), fleet.moves()
 
-    kv_cache_full.script.set(20)
+    busy.script.set(20)
     request = fleet.submit(PROMPTS)
-    wait_for(lambda: fleet.member(kv_cache_full).load.jobs == 8, "one worker to have all the jobs")
+    wait_for(lambda: fleet.member(busy).load.jobs == 8, "one worker to have all the jobs")
     free = fleet.worker("free")
     free.script.set(20)
     wait_for(lambda: fleet.moves()[1] == migrations + 4, "half of the jobs to move")
@@ -45,9 +45,9 @@ def test_a_controller_evens_out_workers_and_a_spare_takes_over(fleet: Fleet) -> 
 
     first.terminate()
     wait_for(lambda: in_charge(fleet) not in ([], leader), "the spare to take over")
-    assert [fleet.member(worker).load.jobs for worker in (kv_cache_full, free)] == [4, 4]
+    assert [fleet.member(worker).load.jobs for worker in (busy, free)] == [4, 4]
     spare.terminate()
     assert fleet.client.status()["wanted"] == []
-    for worker in (kv_cache_full, free):
+    for worker in (busy, free):
         worker.script.set()
     assert fleet.answer(request) == calm

@@ -15,11 +15,11 @@ _Pair = tuple[Tensor, Tensor]  # a layer's keys and values, as [1, heads, positi
 
 
 @dataclass
-class Memory:
+class KVCache:
     """What the decoder attends to for one stretch of sound."""
 
-    heard: list[_Pair]
-    said: dict[int, _Pair] = field(default_factory=dict)  # by layer
+    cross: list[_Pair]
+    decoded: dict[int, _Pair] = field(default_factory=dict)  # by layer
     length: int = 0
 
 
@@ -28,40 +28,40 @@ class Network:
         self._model, self._features, self._decoder = model, features, model.model.decoder
         self._heads: int = model.config.decoder_attention_heads
 
-    def listen(self, samples: bytes) -> Memory:
+    def encode(self, samples: bytes) -> KVCache:
         wave = np.frombuffer(samples, "<i2").astype(np.float32) / 32768
         spectrum = self._features(wave, sampling_rate=HEARING_RATE, return_tensors="pt").input_features
         hidden = self._model.model.encoder(spectrum.to(self._model.device, self._model.dtype)).last_hidden_state[0]
         attentions = (layer.encoder_attn for layer in self._decoder.layers)
-        return Memory([(self._split(it.k_proj(hidden)), self._split(it.v_proj(hidden))) for it in attentions])
+        return KVCache([(self._split(it.k_proj(hidden)), self._split(it.v_proj(hidden))) for it in attentions])
 
-    def step(self, memories: list[Memory], tokens: list[list[int]]) -> Tensor:
+    def step(self, caches: list[KVCache], tokens: list[list[int]]) -> Tensor:
         """The logits behind each row's new tokens. Only a row's first step may have several."""
         decoder, device = self._decoder, self._model.device
         sizes = [len(row) for row in tokens]
-        positions = [memory.length + at for memory, size in zip(memories, sizes, strict=True) for at in range(size)]
+        positions = [cache.length + at for cache, size in zip(caches, sizes, strict=True) for at in range(size)]
         hidden = decoder.embed_tokens(torch.tensor([token for row in tokens for token in row], device=device))
         hidden = hidden + decoder.embed_positions.weight[positions]
         for number, layer in enumerate(decoder.layers):
             own, normed = layer.self_attn, layer.self_attn_layer_norm(hidden)
-            new = zip(memories, own.k_proj(normed).split(sizes), own.v_proj(normed).split(sizes), strict=True)
-            said = [self._remember(memory, number, keys, values) for memory, keys, values in new]
-            hidden = hidden + self._attend(own, normed, sizes, said, causal=True)
-            heard = [memory.heard[number] for memory in memories]
+            new = zip(caches, own.k_proj(normed).split(sizes), own.v_proj(normed).split(sizes), strict=True)
+            decoded = [self._append(cache, number, keys, values) for cache, keys, values in new]
+            hidden = hidden + self._attend(own, normed, sizes, decoded, causal=True)
+            cross = [cache.cross[number] for cache in caches]
             normed = layer.encoder_attn_layer_norm(hidden)
-            hidden = hidden + self._attend(layer.encoder_attn, normed, sizes, heard, causal=False)
+            hidden = hidden + self._attend(layer.encoder_attn, normed, sizes, cross, causal=False)
             hidden = hidden + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden))))
-        for memory, size in zip(memories, sizes, strict=True):
-            memory.length += size
+        for cache, size in zip(caches, sizes, strict=True):
+            cache.length += size
         last = decoder.layer_norm(hidden[[end - 1 for end in accumulate(sizes)]])
         logits: Tensor = self._model.proj_out(last)
         return logits.float().cpu()
 
-    def _remember(self, memory: Memory, layer: int, keys: Tensor, values: Tensor) -> _Pair:
+    def _append(self, cache: KVCache, layer: int, keys: Tensor, values: Tensor) -> _Pair:
         pair = self._split(keys), self._split(values)
-        if old := memory.said.get(layer):
+        if old := cache.decoded.get(layer):
             pair = torch.cat([old[0], pair[0]], 2), torch.cat([old[1], pair[1]], 2)
-        memory.said[layer] = pair
+        cache.decoded[layer] = pair
         return pair
 
     def _attend(self, attention: Any, normed: Tensor, sizes: list[int], pairs: list[_Pair], causal: bool) -> Tensor:

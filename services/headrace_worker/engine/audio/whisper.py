@@ -16,7 +16,7 @@ from transformers.utils import logging as transformers_logging
 
 from headrace.messages import Card, Chunk, Finish, Vocabulary
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.audio.network import Memory, Network
+from headrace_worker.engine.audio.network import KVCache, Network
 from headrace_worker.engine.audio.rules import Rules
 from headrace_worker.engine.backends.torch.device import precision
 from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, Inbox, LoadError, one_line, post
@@ -54,7 +54,7 @@ class WhisperEngine:
         self._network, self._rules = network, rules
         self._waiting: queue.PriorityQueue[tuple[int, int, _Stretch | None]] = queue.PriorityQueue()
         self._arrivals = itertools.count()
-        self._window: dict[_Stretch, Memory] = {}
+        self._window: dict[_Stretch, KVCache] = {}
         self._steps = self._stretches = self._widest = self._failures = 0
         self._steps_by_size: Counter[int] = Counter()
         self._busy_seconds = 0.0
@@ -105,7 +105,7 @@ class WhisperEngine:
                     return
                 if not stretch.over:
                     concerned = [stretch]
-                    self._window[stretch] = self._network.listen(stretch.generation.attachments[0].data)
+                    self._window[stretch] = self._network.encode(stretch.generation.attachments[0].data)
                     self._stretches += 1
             except Exception as error:
                 self._failures += 1

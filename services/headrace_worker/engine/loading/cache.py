@@ -29,7 +29,7 @@ def file_digest(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def remembered(folder: Path, key: str, kind: type[T], compute: Callable[[], T]) -> T:
+def disk_cached(folder: Path, key: str, kind: type[T], compute: Callable[[], T]) -> T:
     """A damaged entry is computed again, and a folder that cannot be written only costs time."""
     file = folder / f"{key}.json"
     with suppress(OSError, msgspec.DecodeError):

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from headrace_worker.engine.interface import LoadError, one_line
-from headrace_worker.engine.loading.cache import digest_of, file_digest, remembered
+from headrace_worker.engine.loading.cache import digest_of, disk_cached, file_digest
 
 log = logging.getLogger(__name__)
 
@@ -91,9 +91,8 @@ def _weights(folder: Path) -> list[Path]:
     if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
         return [folder / _SINGLE]
     try:
-        return [
-            folder / name for name in sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
-        ]
+        shards = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(shards))]
     except (ValueError, KeyError) as error:
         raise LoadError(f"{folder / _INDEX} is damaged: {one_line(error)}") from error
 
@@ -130,7 +129,7 @@ def _asking_the_hub(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
-        raise LoadError(f"{name} is gated; accept its quotas on Hugging Face and set HF_TOKEN") from error
+        raise LoadError(f"{name} is gated; accept its terms on Hugging Face and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
         raise LoadError(f"{name} has no revision {revision!r}; check --revision") from error
     except errors.RepositoryNotFoundError as error:
@@ -164,4 +163,4 @@ def _content_revision(files: list[Path], cache_dir: Path) -> str:
     """Equal for copies of a folder on different hosts. A file is read again only when it has been touched."""
     stats = [file.stat() for file in files]
     key = digest_of([(stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats])
-    return remembered(cache_dir / "revisions", key, str, lambda: digest_of([file_digest(file) for file in files]))
+    return disk_cached(cache_dir / "revisions", key, str, lambda: digest_of([file_digest(file) for file in files]))

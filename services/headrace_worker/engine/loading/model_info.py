@@ -7,14 +7,14 @@ import sys
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from headrace.messages import AudioConfig, VisionConfig, Vocabulary
 from headrace_worker.engine.interface import LoadError
-from headrace_worker.engine.loading.cache import digest_of, file_digest, remembered
+from headrace_worker.engine.loading.cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.loading.checkpoint import DESCRIPTIONS, Checkpoint
 from headrace_worker.engine.models.config import LlamaShape, VisionShape
 
@@ -23,20 +23,24 @@ log = logging.getLogger(__name__)
 ForwardPass = Literal["kernels", "portable"]
 
 NO_TOWER = "its vision tower is not of the Idefics3 family"
-NO_EARS = "its audio encoder runs only on the windowed engine"
+NO_AUDIO_ENCODER = "its audio encoder runs only on the windowed engine"
 
 _LIBRARIES = ("llvmlite", "tokenizers", "torch", "transformers")
-_SOURCES = (  # under engine/: the code on which a remembered answer depends
+_SOURCES = (  # under engine/: the code on which a cached answer depends
     *("loading/model_info.py", "loading/inspection/*.py", "models/*.py"),
     *("backends/parity.py", "backends/cpu/**/*.py", "backends/torch/*.py"),
 )
 
 
-class Question(Struct, frozen=True, kw_only=True):
+class InspectionRequest(Struct, frozen=True, kw_only=True):
     folder: str
     passes: tuple[ForwardPass, ...]  # to try against plain transformers
     trust_remote_code: bool
     cache_dir: str
+
+    def load(self, auto_class: Any) -> Any:
+        """Load a part of the model with one of transformers' Auto classes."""
+        return auto_class.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code, local_files_only=True)
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -56,7 +60,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 def model_info_of(
     checkpoint: Checkpoint, passes: tuple[ForwardPass, ...], *, trust_remote_code: bool, cache_dir: Path
 ) -> ModelInfo:
-    question = Question(
+    request = InspectionRequest(
         folder=str(checkpoint.folder), passes=passes, trust_remote_code=trust_remote_code, cache_dir=str(cache_dir)
     )
     key = digest_of(
@@ -72,21 +76,21 @@ def model_info_of(
     def inspect_model() -> ModelInfo:
         log.info("checking %s against transformers; later starts skip this", checkpoint.name)
         try:
-            return ask_child(question)
+            return inspect_in_child(request)
         except LoadError as error:
             raise LoadError(f"cannot load {checkpoint.name}: {error}") from error
 
-    return remembered(cache_dir / "info", key, ModelInfo, inspect_model)
+    return disk_cached(cache_dir / "info", key, ModelInfo, inspect_model)
 
 
-def ask_child(question: Question) -> ModelInfo:
+def inspect_in_child(request: InspectionRequest) -> ModelInfo:
     command = [sys.executable, "-P", "-m", "headrace_worker.engine.loading.inspection"]
-    child = subprocess.run(command, input=msgspec.json.encode(question), capture_output=True)
+    child = subprocess.run(command, input=msgspec.json.encode(request), capture_output=True)
     if child.returncode:
         said = child.stderr.decode(errors="replace").strip().splitlines()
-        raise LoadError(
-            said[-1] if said and child.returncode > 0 else f"its check ended with status {child.returncode}"
-        )
+        if said and child.returncode > 0:
+            raise LoadError(said[-1])
+        raise LoadError(f"its check ended with status {child.returncode}")
     return msgspec.json.decode(child.stdout, type=ModelInfo)
 
 

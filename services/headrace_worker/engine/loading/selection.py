@@ -10,7 +10,7 @@ from headrace_worker.engine.interface import EngineConfig, LoadError
 from headrace_worker.engine.loading.cache import default_cache_dir
 from headrace_worker.engine.loading.checkpoint import Checkpoint, locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
-from headrace_worker.engine.loading.model_info import NO_EARS, NO_TOWER, ForwardPass, ModelInfo, model_info_of
+from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, ForwardPass, ModelInfo, model_info_of
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +86,9 @@ class Selection:
                 info = replace(info, unsupported_reasons=dict.fromkeys(passes, NO_TOWER))
         if info.audio and passes:
             if config.engine == "paged":
-                info = replace(info, audio=None, audio_off_reason=NO_EARS)
+                info = replace(info, audio=None, audio_off_reason=NO_AUDIO_ENCODER)
             else:
-                info = replace(info, unsupported_reasons=dict.fromkeys(passes, NO_EARS))
+                info = replace(info, unsupported_reasons=dict.fromkeys(passes, NO_AUDIO_ENCODER))
         if info.audio_off_reason:
             log.warning("%s will get transcripts in place of recordings: %s", name, info.audio_off_reason)
         if info.vision_off_reason:

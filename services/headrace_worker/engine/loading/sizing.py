@@ -42,12 +42,12 @@ def pages_for(chosen: Selection, page_bytes: int, free: int) -> int:
 
 
 def setup_of(chosen: Selection, path: str, weights: int, kv_bytes: int, kv_tokens: int, fingerprint: str = "") -> Setup:
-    without_triton = path == "portable" and chosen.device.startswith("cuda")
+    reason = chosen.target.fallback_reason
+    if path == "portable" and chosen.device.startswith("cuda"):
+        reason = "the Triton kernels failed their check, as its log says"
     return Setup(
         path=path,
-        fallback_reason="the Triton kernels failed their check, as its log says"
-        if without_triton
-        else chosen.target.fallback_reason,
+        fallback_reason=reason,
         device=chosen.device,
         fingerprint=fingerprint,
         weights=weights,

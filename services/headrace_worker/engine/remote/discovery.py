@@ -41,11 +41,11 @@ async def discover(config: EngineConfig) -> Upstream:
     try:
         while True:
             try:
-                return await _examine(server, config)
+                return await _inspect(server, config)
             except Failure as failure:
                 if failure.status in (401, 403):
                     raise LoadError(f"{failure}; check --upstream-key") from None
-                if _lasting(failure):
+                if _is_permanent(failure):
                     raise LoadError(f"{failure}; check --upstream-url, which usually ends in /v1") from None
                 if (earlier := next(attempts)) % 10 == 0:
                     log.warning("%s; waiting for it", failure)
@@ -54,7 +54,7 @@ async def discover(config: EngineConfig) -> Upstream:
         await server.close()
 
 
-async def _examine(server: Server, config: EngineConfig) -> Upstream:
+async def _inspect(server: Server, config: EngineConfig) -> Upstream:
     name = config.upstream_model or config.model
     listed = await server.models()
     entry = next((entry for entry in listed if entry.get("id") == name), {})
@@ -74,7 +74,7 @@ async def _examine(server: Server, config: EngineConfig) -> Upstream:
         try:
             await server.trial(*trial)
         except Failure as second:
-            raise second if _lasting(failure) else failure from None
+            raise second if _is_permanent(failure) else failure from None
 
     own = await _tokenizer(server, config, name)
     tokenizer = own or Tokenizer(stand_in.vocabulary())
@@ -119,14 +119,14 @@ async def _check(server: Server, model: str, tokenizer: Tokenizer) -> None:
         try:
             counted = (await server.trial(COMPLETIONS, {"model": model, "prompt": prompt})).prompt_tokens
         except Failure as failure:
-            if not (_lasting(failure) or failure.status == 500):
+            if not (_is_permanent(failure) or failure.status == 500):
                 raise
             raise LoadError(f"a completion from text or token ids failed ({failure})") from None
         if counted not in (len(tokens), len(tokens) + 1):  # it may add a BOS
             raise LoadError(f"the upstream server counts {counted} tokens where the tokenizer makes {len(tokens)}")
 
 
-def _lasting(failure: Failure) -> bool:
+def _is_permanent(failure: Failure) -> bool:
     return isinstance(failure, Refused) or (not isinstance(failure, Busy) and 300 <= failure.status < 500)
 
 

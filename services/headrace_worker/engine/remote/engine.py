@@ -52,7 +52,7 @@ class RemoteEngine:
         return inbox
 
     def kv_cache_full(self, priority: int) -> bool:
-        return self._traffic.kv_cache_full(priority)
+        return self._traffic.is_backed_up(priority)
 
     def progress(self) -> None:
         """Always None: waiting for the server is no hang, since each request has a timeout of its own."""

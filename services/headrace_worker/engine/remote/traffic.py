@@ -27,33 +27,33 @@ class Traffic:
         self.outage: str | None = None
         self._concurrency = concurrency
         self._trial = trial
-        self._line: dict[tuple[int, int], asyncio.Future[None]] = {}  # by priority and arrival
+        self._queue: dict[tuple[int, int], asyncio.Future[None]] = {}  # by priority and arrival
         self._arrivals = itertools.count()
         self._paused_until = 0.0
         self._outages = 0
-        self._inquiry = asyncio.Lock()
+        self._probing = asyncio.Lock()
 
     @property
     def waiting(self) -> int:
-        return len(self._line)
+        return len(self._queue)
 
     @property
     def paused(self) -> bool:
         return asyncio.get_running_loop().time() < self._paused_until
 
-    def kv_cache_full(self, priority: int) -> bool:
-        return bool(self.outage) or self.paused or any(theirs <= priority for theirs, _ in self._line)
+    def is_backed_up(self, priority: int) -> bool:
+        return bool(self.outage) or self.paused or any(theirs <= priority for theirs, _ in self._queue)
 
     @asynccontextmanager
     async def place(self, priority: int) -> AsyncIterator[None]:
         key = priority, next(self._arrivals)
-        turn = self._line[key] = asyncio.get_running_loop().create_future()
+        turn = self._queue[key] = asyncio.get_running_loop().create_future()
         self._admit()
         try:
             await turn
             yield
         finally:
-            self._line.pop(key, None)
+            self._queue.pop(key, None)
             if turn.done() and not turn.cancelled():
                 self.running -= 1
                 self._admit()
@@ -62,8 +62,8 @@ class Traffic:
         """Waits until a request may be sent. Pass what it returns to `recover`."""
         while self.outage or self.paused:
             await self._rest()
-            async with self._inquiry:
-                await self._inquire()
+            async with self._probing:
+                await self._probe()
         return self._outages
 
     async def recover(self, failure: Failure, earlier: int, outages: int) -> bool:
@@ -72,14 +72,14 @@ class Traffic:
         if isinstance(failure, Busy):
             self._pause(wait_after(failure, earlier))
             return False
-        async with self._inquiry:
-            await self._inquire(suspected=outages == self._outages)
+        async with self._probing:
+            await self._probe(suspected=outages == self._outages)
         if outages != self._outages:
             return False
         await asyncio.sleep(wait_after(failure, earlier))
         return True
 
-    async def _inquire(self, suspected: bool = False) -> None:
+    async def _probe(self, suspected: bool = False) -> None:
         """One trial request at a time asks whether the server works, however many are waiting for it."""
         for earlier in itertools.count():
             if not (suspected or self.outage):
@@ -108,8 +108,8 @@ class Traffic:
             await asyncio.sleep(max(left, 0.001))
 
     def _admit(self) -> None:
-        while self._line and self.running < self._concurrency:
-            turn = self._line.pop(min(self._line))
+        while self._queue and self.running < self._concurrency:
+            turn = self._queue.pop(min(self._queue))
             if not turn.cancelled():
                 self.running += 1
                 turn.set_result(None)

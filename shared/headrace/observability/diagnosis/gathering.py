@@ -17,17 +17,17 @@ from headrace.settings.common import CommonSettings
 
 async def diagnose(broker: Broker, settings: CommonSettings, default_model: str | None = None) -> list[Finding]:
     """What could be learned before Redis failed still counts."""
-    joining = _joining(settings)
+    flags = _flags_to_join(settings)
     findings: list[Finding] = []
     try:
         findings += check_redis(await inspect(broker.client))
         members, cards = await broker.readings.live_members(), await broker.cards()
         if not members and not cards:
             findings += await _wrong_namespace(broker, settings.namespace)
-        findings += check_services(members, joining)
+        findings += check_services(members, flags)
         survey = await broker.survey()
         if members or cards or survey.queues:
-            findings += check_lanes(members, cards.values(), survey, joining, default_model)
+            findings += check_lanes(members, cards.values(), survey, flags, default_model)
         findings += check_workers(members, cards)
         findings += check_dead_letters(survey, time.time())
     except Refused as error:
@@ -38,7 +38,7 @@ async def diagnose(broker: Broker, settings: CommonSettings, default_model: str 
     return findings
 
 
-def _joining(settings: CommonSettings) -> str:
+def _flags_to_join(settings: CommonSettings) -> str:
     """What a command must end with to join this deployment, and not wait for a Redis at the default address."""
     values = {name: getattr(settings, name) for name in ("redis_url", "namespace", "redis_replicas", "lease_seconds")}
     own = {name: value for name, value in values.items() if value != CommonSettings.model_fields[name].default}

@@ -39,9 +39,8 @@ def check_extras(lacking: Mapping[str, Sequence[str]]) -> Finding:
     text = f"extras: {installed}; `headrace serve` lacks {some(lacking['serve'])}"
     if lacking["service"]:
         return Finding("problem", "install", text, "pip install 'headrace[serve]', or give --url to check a gateway")
-    return Finding(
-        "warning", "install", text, "pip install 'headrace[serve]', unless this machine runs single services"
-    )
+    remedy = "pip install 'headrace[serve]', unless this machine runs single services"
+    return Finding("warning", "install", text, remedy)
 
 
 def check_programs(programs: Sequence[Program], has_fake: bool) -> Finding:

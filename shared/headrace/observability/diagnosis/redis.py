@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from headrace.broker.durability import NEEDED, RedisFacts, too_old, weak_points
+from headrace.broker.durability import NEEDED, RedisReport, too_old, weak_points
 from headrace.observability.diagnosis.findings import Finding, Level, counted, size
 
 _FAKE = Finding(
@@ -14,7 +14,7 @@ _FAKE = Finding(
 _NEARLY_FULL = 0.8
 
 
-def check_redis(redis: RedisFacts) -> Iterator[Finding]:
+def check_redis(redis: RedisReport) -> Iterator[Finding]:
     if not redis.real:
         yield _FAKE
         return
@@ -33,7 +33,7 @@ def check_redis(redis: RedisFacts) -> Iterator[Finding]:
         yield from _replicas(redis)
 
 
-def _server(redis: RedisFacts) -> Finding:
+def _server(redis: RedisReport) -> Finding:
     info = redis.info
     if not info:
         text = "Redis withholds INFO, so its version, memory and replicas are not checked"
@@ -53,7 +53,7 @@ def _server(redis: RedisFacts) -> Finding:
     return Finding("ok", "redis", f"Valkey {valkey}" if valkey else f"Redis {info.get('redis_version')}")
 
 
-def _disk(redis: RedisFacts) -> Iterator[Finding]:
+def _disk(redis: RedisReport) -> Iterator[Finding]:
     stops = redis.config.get("stop-writes-on-bgsave-error") == "yes" and redis.config.get("save")
     outcomes: tuple[tuple[str, str, Level], ...] = (
         ("aof_last_write_status", "write to the append-only file", "problem"),
@@ -66,7 +66,7 @@ def _disk(redis: RedisFacts) -> Iterator[Finding]:
             yield Finding(level, "persistence", text, "give its directory room and permissions; its log has the cause")
 
 
-def _memory(redis: RedisFacts) -> Finding:
+def _memory(redis: RedisReport) -> Finding:
     # Redis leaves its buffers for replicas and the append-only file out of the comparison.
     used = redis.info.get("used_memory", 0) - redis.info.get("mem_not_counted_for_evict", 0)
     limit, host = redis.info.get("maxmemory", 0), redis.info.get("total_system_memory", 0)
@@ -82,7 +82,7 @@ def _memory(redis: RedisFacts) -> Finding:
     return Finding("ok", "redis", text)
 
 
-def _replicas(redis: RedisFacts) -> Iterator[Finding]:
+def _replicas(redis: RedisReport) -> Iterator[Finding]:
     known = (redis.info.get(f"slave{number}", {}) for number in range(redis.info.get("connected_slaves", 0)))
     online = sum(replica.get("state") == "online" for replica in known)
     text = f"{counted(online, 'replica')} online, and --redis-replicas is {redis.replicas}"

@@ -13,24 +13,20 @@ from headrace.registry import TASKS, tasks_needing
 
 _MODEL_FLAGS = {"transcription": "--speech-model", "speech": "--voice-model"}
 _RECENT_SECONDS = 86_400
-_START_WITH_FILES = "start one, with the deployment's --data-dir or --files-url"
+_HARM_WITHOUT = {"gateway": "no request can come in", "aggregator": "requests do not finish and batches do not advance"}
 
 
-def check_services(members: Collection[Member], joining: str = "") -> Iterator[Finding]:
-    """`joining` ends each command that starts a service."""
-    running = Counter(member.service for member in members)
-    if running["gateway"]:
-        yield Finding("ok", "services", counted(running["gateway"], "gateway"))
-    else:
-        text = "no gateway is running, so no request can come in"
-        yield Finding("problem", "services", text, f"{_START_WITH_FILES}: headrace gateway{joining}")
-    if running["aggregator"]:
-        yield Finding("ok", "services", counted(running["aggregator"], "aggregator"))
-    else:
-        text = "no aggregator is running, so requests do not finish and batches do not advance"
-        yield Finding("problem", "services", text, f"{_START_WITH_FILES}: headrace aggregator{joining}")
+def check_services(members: Collection[Member], flags: str = "") -> Iterator[Finding]:
+    """`flags` ends each command that starts a service."""
+    running: Counter[str] = Counter(member.service for member in members)
+    for service, harm in _HARM_WITHOUT.items():
+        if running[service]:
+            yield Finding("ok", "services", counted(running[service], service))
+        else:
+            remedy = f"start one, with the deployment's --data-dir or --files-url: headrace {service}{flags}"
+            yield Finding("problem", "services", f"no {service} is running, so {harm}", remedy)
     if not running["worker"]:
-        remedy = f"start one: headrace worker --model MODEL{joining}"
+        remedy = f"start one: headrace worker --model MODEL{flags}"
         yield Finding("problem", "services", "no worker is running", remedy)
 
 
@@ -38,7 +34,7 @@ def check_lanes(
     members: Collection[Member],
     cards: Collection[Card],
     survey: Survey,
-    joining: str = "",
+    flags: str = "",
     default_model: str | None = None,
 ) -> Iterator[Finding]:
     """Each lane that has jobs, and each that a new request could go to. Tasks that fare alike share a line."""
@@ -54,10 +50,10 @@ def check_lanes(
     alike: dict[object, list[Lane]] = {}
     for lane in jobs:
         takers = frozenset(it.id for it in workers_for(lane, members))
-        kind = (lane.model, lane.revision, takers or (_absence(lane, members), bool(jobs[lane])))
+        kind = (lane.model, lane.revision, takers or (_why_no_worker(lane, members), bool(jobs[lane])))
         alike.setdefault(kind, []).append(lane)
     for lanes in alike.values():
-        yield _staffing(lanes, sum(jobs[lane] for lane in lanes), members, joining)
+        yield _check_eligibility(lanes, sum(jobs[lane] for lane in lanes), members, flags)
 
 
 def check_dead_letters(survey: Survey, now: float) -> Iterator[Finding]:
@@ -86,21 +82,21 @@ def _offered(members: Collection[Member], cards: Collection[Card]) -> Iterator[L
             yield Lane(task, TASKS[task].version, model, revision, "normal", "")
 
 
-def _staffing(lanes: Sequence[Lane], jobs: int, members: Collection[Member], joining: str) -> Finding:
+def _check_eligibility(lanes: Sequence[Lane], jobs: int, members: Collection[Member], flags: str) -> Finding:
     first = lanes[0]
     subject = ", ".join(lane.task for lane in lanes) + f" on {first.model}" * bool(first.model)
     held = f", with {counted(jobs, 'job')} queued or running" * bool(jobs)
     if takers := workers_for(first, members):
         return Finding("ok", "workers", f"{subject}: {counted(len(takers), 'worker')}{held}")
-    why, remedy = _absence(first, members)
-    passing = (lack := missing_worker(first, members)) and lack.passing
-    level: Level = "problem" if jobs and not passing else "warning"
+    why, remedy = _why_no_worker(first, members)
+    temporary = (lack := missing_worker(first, members)) and lack.temporary
+    level: Level = "problem" if jobs and not temporary else "warning"
     outcome = f"{counted(jobs, 'job')} cannot run" if jobs else "a request would wait"
-    remedy = remedy or f"start one: {_command(lanes)}{joining}"
+    remedy = remedy or f"start one: {_command(lanes)}{flags}"
     return Finding(level, "workers", f"{subject}: {why}, so {outcome}", remedy)
 
 
-def _absence(lane: Lane, members: Collection[Member]) -> tuple[str, str]:
+def _why_no_worker(lane: Lane, members: Collection[Member]) -> tuple[str, str]:
     """Why no worker takes the lane's jobs, and any better remedy than to start one."""
     if loading := [it.name for it in members if not it.ready and it.model == lane.model and lane.task in it.tasks]:
         return f"its worker is still loading ({some(loading)})", "wait; its log shows how far it is"

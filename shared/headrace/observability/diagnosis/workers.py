@@ -36,11 +36,13 @@ def check_workers(members: Collection[Member], cards: Mapping[str, Card]) -> Ite
     """Workers of which the same is true share a line."""
     workers = [it for it in members if it.service == "worker" and it.model and it.ready]
     setups = [(it, setup) for it in workers if (setup := _setup_of(it))]
-    told = {it.id: setup for it, setup in setups}
+    setup_by_id = {it.id: setup for it, setup in setups}
     alike: dict[tuple[str, Finding], list[str]] = {}
     for worker in sorted(workers, key=lambda it: (it.model, it.name)):
-        setup = told.get(worker.id)
-        for finding in (check_path(setup), check_cache(setup)) if setup else _untold(worker, cards.get(worker.model)):
+        setup = setup_by_id.get(worker.id)
+        for finding in (
+            (check_path(setup), check_cache(setup)) if setup else _without_setup(worker, cards.get(worker.model))
+        ):
             alike.setdefault((worker.model, finding), []).append(worker.name)
     for (model, it), names in alike.items():
         yield Finding(it.level, it.topic, f"{model} on {some(names)}: {it.text}", it.remedy)
@@ -54,10 +56,8 @@ def check_path(setup: Setup) -> Finding:
     text = setup.path if setup.device == "cpu" else f"{setup.path} on {setup.device}"
     if not setup.fallback_reason:
         return Finding("ok", "path", text)
-    remedy = _FASTER.get(setup.device.partition(":")[0], _PAGED)
-    return Finding(
-        "warning", "path", f"{text}, which is slower, since {setup.fallback_reason}", f"accept that; or {remedy}"
-    )
+    remedy = f"accept that; or {_FASTER.get(setup.device.partition(':')[0], _PAGED)}"
+    return Finding("warning", "path", f"{text}, which is slower, since {setup.fallback_reason}", remedy)
 
 
 def check_cache(setup: Setup) -> Finding:
@@ -96,7 +96,7 @@ def _setup_of(worker: Member) -> Setup | None:
     return None
 
 
-def _untold(worker: Member, card: Card | None) -> Iterator[Finding]:
+def _without_setup(worker: Member, card: Card | None) -> Iterator[Finding]:
     """Judge a worker that reports no setup, as those with a remote or audio engine do."""
     match worker.figures.get("upstream"):
         case None:

@@ -15,20 +15,10 @@ log = logging.getLogger(__name__)
 _PATH = "/v1/traces"
 
 
-class _Unusable(Exception):
-    pass
-
-
 @contextmanager
 def sending_traces(service: str, settings: CommonSettings, name: str | None = None) -> Iterator[None]:
     """Leaving it sends the spans that are left, if that is quick."""
-    try:
-        endpoint = _endpoint(settings)
-    except _Unusable as why:
-        # Platforms set the standard variables for every program, and that must not keep this one from serving.
-        log.warning("no traces are sent: %s", why)
-        endpoint = None
-    if endpoint is None:
+    if (endpoint := _endpoint(settings)) is None:
         yield
         return
 
@@ -48,7 +38,7 @@ def sending_traces(service: str, settings: CommonSettings, name: str | None = No
 
 def check_traces(settings: CommonSettings) -> None:
     """Raises CannotStart where --otlp-endpoint cannot be honoured."""
-    if settings.otlp_endpoint and not _disabled() and (lack := _lack()):
+    if settings.otlp_endpoint and not _disabled() and (lack := _why_unavailable()):
         raise CannotStart(f"--otlp-endpoint is set, but {lack}")
 
 
@@ -63,19 +53,23 @@ def _endpoint(settings: CommonSettings) -> str | None:
         return None
     source = f"OTEL_EXPORTER_OTLP{'_TRACES' if whole else ''}_ENDPOINT"
     if (_variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or _variable("OTEL_EXPORTER_OTLP_PROTOCOL")).lower() == "grpc":
-        raise _Unusable(f"{source} is for gRPC; give the collector's HTTP port, usually 4318, as --otlp-endpoint")
-    if not is_http_url(whole or base):
-        raise _Unusable(f"{source} must look like http://HOST:4318")
-    if lack := _lack():
-        raise _Unusable(f"{source} is set, but {lack}")
-    return whole or base.rstrip("/") + _PATH
+        why = "is for gRPC; give the collector's HTTP port, usually 4318, as --otlp-endpoint"
+    elif not is_http_url(whole or base):
+        why = "must look like http://HOST:4318"
+    elif lack := _why_unavailable():
+        why = f"is set, but {lack}"
+    else:
+        return whole or base.rstrip("/") + _PATH
+    # Platforms set the standard variables for every program, so a bad one must not keep this one from serving.
+    log.warning("no traces are sent: %s %s", source, why)
+    return None
 
 
 def _disabled() -> bool:
     return _variable("OTEL_SDK_DISABLED").lower() == "true"
 
 
-def _lack() -> str | None:
+def _why_unavailable() -> str | None:
     try:
         import headrace.observability.otlp.sender  # noqa: F401
     except ImportError:

@@ -31,21 +31,21 @@ _QUIET_SECONDS = 300  # between two warnings
 
 class Sender:
     def __init__(self, endpoint: str, service: str, name: str) -> None:
-        complaints, sdk = _Complaints(), logging.getLogger("opentelemetry")
-        sdk.propagate, sdk.handlers = False, [complaints]
+        sdk_log, sdk = _SdkLog(), logging.getLogger("opentelemetry")
+        sdk.propagate, sdk.handlers = False, [sdk_log]
         own = {"service.name": f"headrace-{service}", "service.version": version("headrace")}
         resource = Resource.create(own | {"service.instance.id": name}).merge(OTELResourceDetector().detect())
         # Not the global provider, or FastAPI would add spans of its own, with exceptions' text in them.
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._tracer = self._provider.get_tracer("headrace")
         processor = BatchSpanProcessor(
-            _Exporter(endpoint, complaints),
+            _Exporter(endpoint, sdk_log),
             max_queue_size=None if os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") else _MOST_SPANS,
             schedule_delay_millis=None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _DELAY_MS,
         )
         self._provider.add_span_processor(processor)
-        if complaints.source:
-            log.warning("%s has ignored a value that it cannot read; check the OTEL_ variables", complaints.source)
+        if sdk_log.source:
+            log.warning("%s has ignored a value that it cannot read; check the OTEL_ variables", sdk_log.source)
 
     def span(self, name: str, parent: Trace | None, kind: Kind, start: float | None) -> Span:
         headers = {"traceparent": parent.parent, "tracestate": parent.state} if parent else {}
@@ -90,22 +90,22 @@ class _Recorded(Span):
 class _Exporter(SpanExporter):
     """Says once that spans are being lost. The SDK would at each try."""
 
-    def __init__(self, endpoint: str, complaints: "_Complaints") -> None:
+    def __init__(self, endpoint: str, sdk_log: "_SdkLog") -> None:
         self._exporter = OTLPSpanExporter(endpoint)
         self._place = urlsplit(endpoint).netloc.rpartition("@")[2]  # the rest may hold a secret
-        self._complaints = complaints
+        self._sdk_log = sdk_log
         self._warned_at = -float("inf")
         self._warned = False
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        self._complaints.status = None
+        self._sdk_log.status = None
         result: SpanExportResult = self._exporter.export(spans)
         if result is SpanExportResult.SUCCESS:
             if self._warned:
                 log.info("the collector at %s takes traces again", self._place)
             self._warned = False
         elif time.monotonic() > self._warned_at + _QUIET_SECONDS:
-            status = self._complaints.status
+            status = self._sdk_log.status
             trouble = f"answers {status}" if status else "is out of reach, or too slow"
             log.warning("traces are being lost: the collector at %s %s; see --otlp-endpoint", self._place, trouble)
             self._warned, self._warned_at = True, time.monotonic()
@@ -115,7 +115,7 @@ class _Exporter(SpanExporter):
         self._exporter.shutdown()  # type: ignore[no-untyped-call]
 
 
-class _Complaints(logging.Handler):
+class _SdkLog(logging.Handler):
     """Takes the SDK's log, which repeats itself, and quotes keys and clients' headers."""
 
     source = ""  # the module that last complained

@@ -1,4 +1,4 @@
-"""Reads a Question from standard input, and writes ModelInfo to standard output or one line to standard error."""
+"""Reads an InspectionRequest from stdin, and writes ModelInfo to stdout or one line of error to stderr."""
 
 import os
 import sys
@@ -6,17 +6,17 @@ import sys
 import msgspec
 
 from headrace_worker.engine.interface import one_line
-from headrace_worker.engine.loading.model_info import Question
+from headrace_worker.engine.loading.model_info import InspectionRequest
 
 
 def main() -> None:
-    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=InspectionRequest)
     with os.fdopen(os.dup(1), "wb") as answer:
         os.dup2(2, 1)  # libraries and a model's own code may print
         try:
             from headrace_worker.engine.loading.inspection.reading import inspect_model
 
-            answer.write(msgspec.json.encode(inspect_model(question)))
+            answer.write(msgspec.json.encode(inspect_model(request)))
         except Exception as error:
             print(f"\n{one_line(error)}", file=sys.stderr, flush=True)
             os._exit(1)

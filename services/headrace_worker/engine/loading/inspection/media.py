@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_MULTIMO
 from headrace.media import HEARING_RATE
 from headrace.messages import AudioConfig, Tiling, VisionConfig
 from headrace_worker.engine.interface import Unfit, one_line
-from headrace_worker.engine.loading.model_info import Question
+from headrace_worker.engine.loading.model_info import InspectionRequest
 from headrace_worker.engine.models.config import VisionShape
 
 _LONGEST_RECORDING = 30  # seconds; many processors silently drop the rest
@@ -24,20 +24,18 @@ _TEXT_AS_PARTS = (
 )
 
 
-def sees(config: Any) -> bool:
+def takes_pictures(config: Any) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
-def processor_of(question: Question) -> Any:
+def processor_of(request: InspectionRequest) -> Any:
     """Raises Unfit."""
     try:
         import PIL  # noqa: F401
     except ImportError:
         raise Unfit('pictures and sound need the "media" extra') from None
     try:
-        return AutoProcessor.from_pretrained(
-            question.folder, trust_remote_code=question.trust_remote_code, local_files_only=True
-        )
+        return request.load(AutoProcessor)
     except Exception as error:
         raise Unfit(f"its processor does not load: {one_line(error)}") from error
 
@@ -130,7 +128,7 @@ def tower_unsupported_reason(config: Any, vision: VisionConfig) -> str | None:
     return None
 
 
-def hears(config: Any) -> bool:
+def takes_sound(config: Any) -> bool:
     return type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and getattr(config, "audio_config", None) is not None
 
 

@@ -74,7 +74,7 @@ def _shrink(config: Any) -> None:
     if depth := getattr(config, "num_hidden_layers", 0):
         lists = {name: value for name, value in settings.items() if isinstance(value, list) and len(value) == depth}
         lists.pop("eos_token_id", None)
-        kept = _telling_layers(list(lists.values()), depth)
+        kept = _distinct_layers(list(lists.values()), depth)
         settings.update({name: [value[layer] for layer in kept] for name, value in lists.items()})
         config.num_hidden_layers = len(kept)
     for names, most in ((_WINDOWS, _WINDOW), (_WIDTHS, _WIDTH), (("vocab_size",), VOCABULARY)):
@@ -86,7 +86,7 @@ def _shrink(config: Any) -> None:
             settings[name] = min(settings[name], VOCABULARY - 1)
 
 
-def _telling_layers(lists: list[list[Any]], depth: int) -> list[int]:
+def _distinct_layers(lists: list[list[Any]], depth: int) -> list[int]:
     """The first layer of each kind, and at least two."""
     firsts: dict[str, int] = {}
     for layer in range(depth):

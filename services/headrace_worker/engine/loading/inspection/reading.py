@@ -11,34 +11,32 @@ from headrace.messages import Vocabulary
 from headrace_worker.engine.interface import LoadError, Unfit
 from headrace_worker.engine.loading.inspection import media
 from headrace_worker.engine.loading.inspection.family import llama_shape
-from headrace_worker.engine.loading.inspection.trial import unsupported_reasons
-from headrace_worker.engine.loading.model_info import NO_EARS, NO_TOWER, ModelInfo, Question
+from headrace_worker.engine.loading.inspection.parity_check import unsupported_reasons
+from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, InspectionRequest, ModelInfo
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 _UNSTATED_CONTEXT = 2048
 
 
-def inspect_model(question: Question) -> ModelInfo:
-    config = _config(question)
+def inspect_model(request: InspectionRequest) -> ModelInfo:
+    config = _config(request)
     text = config.get_text_config(decoder=True)
-    tokenizer, alone = _tokenizer(question), _decodes_alone(config)
+    tokenizer, alone = _tokenizer(request), _decodes_alone(config)
     vocabulary, vision, tower, vision_off_reason = _vocabulary(tokenizer), None, None, ""
-    if media.sees(config):
+    if media.takes_pictures(config):
         try:
-            processor = media.processor_of(question)
-            vision, vocabulary = (
-                media.vision_config_of(config, processor),
-                replace(vocabulary, chat_template=media.template_of(processor)),
-            )
+            processor = media.processor_of(request)
+            vision = media.vision_config_of(config, processor)
+            vocabulary = replace(vocabulary, chat_template=media.template_of(processor))
             tower = media.vision_shape(config, processor) if vision.tiling else None
         except Unfit as error:
             if not alone:
                 raise LoadError(f"it is a vision model, and {error}") from error
             vision_off_reason = str(error)
     audio_config, audio_off_reason = None, ""
-    if media.hears(config):
+    if media.takes_sound(config):
         try:
-            processor = media.processor_of(question)
+            processor = media.processor_of(request)
             audio_config = media.audio_config_of(config, processor)
             vocabulary = replace(vocabulary, chat_template=media.template_of(processor))
         except Unfit as error:
@@ -50,17 +48,17 @@ def inspect_model(question: Question) -> ModelInfo:
         shape = llama_shape(decoder)
     except Unfit:
         shape = None
-    lack = NO_TOWER if vision else NO_EARS
-    verdict = unsupported_reasons(decoder, question) if alone or tower else dict.fromkeys(question.passes, lack)
-    if vision and tower and "kernels" in question.passes and (why := media.tower_unsupported_reason(config, vision)):
-        verdict["kernels"] = why
+    lack = NO_TOWER if vision else NO_AUDIO_ENCODER
+    reasons = unsupported_reasons(decoder, request) if alone or tower else dict.fromkeys(request.passes, lack)
+    if vision and tower and "kernels" in request.passes and (why := media.tower_unsupported_reason(config, vision)):
+        reasons["kernels"] = why
     return ModelInfo(
         vocabulary=vocabulary,
         vocab_size=text.vocab_size,
-        eos_tokens=_eos_tokens(Path(question.folder), text, tokenizer),
+        eos_tokens=_eos_tokens(Path(request.folder), text, tokenizer),
         context=next((size for name in _CONTEXT_NAMES if (size := getattr(text, name, 0))), _UNSTATED_CONTEXT),
         shape=shape,
-        unsupported_reasons=verdict,
+        unsupported_reasons=reasons,
         vision=vision,
         tower=tower,
         vision_off_reason=vision_off_reason,
@@ -69,16 +67,14 @@ def inspect_model(question: Question) -> ModelInfo:
     )
 
 
-def _config(question: Question) -> Any:
+def _config(request: InspectionRequest) -> Any:
     try:
-        config = AutoConfig.from_pretrained(
-            question.folder, trust_remote_code=question.trust_remote_code, local_files_only=True
-        )
+        config = request.load(AutoConfig)
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise LoadError("it comes with Python code of its own; pass --trust-remote-code to run that") from error
         raise
-    if not (_decodes_alone(config) or media.sees(config) or media.hears(config)) or getattr(
+    if not (_decodes_alone(config) or media.takes_pictures(config) or media.takes_sound(config)) or getattr(
         config, "is_encoder_decoder", False
     ):
         raise LoadError(f"a {config.model_type} model is not a decoder-only language model")
@@ -89,14 +85,12 @@ def _decodes_alone(config: Any) -> bool:
     return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
 
 
-def _tokenizer(question: Question) -> Any:
+def _tokenizer(request: InspectionRequest) -> Any:
     advice = "it has no tokenizer that the tokenizers library can read; add a tokenizer.json"
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            question.folder, trust_remote_code=question.trust_remote_code, local_files_only=True
-        )
+        tokenizer = request.load(AutoTokenizer)
     except ValueError as error:
-        if Path(question.folder, "tokenizer.json").is_file():
+        if Path(request.folder, "tokenizer.json").is_file():
             raise
         raise LoadError(advice) from error
     # Without tokenizer files, transformers may make one that has only the special tokens.

@@ -3,6 +3,6 @@ local key = P .. 'batch:' .. id
 if undecided(key) then
   call('HSET', key, 'stop', 'cancelled')
   enter(key, 'cancelling')
-  rouse('advance_batch:' .. id)
+  wake_background('advance_batch:' .. id)
 end
 return reply(call('HGETALL', key))

@@ -15,6 +15,6 @@ if call('EXISTS', key) == 0 then
     call('HSET', key, 'name', name)
   end
   call('ZADD', P .. 'batches:' .. tenant, 0, id)
-  chore('advance_batch', id, AT_ONCE)
+  queue_background('advance_batch', id, AT_ONCE)
 end
 return reply({digest, call('HGETALL', key)})

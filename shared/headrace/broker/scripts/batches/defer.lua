@@ -1,2 +1,2 @@
 local job, wait = arg(), tonumber(arg())
-return call('ZADD', CHORES, 'XX', whole(now() + wait), job)
+return call('ZADD', BACKGROUND, 'XX', whole(now() + wait), job)

@@ -1,4 +1,4 @@
 local id = arg()
 withdraw_file(id)
-rouse('discard_file:' .. id)
+wake_background('discard_file:' .. id)
 return reply(1)

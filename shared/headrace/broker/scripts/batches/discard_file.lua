@@ -2,12 +2,12 @@
 local id, A_DAY = arg(), 86400000
 local file = call('HMGET', P .. 'file:' .. id, 'expires', 'readers')
 if file[1] and tonumber(file[1]) > now() then
-  call('ZADD', CHORES, 'XX', file[1], 'discard_file:' .. id)
+  call('ZADD', BACKGROUND, 'XX', file[1], 'discard_file:' .. id)
   return 0
 end
 withdraw_file(id)
 if file[2] then
-  call('ZADD', CHORES, 'XX', whole(now() + A_DAY), 'discard_file:' .. id)
+  call('ZADD', BACKGROUND, 'XX', whole(now() + A_DAY), 'discard_file:' .. id)
   return 0
 end
 call('DEL', P .. 'file:' .. id)

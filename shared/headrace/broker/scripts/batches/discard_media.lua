@@ -11,7 +11,7 @@ for _, uid in ipairs(call('ZRANGEBYSCORE', claimants, '-inf', whole(now()), 'LIM
 end
 local soonest = call('ZRANGE', claimants, 0, 0, 'WITHSCORES')[2]
 if soonest then
-  call('ZADD', CHORES, 'XX', soonest, 'discard_media:' .. name)
+  call('ZADD', BACKGROUND, 'XX', soonest, 'discard_media:' .. name)
   return 0
 end
 if call('GET', P .. 'shared:' .. contents) == name then call('DEL', P .. 'shared:' .. contents) end

@@ -15,7 +15,7 @@ for _, slice in ipairs(call('ZRANGE', P .. 'unstored:' .. id, 0, -1)) do
 end
 for _, kind in ipairs({'slices', 'open', 'unfinished', 'unstored', 'parts'}) do call('DEL', P .. kind .. ':' .. id) end
 count('file:' .. batch[1], 'readers', -1)
-rouse('discard_file:' .. batch[1])
-if notify then chore('send_webhook', id, AT_ONCE) end
-chore('forget_batch', id, whole(now() + retention))
+wake_background('discard_file:' .. batch[1])
+if notify then queue_background('send_webhook', id, AT_ONCE) end
+queue_background('forget_batch', id, whole(now() + retention))
 return reply(1)

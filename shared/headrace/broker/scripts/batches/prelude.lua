@@ -19,18 +19,18 @@
 --
 -- A chore is queued by the script that makes it necessary, so none is ever lost between the two.
 
-local function chore(name, id, due)
+local function queue_background(name, id, due)
   local job = name .. ':' .. id
   call('SET', P .. 'arq:job:' .. job, '{"f":"' .. name .. '","a":["' .. id .. '"],"k":{},"t":null,"et":0}')
-  call('ZADD', CHORES, due, job)
+  call('ZADD', BACKGROUND, due, job)
   if due == AT_ONCE then post('chores', '') end
 end
 
 -- Comes before any bytes are written, so that those of a writer that dies are removed. Takes its two arguments.
 local function reserve_file()
-  local id, patience = arg(), tonumber(arg())
+  local id, timeout = arg(), tonumber(arg())
   local fresh = call('HSETNX', P .. 'file:' .. id, 'format', FORMAT) == 1
-  if fresh then chore('discard_file', id, whole(now() + patience)) end
+  if fresh then queue_background('discard_file', id, whole(now() + timeout)) end
   return 1
 end
 
@@ -42,7 +42,7 @@ local function add_file()
   call('HSET', P .. 'file:' .. id, 'record', record, 'tenant', tenant, 'purpose', purpose, 'expires', expires)
   call('ZADD', P .. 'files:' .. tenant, 0, id)
   call('ZADD', P .. 'files:' .. tenant .. ':' .. purpose, 0, id)
-  chore('discard_file', id, expires)
+  queue_background('discard_file', id, expires)
 end
 
 -- Clients no longer see the file. Its bytes stay until no batch reads them.

@@ -1,5 +1,5 @@
 -- A page of the batches that have not ended, found by their chores: {cursor, {{id, status, rows left}...}}.
-local scan, batches = call('ZSCAN', CHORES, arg(), 'MATCH', 'advance_batch:*', 'COUNT', 1000), {}
+local scan, batches = call('ZSCAN', BACKGROUND, arg(), 'MATCH', 'advance_batch:*', 'COUNT', 1000), {}
 for i = 1, #scan[2], 2 do
   local id = string.match(scan[2][i], ':(.*)$')
   local batch = call('HMGET', P .. 'batch:' .. id, 'status', 'ended', 'total', 'completed', 'failed')

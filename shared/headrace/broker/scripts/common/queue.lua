@@ -96,11 +96,11 @@ local function cancel(uid, outcome)
   return true
 end
 
--- batches/prelude.lua lists the keys of batches and their chores.
-local CHORES, AT_ONCE, WHOLE_SLICE = P .. 'chores:' .. FORMAT, '1', 1000000
+-- batches/prelude.lua lists the keys of batches and their background jobs.
+local BACKGROUND, AT_ONCE, WHOLE_SLICE = P .. 'chores:' .. FORMAT, '1', 1000000
 
-local function rouse(chore)
-  if call('ZADD', CHORES, 'XX', 'CH', AT_ONCE, chore) == 1 then post('chores', '') end
+local function wake_background(job)
+  if call('ZADD', BACKGROUND, 'XX', 'CH', AT_ONCE, job) == 1 then post('chores', '') end
 end
 
 -- A media file goes with the last request that claims it.
@@ -108,7 +108,7 @@ local function drop_claims(uid)
   for _, name in ipairs(call('SMEMBERS', P .. 'claims:' .. uid)) do
     call('SREM', P .. 'claims:' .. uid, name)
     call('ZREM', P .. 'claimants:' .. name, uid)
-    if call('EXISTS', P .. 'claimants:' .. name) == 0 then rouse('discard_media:' .. name) end
+    if call('EXISTS', P .. 'claimants:' .. name) == 0 then wake_background('discard_media:' .. name) end
   end
 end
 
@@ -119,7 +119,7 @@ local function finish_row(batch, slice, outcome, row)
   call('ZINCRBY', P .. 'unstored:' .. batch, whole(last and WHOLE_SLICE + 1 or 1), slice)
   if last then
     call('HDEL', P .. 'unfinished:' .. batch, slice)
-    rouse('advance_batch:' .. batch)
+    wake_background('advance_batch:' .. batch)
   end
 end
 
@@ -131,7 +131,7 @@ local function settle_row(uid, batch, jobs, status, answer)
   drop_claims(uid)
   finish_row(batch, row[1], status, row[2] .. '\n' .. answer)
   local open, window = call('HINCRBY', key, 'open', whole(-jobs)), tonumber(call('HGET', key, 'window'))
-  if open == 0 or (open < window and open + jobs >= window) then rouse('advance_batch:' .. batch) end
+  if open == 0 or (open < window and open + jobs >= window) then wake_background('advance_batch:' .. batch) end
 end
 
 -- Stores the answer of a request that has no open job. The first aggregator to do so wins.

@@ -1,4 +1,4 @@
-"""The verdict: whether a forward pass of ours agrees with plain transformers on a miniature of the model."""
+"""The parity check: whether a forward pass of ours agrees with plain transformers on a miniature of the model."""
 
 import tempfile
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from headrace_worker.engine.backends.torch.runner import TorchRunner
 from headrace_worker.engine.interface import Unfit, one_line
 from headrace_worker.engine.loading.inspection.family import llama_shape, require_static_rope
 from headrace_worker.engine.loading.inspection.miniature import miniature
-from headrace_worker.engine.loading.model_info import ForwardPass, Question
+from headrace_worker.engine.loading.model_info import ForwardPass, InspectionRequest
 from headrace_worker.engine.paged.runner import ModelRunner
 from headrace_worker.engine.sampling.draw import Floats
 
@@ -25,10 +25,10 @@ from headrace_worker.engine.sampling.draw import Floats
 TOLERANCE: dict[ForwardPass, float] = {"kernels": 5e-2, "portable": 1e-3}
 
 
-def unsupported_reasons(config: Any, question: Question) -> dict[ForwardPass, str]:
+def unsupported_reasons(config: Any, request: InspectionRequest) -> dict[ForwardPass, str]:
     @cache
     def reference() -> tuple[Any, list[list[int]], Floats]:
-        model = miniature(config, trust_remote_code=question.trust_remote_code)
+        model = miniature(config, trust_remote_code=request.trust_remote_code)
         sequences = sample_sequences(model.config.get_text_config(decoder=True).vocab_size)
         return model, sequences, plain_logits(model, sequences)
 
@@ -38,7 +38,7 @@ def unsupported_reasons(config: Any, question: Question) -> dict[ForwardPass, st
             llama_shape(config)
         small, sequences, expected = reference()
         with tempfile.TemporaryDirectory() as folder:
-            model = _on_kernels(small, folder, question) if forward == "kernels" else TorchRunner(small)
+            model = _on_kernels(small, folder, request) if forward == "kernels" else TorchRunner(small)
             with closing(model):
                 model.allocate(PAGES)
                 error = disagreement(parity_logits(model, sequences), expected)
@@ -46,11 +46,11 @@ def unsupported_reasons(config: Any, question: Question) -> dict[ForwardPass, st
             raise Unfit(f"on a small random copy, the logits differ from transformers' by {error:.2g} of their spread")
 
     found = {}
-    for forward in question.passes:
+    for forward in request.passes:
         try:
             attempt(forward)
         except (MemoryError, OSError):
-            raise  # this is about the host, and must not be remembered as a verdict on the model
+            raise  # this is about the host, and must not be cached as a fault of the model
         except Exception as error:
             found[forward] = one_line(error)
     return found
@@ -62,9 +62,9 @@ def plain_logits(model: Any, sequences: Sequence[Sequence[int]]) -> Floats:
     return np.concatenate(rows)
 
 
-def _on_kernels(small: Any, folder: str, question: Question) -> ModelRunner:
+def _on_kernels(small: Any, folder: str, request: InspectionRequest) -> ModelRunner:
     from headrace_worker.engine.backends.cpu.runner import CpuRunner
 
     file = Path(folder, "model.safetensors")
     save_file({name: weight.detach().bfloat16() for name, weight in small.named_parameters()}, file)
-    return CpuRunner(llama_shape(small.config), [file], eight_bit=False, threads=1, cache_dir=Path(question.cache_dir))
+    return CpuRunner(llama_shape(small.config), [file], eight_bit=False, threads=1, cache_dir=Path(request.cache_dir))

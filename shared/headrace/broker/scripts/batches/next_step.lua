@@ -7,7 +7,7 @@ if not batch[1] then return {} end
 
 local stop, expires = batch[2], tonumber(batch[3])
 if expires > time then rest = math.min(rest, expires - time) end
-call('ZADD', CHORES, 'XX', whole(time + rest), 'advance_batch:' .. id)
+call('ZADD', BACKGROUND, 'XX', whole(time + rest), 'advance_batch:' .. id)
 if expires <= time and undecided(key) then
   stop = 'expired'
   call('HSET', key, 'stop', stop)

@@ -27,7 +27,7 @@ NEWER = worker(tasks={"chat": 2}, revision="newer")
 
 
 @pytest.mark.parametrize(
-    ("members", "words", "passing"),
+    ("members", "words", "temporary"),
     [
         ([], "no worker is running for the chat task of the model m", False),
         ([worker(tasks={"mmlu": 2})], "no worker is running", False),
@@ -41,10 +41,10 @@ NEWER = worker(tasks={"chat": 2}, revision="newer")
         ([NEWER, worker(tasks={"chat": 2}, load=Load(draining=True))], "is draining", False),
     ],
 )
-def test_why_a_lane_has_no_worker(members, words, passing):
+def test_why_a_lane_has_no_worker(members, words, temporary):
     found = missing_worker(LANE, members)
     assert words in found.message
-    assert found.passing is passing
+    assert found.temporary is temporary
     assert missing_worker(LANE, [*members, worker(tasks={"chat": 2})]) is None
 
 
