@@ -15,12 +15,12 @@ def assemble(state: State) -> tuple[Status, Result]:
 
 
 def unfinished(outline: Outline, journal: list[Entry], error: str | None) -> Result:
-    """With no `error`, the job was aborted."""
+    """Make the result of a job that failed, or with no `error` was aborted. It keeps the text that was visible."""
     visible: list[list[Entry]] = [[] for _ in range(outline.choices)]
     for entry in journal:
         if entry.visible:
             visible[entry.choice].append(entry)
-    # Where all the text is there, a later stage failed, and that is every choice's error.
+    # If every choice had finished, it was a later stage that failed, and each choice gets that error.
     later = bool(error) and all(entries and entries[-1].finish for entries in visible)
     choices = []
     for number, entries in enumerate(visible):

@@ -1,4 +1,4 @@
-"""Runs slow work on arq. A chore is a plain function of an id, safe to repeat, and is tried until it succeeds.
+"""Runs slow work on arq. A background job is a function of an id, safe to repeat, and tried until it succeeds.
 
 arq is driven from here and not by its own loop, which polls twice a second, exits when Redis drops, needs INFO, and
 leaves a killed process's jobs locked for as long as the longest might take.
@@ -27,14 +27,14 @@ from headrace.service import together
 log = logging.getLogger(__name__)
 
 _AT_ONCE = 16
-_POLL_SECONDS = 1  # for chores that come due; a notice or the end of a chore cuts it short
+_POLL_SECONDS = 1  # for jobs that come due; a notice or the end of a job cuts it short
 _RETRY_SECONDS = 5
 _NO_TIMEOUT = 10 * 365 * 86_400  # arq would drop the job
 
 
 @dataclass(frozen=True)
 class Reschedule:
-    """The chore is not done. With no time given, a script has already set when it is due."""
+    """Returned by a job that is not done. With no `seconds`, a script has already set when it is next due."""
 
     seconds: float | None = None
 
@@ -43,7 +43,7 @@ BackgroundJob = Callable[[str], Awaitable[Reschedule | None]]
 
 
 class _Transaction(Pipeline):
-    """Goes through when Redis is full, since chores are what frees it. It then drops its WATCH, which guards a lock."""
+    """A transaction that works when Redis is full, as these jobs free it. It then loses its WATCH on a lock."""
 
     batch_store: BatchStore
 
@@ -122,7 +122,7 @@ class BackgroundJobs:
             timer.cancel()
 
     async def _keep_locks(self, worker: Worker) -> None:
-        """A lock only saves double work, so it can be short."""
+        """Renew the locks of the running jobs. A lock only saves double work, so it can be short."""
         while True:
             await asyncio.sleep(self._lock_seconds / 3)
             if locks := [self._lock_prefix + id for id in worker.job_tasks]:
@@ -145,6 +145,8 @@ class BackgroundJobs:
         return worker
 
     def _retried(self, job: BackgroundJob) -> Any:
+        """Wrap a job for arq, so that it runs again if it fails or asks to be rescheduled."""
+
         async def attempt(context: dict[str, Any], id: str) -> None:
             try:
                 again = await job(id)

@@ -88,6 +88,7 @@ def _report(request: Request, status: Status = "completed", failures: int = 0, b
 
 
 def batch_jobs(settings: AggregatorSettings, broker: Broker) -> dict[str, BackgroundJob]:
+    """Return the background jobs, under the names by which the scripts queue them."""
     store = FileStore(settings)
     driver = Driver(broker, store, settings.feed_jobs)
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from headrace.lanes import Lane, Waiting
 from headrace.messages import Load, Role
 
-_QUEUE_STEPS = 64  # a worker with more steps of prompts before it is backed up
-_PLACES = 32  # of a worker that has yet to start
+_QUEUE_STEPS = 64  # a worker whose unread prompts would fill more steps than this is backed up
+_PLACES = 32  # assumed while no worker is running
 _AHEAD_SECONDS = 15.0  # a tenant so far ahead of its rate limit already gets more than it can go on getting
 _SMOOTHING_SECONDS = 10.0
 _UTILISATION = 0.8
@@ -16,17 +16,17 @@ _SHRINK_SECONDS = 60.0  # a worker is slow to start, so one is let go only after
 
 
 def prefill_load(load: Load) -> float:
-    """How full it is of prompts. From 1 on it is backed up."""
+    """Measure a worker's unread prompts. From 1 on it is backed up."""
     return load.prompt_tokens / (_QUEUE_STEPS * load.step_tokens)
 
 
 def occupancy(load: Load) -> float:
-    """How full its places or its pages are."""
+    """Measure how full a worker is: the larger share of its places or its KV pages."""
     return max(load.jobs / load.places, (load.pages_used + load.pages_awaited) / load.pages if load.pages else 0)
 
 
 def unserved(backlog: Mapping[Lane, Waiting]) -> Counter[str]:
-    """By model, the jobs that wait for a worker. A lane that waits for its tenant's rate limit counts as one."""
+    """Count by model the jobs that wait for a worker. A lane held back by its tenant's rate limit counts as one."""
     jobs: Counter[str] = Counter()
     for lane, waiting in backlog.items():
         if lane.model:
@@ -35,7 +35,7 @@ def unserved(backlog: Mapping[Lane, Waiting]) -> Counter[str]:
 
 
 def demand(loads: Collection[Load], waiting: int) -> dict[Role, float]:
-    """At this moment. `waiting` jobs are still in Redis."""
+    """Measure each role's work at this moment, in fully used workers. `waiting` jobs are still in Redis."""
     queued = waiting / max((load.places for load in loads), default=_PLACES)
     split = [load for load in loads if load.started_as != "mixed"]
     mixed = [load for load in loads if load.started_as == "mixed"]
@@ -56,10 +56,10 @@ class Forecast:
     def __init__(self) -> None:
         self.level = 0.0
         self._at: float | None = None
-        self._peaks: deque[tuple[float, int]] = deque()  # when and how many, in falling order
+        self._peaks: deque[tuple[float, int]] = deque()  # recent (time, workers), the largest first
 
     def observe(self, demand: float, now: float) -> int:
-        """Returns the workers wanted."""
+        """Take in the present demand, and return the number of workers wanted."""
         weight = 1.0 if self._at is None else -math.expm1((self._at - now) / _SMOOTHING_SECONDS)
         self.level, self._at = self.level + weight * (demand - self.level), now
         workers = max(math.ceil(round(self.level / _UTILISATION, 2)), int(demand > 0))

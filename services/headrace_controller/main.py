@@ -45,7 +45,7 @@ class Controller:
             await self._heartbeat.leave()
 
     async def _direct(self, beat_reply: HeartbeatReply, now: float) -> None:
-        """A spare follows the load too, so that its advice is sound from the moment when it takes over."""
+        """Decide and publish orders. A spare decides too, so that its advice is sound as soon as it takes over."""
         members = {member.id: member for member in await self._broker.members()}
         loads: dict[str, dict[str, Load]] = defaultdict(dict)
         for member in members.values():

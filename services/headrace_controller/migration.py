@@ -22,7 +22,7 @@ class Migration:
 
 
 class Pairing:
-    """For the workers of one model, by id."""
+    """Chooses the migrations among the workers of one model, which it knows by id."""
 
     def __init__(self) -> None:
         self._uneven_since: dict[str, float] = {}
@@ -40,7 +40,7 @@ class Pairing:
         due, uneven_since = [], {}
         for source in rested:
             load, open_ = loads[source], targets.get(loads[source].compatibility)
-            if not open_ or (load.role == "prefill" and not load.draining):  # that one's jobs leave anyway
+            if not open_ or (load.role == "prefill" and not load.draining):  # a prefill worker's jobs leave anyway
                 continue
             if freeness(load) >= freeness(loads[open_[-1]]) or not (jobs := worth_moving(load, loads[open_[-1]])):
                 continue
@@ -56,7 +56,7 @@ class Pairing:
 
 
 def worth_moving(source: Load, target: Load) -> int:
-    """The number of jobs that leaves the worse off of the two freest; 0 unless that is a clear gain."""
+    """Return how many jobs to move so that the fuller of the two ends up freest; 0 unless that is a clear gain."""
     before = freeness(source)
     best, most_free = 0, before + _GAIN * abs(before)
     for jobs in range(1, min(source.jobs, target.places - target.jobs) + 1):
@@ -69,7 +69,7 @@ def worth_moving(source: Load, target: Load) -> int:
 
 
 def _after(source: Load, target: Load, jobs: int) -> tuple[Load, Load]:
-    """Jobs are taken to be of average size. Those of high priority leave last."""
+    """Predict both loads after a move. Jobs are taken to be of average size, and those of high priority leave last."""
     pages = source.pages_used * jobs // source.jobs
     high = max(0, jobs - (source.jobs - source.high_jobs))
 
@@ -85,12 +85,12 @@ def _after(source: Load, target: Load, jobs: int) -> tuple[Load, Load]:
 
 
 def virtual_pages(load: Load) -> float:
-    """Real pages, plus headroom for high priority, plus what a sequence that waits for room needs."""
+    """Express every reason to move a job in pages: those in use, those awaited, and headroom for high priority."""
     if load.draining:
         return math.inf
     return load.pages_used + load.pages_awaited + (_HEADROOM * load.pages if load.high_jobs else 0)
 
 
 def freeness(load: Load) -> float:
-    """The pages that each job, and one more, could still grow by. Below zero, some job has to leave or wait."""
+    """Return the pages that each job, and one more, could still grow by. Below zero, a job has to leave or wait."""
     return (load.pages - virtual_pages(load)) / (load.jobs + 1)

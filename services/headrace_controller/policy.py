@@ -26,7 +26,7 @@ class Policy:
         self._pairing = Pairing()
 
     def decide(self, loads: Mapping[str, Load], waiting: int, now: float) -> Decision:
-        """`loads` has the ready workers, by id. `waiting` jobs are held by none of them."""
+        """Decide roles, migrations and scale. `loads` has the ready workers by id; `waiting` jobs are in Redis."""
         needs = demand(loads.values(), waiting)
         wanted = {role: self._forecasts[role].observe(need, now) for role, need in needs.items()}
         given = self._pools.roles(loads, waiting, {role: self._forecasts[role].level for role in needs}, now)

@@ -7,13 +7,13 @@ from headrace.messages import Load, Role
 from headrace_controller.demand import occupancy, prefill_load
 
 _BACKED_UP, _CALM = 0.95, 0.5  # how full a pool is
-_LEND_SECONDS, _RETURN_SECONDS, _RESIZE_SECONDS = 3.0, 10.0, 30.0  # for so long its reason must hold, for each change
+_LEND_SECONDS, _RETURN_SECONDS, _RESIZE_SECONDS = 3.0, 10.0, 30.0  # how long each change's reason must hold
 _SPARE = 0.75  # workers that a pool must have beyond its share; above a half, so that none goes to and fro
 _SIDES: tuple[tuple[Role, Role], ...] = (("prefill", "decode"), ("decode", "prefill"))
 
 
 class Pools:
-    """For the workers of one model, by id. One that was started as mixed stays so."""
+    """Gives the workers of one model their roles. One that was started as mixed stays so."""
 
     def __init__(self) -> None:
         self._homes: dict[str, Role] = {}
@@ -23,7 +23,7 @@ class Pools:
     def roles(
         self, loads: Mapping[str, Load], waiting: int, demand: Mapping[Role, float], now: float
     ) -> dict[str, Role]:
-        """`demand` is smoothed, and `waiting` jobs are still in Redis."""
+        """Return the role of each prefill or decode worker. `demand` is smoothed; `waiting` jobs are still in Redis."""
         split = {worker: load for worker, load in loads.items() if load.started_as != "mixed" and not load.draining}
         self._homes = {worker: self._homes.get(worker) or _home_of(load) for worker, load in split.items()}
         self._lent &= split.keys()
@@ -33,7 +33,7 @@ class Pools:
         return {worker: "mixed" if worker in self._lent else home for worker, home in self._homes.items()}
 
     def _lend(self, loads: Mapping[str, Load], waiting: int, side: Role, other: Role, now: float) -> None:
-        """To `side`, from the `other`."""
+        """Make a worker of the `other` pool mixed while `side` is backed up, and give it back once that is calm."""
         lent = [worker for worker in self._pool(other) if worker in self._lent]
         spare = [worker for worker in self._pool(other) if worker not in self._lent]
         own = [loads[worker] for worker in self._pool(side)]
@@ -49,7 +49,7 @@ class Pools:
     def _resize(
         self, loads: Mapping[str, Load], demand: Mapping[Role, float], side: Role, other: Role, now: float
     ) -> None:
-        """Each pool tends to its share of the demand, and keeps one worker."""
+        """Move a worker to `side` for good if its share of the demand calls for one. Each pool keeps at least one."""
         pool, donors = self._pool(side), self._pool(other)
         ours, theirs = demand.get(side, 0.0), demand.get(other, 0.0)
         pressed = ours > _CALM * len(pool) and len(loads) * ours / (ours + theirs) >= len(pool) + _SPARE
@@ -70,7 +70,7 @@ class Pools:
 
 
 def _home_of(load: Load) -> Role:
-    """A controller that takes over keeps the pools as it finds them."""
+    """Return the pool that a worker belongs to, so that a controller that takes over keeps the pools as they are."""
     return load.started_as if load.role == "mixed" else load.role
 
 

@@ -33,6 +33,7 @@ class Access:
         return bool(self._callers)
 
     def caller(self, headers: Mapping[str, str]) -> Caller:
+        """Identify the caller by its key. Where there are no keys, every local caller is an operator."""
         if not self._callers:
             self._refuse_web_pages(headers)
             return Caller(DEFAULT_TENANT, operator=True)
@@ -49,7 +50,7 @@ class Access:
         return caller
 
     def overseen(self, headers: Mapping[str, str], tenant: str | None) -> list[str]:
-        """The tenants that a call is about: the caller's own, or for an operator the one named, or `*` for all."""
+        """Return the tenants that a call is about: the caller's own, or for an operator the one named (`*` is all)."""
         caller = self.caller(headers)
         if tenant in (None, caller.tenant):
             return [caller.tenant]
@@ -59,7 +60,7 @@ class Access:
         return self.tenants if tenant == "*" else [str(tenant)]
 
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
-        """With no keys, any page in a local browser could post here, or point its own domain at loopback."""
+        """Refuse other sites' pages. With no keys, any could post here, or point its own domain at loopback."""
         host, origin = headers.get("host", ""), headers.get("origin")
         if origin and origin.partition("://")[2] != host and self._origins.isdisjoint((origin, "*")):
             message = f"pages from {shown(origin)} may not call this gateway; add it to --cors-origins"

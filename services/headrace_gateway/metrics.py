@@ -30,6 +30,8 @@ _FIGURES = {
 
 
 class Gauges:
+    """The present state of the deployment, summed so that no label names a process or a tenant."""
+
     def __init__(self) -> None:
         self.values: dict[Metric, dict[Labels, float]] = defaultdict(lambda: defaultdict(float))
 
@@ -80,7 +82,7 @@ def exposition(totals: Totals, gauges: Gauges, members: Sequence[Member]) -> byt
 
 
 def outage() -> bytes:
-    """The totals are left out: zeros would look like a reset, and then like a burst of all that was ever counted."""
+    """Write the scrape for an outage. Totals are left out: zeros would look like a reset, and then like a burst."""
     return generate_latest(_Scrape([_plain(REDIS_UP, {(): 0})]))
 
 
@@ -93,7 +95,7 @@ class _Scrape(Collector):
 
 
 def _expected(metric: Metric, members: Sequence[Member]) -> Iterator[Labels]:
-    """The series that stand at 0 until they count, since `increase` misses the event with which a series begins."""
+    """Yield the series to show as 0 before they count, since `increase` misses the event that begins a series."""
     if "role" in metric.labels:
         return
     served = [{"task": task, "model": member.model} for member in members for task in member.tasks]
@@ -118,7 +120,7 @@ def _histogram(metric: Metric, values: Mapping[Labels, Distribution]) -> Family:
 
 
 def counting_replies(app: ASGIApp, counts: Counts) -> ASGIApp:
-    """By the route's template, since a path is the client's own text."""
+    """Wrap an app to count its replies by status and route template. A path would be the client's own text."""
 
     async def counting(scope: Scope, receive: Receive, send: Send) -> None:
         def forward(message: Message) -> Awaitable[None]:  # not a coroutine, which every chunk would pay for

@@ -14,7 +14,7 @@ from headrace_gateway.relay import Relay
 log = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 1.0
-_REST = 20  # Redis reads every followed job to tell who waits, and then is left alone so many times as long
+_REST = 20  # asking who waits makes Redis read every followed job, so then rest for this many times as long
 _LONGEST_REST_SECONDS = 10.0
 
 
@@ -31,18 +31,20 @@ class NoWorkerMonitor:
         self._timeout_seconds = timeout_seconds
         self._members: list[Member] = []
         self._good_until = self._rest_until = 0.0
-        self._since: dict[str, float] = {}  # for each shortage that will not pass by itself
+        self._since: dict[str, float] = {}  # when each reason that is not temporary was first seen
 
     async def on(self, lanes: Iterable[Lane]) -> str | None:
+        """Return a warning if any of these lanes has no worker."""
         return next((it.message for it in (await self._find(list(dict.fromkeys(lanes)))).values()), None)
 
     async def of(self, uids: Iterable[str] = (), batch: str = "") -> str | None:
+        """Return a warning if these requests, or this batch's rows, wait on a lane that has no worker."""
         found = await self._find(await self._broker.readings.waiting_lanes())
         waits = await self._broker.readings.waits(uids, batch) if found else []
         return next((found[wait.lane].message for wait in waits if wait.lane in found), None)
 
     async def review(self, backlog: Collection[Lane]) -> None:
-        """With each heartbeat."""
+        """Warn the clients whose jobs have no worker, and fail those that waited too long. Runs with each heartbeat."""
         found, now, followers = await self._find(backlog), time.monotonic(), self._relay.followers
         lasting = {it.message for it in found.values() if not it.temporary}
         for message in lasting - self._since.keys():
@@ -65,7 +67,7 @@ class NoWorkerMonitor:
                         follower.dismiss(NoWorker(message))
 
     async def _find(self, lanes: Collection[Lane]) -> dict[Lane, MissingWorker]:
-        """Good news may be a second old, so that a busy gateway seldom asks. Bad news never is."""
+        """Find the lanes with no worker. A cached list of members may show that all is well, but never a fault."""
         if not all(time.monotonic() < self._good_until and workers_for(lane, self._members) for lane in lanes):
             self._members, self._good_until = await self._broker.members(), time.monotonic() + _FRESH_SECONDS
         return {lane: it for lane in lanes if (it := missing_worker(lane, self._members))}

@@ -23,7 +23,7 @@ class Multipart:
 
 
 def boundary_of(request: Request, limit: int) -> bytes:
-    """Refuses what the headers already rule out."""
+    """Return the form's boundary, or refuse an upload that its headers already rule out."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise invalid(None, "the body must be multipart/form-data, with the field file")
@@ -78,7 +78,7 @@ class _Reader:
         )
 
     def take(self) -> bytes:
-        """What has come of the file since the last call."""
+        """Return the file's bytes that have come since the last call."""
         data = bytes(self._file)
         self._file.clear()
         return data

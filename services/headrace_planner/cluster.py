@@ -70,7 +70,7 @@ class _Run:
         return world.outcome
 
     def _arrive(self, number: int, arrival: Arrival) -> None:
-        """Every worker with room hears of it, and the race among them is anybody's."""
+        """Queue a request, and let the workers with room race for it in random order."""
         queue = self._world.queue
         queue.append(Job(str(number), arrival, SequenceState([number] * arrival.prompt, RANK)))  # no two share a prefix
         rivals = [worker for worker in self._world.workers.values() if worker.has_room]

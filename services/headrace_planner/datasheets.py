@@ -13,7 +13,7 @@ _ARITHMETIC_SHARE, _BANDWIDTH_SHARE = 0.6, 0.75
 _HOST_SECONDS, _HOST_SECONDS_EACH = 1e-3, 20e-6  # for a step, and for each sequence in it
 _LINK = 25.0
 
-# As a worker has them on a GPU.
+# A real worker's defaults on a GPU.
 _STEP_TOKENS, _MEMORY_SHARE, _RESERVE = 2048, 0.9, 1.5 * 2**30
 
 
@@ -56,7 +56,7 @@ SHAPES = {
 
 
 def derive(name: str, model: str, shape: Shape) -> Device:
-    """With 16-bit weights and keys."""
+    """Estimate what a model costs on the GPU `name`, with 16-bit weights and KV cache."""
     if shape.num_experts or shape.num_local_experts or shape.n_routed_experts:
         raise Unplannable(f"{model} is a mixture of experts, whose costs cannot be derived; use `headrace measure`")
     gpu, layers, width = GPUS[name], shape.num_hidden_layers, shape.hidden_size

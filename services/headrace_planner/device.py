@@ -13,13 +13,13 @@ Count = Annotated[int, Meta(ge=1)]
 
 
 class Costs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """In seconds."""
+    """What a step costs, in seconds."""
 
-    by_tokens: list[tuple[Count, Positive]]  # of a step with no context; straight between the points, and beyond
+    by_tokens: list[tuple[Count, Positive]]  # (tokens, seconds) with no context; linear between and beyond
     per_step: NotNegative = 0.0  # what storing and sending its tokens takes from the same cores
-    per_sequence: NotNegative = 0.0  # its logits, and drawing from them
-    per_cached: NotNegative = 0.0  # a token of context that a decoding sequence reads
-    per_pair: NotNegative = 0.0  # a token of a prompt and one before it
+    per_sequence: NotNegative = 0.0  # for a sequence's logits and sampling
+    per_cached: NotNegative = 0.0  # for each token of context that a decoding sequence reads
+    per_pair: NotNegative = 0.0  # for each prompt token and each earlier token that it attends to
 
     def __post_init__(self) -> None:
         rising = all(one[0] < two[0] and one[1] <= two[1] for one, two in pairwise(self.by_tokens))
@@ -27,7 +27,7 @@ class Costs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError("by_tokens needs two points or more, in rising order")
 
     def of(self, spans: Iterable[tuple[float, int]]) -> float:
-        """One step. A span is the tokens that a sequence has computed, and those that it computes now."""
+        """Return one step's seconds. A span is the tokens that a sequence has computed, and those it computes now."""
         total, seconds = 0, self.per_step
         for start, tokens in spans:
             total += tokens
@@ -39,7 +39,7 @@ class Costs(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Device(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """With one model on it. `headrace measure` writes one as JSON."""
+    """A device with one model on it. `headrace measure` writes one as JSON."""
 
     name: str
     model: str

@@ -10,7 +10,7 @@ from headrace_planner.sizing import Goals, Latency
 
 
 def plot(path: Path, title: str, curves: Mapping[str, Mapping[float, Latency]], goals: Goals) -> None:
-    """Each curve has the latency at several rates."""
+    """Draw both latencies against the request rate, with a curve for each cluster, and save the picture."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(f"Simulated: {title}", parse_math=False)
     for index, name in enumerate(("time to the first token", "gap between tokens")):

@@ -23,7 +23,7 @@ class Outcome:
 
 
 def percentile(samples: Samples, percent: float) -> float:
-    """By nearest rank; 0 of none."""
+    """Return a percentile by nearest rank, or 0 if there are no samples."""
     left = samples.total() * percent / 100
     for value in sorted(samples):
         if (left := left - samples[value]) <= 0:
@@ -32,6 +32,8 @@ def percentile(samples: Samples, percent: float) -> float:
 
 
 class Clock:
+    """Simulated time, which jumps from one event to the next."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[[], None]]] = []

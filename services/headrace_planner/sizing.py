@@ -44,7 +44,7 @@ def attempt(cluster: Cluster, arrivals: list[Arrival], goals: Goals) -> Trial:
 
 
 def size(layout: Layout, devices: Mapping[Role, Device], arrivals: list[Arrival], goals: Goals, most: int) -> Trial:
-    """It grows all pools in proportion, then trims each. Where `most` workers are too few, the trial of that many."""
+    """Find the smallest cluster: grow all pools in proportion, then trim each. If `most` are too few, try that many."""
     trials: dict[tuple[int, ...], Trial] = {}
 
     def trial(workers: Mapping[Role, int]) -> Trial:
@@ -83,7 +83,7 @@ def size(layout: Layout, devices: Mapping[Role, Device], arrivals: list[Arrival]
 
 
 def busy_workers(role: Role, device: Device, arrivals: list[Arrival]) -> float:
-    """How many the work would fill, if every step were as full as can be."""
+    """Estimate how many workers of this role the traffic would fill, if every step were as full as can be."""
     costs, chunk = device.costs, device.step_tokens
     prompt, output = fmean(it.prompt for it in arrivals), fmean(it.output - 1 for it in arrivals)
     per_token = costs.of([(0, chunk)]) / chunk - costs.per_pair * chunk / 2
@@ -91,14 +91,14 @@ def busy_workers(role: Role, device: Device, arrivals: list[Arrival]) -> float:
     context = fmean((it.output - 1) * (it.prompt + it.output / 2) for it in arrivals) / output if output else 1
     batch = max(1, min(device.places, chunk, int(device.pages * PAGE / context)))
     writing = output * costs.of([(context, 1)] * batch) / batch
-    # In a mixed step, streams ride on the weights that a prompt has had read.
+    # In a mixed step, decoding shares the read of the weights that a prompt has already paid for.
     shared = min(prompt / chunk * costs.of([(0, 1)]), writing / 2)
     seconds = {"prefill": reading, "decode": writing, "mixed": reading + writing - shared}
     return seconds[role] * rate_of(arrivals)
 
 
 def _fewest(low: int, high: int, enough: Callable[[int], bool]) -> int:
-    """`high` is known to be enough."""
+    """Bisect for the lowest count that is enough, given that `high` is."""
     while high - low > _PRECISION * high:
         middle = (low + high) // 2
         low, high = (low, middle) if enough(middle) else (middle + 1, high)

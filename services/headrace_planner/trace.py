@@ -25,7 +25,7 @@ def rate_of(trace: Sequence[Arrival]) -> float:
 
 
 def busiest(trace: Sequence[Arrival], rate: float, seconds: float) -> list[Arrival]:
-    """The densest stretch of about so many seconds, with the trace's clock set to give it this mean rate."""
+    """Scale the trace's clock to this mean rate, and return its densest stretch of about so many seconds."""
     own = rate_of(trace)
     count = max(math.ceil(rate * seconds), min(_FEWEST, len(trace)))
     period, rounds = len(trace) / own, -(-count // len(trace))

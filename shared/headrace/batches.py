@@ -1,4 +1,4 @@
-"""The records of files and batches. Like those in `messages`, their fields are a format."""
+"""The records of files and batches. They are stored, so their fields are a format, like those in `messages`."""
 
 import base64
 import hmac
@@ -20,12 +20,12 @@ _ENCODED = "whsec_"  # begins a webhook secret that is in base64
 
 
 def ordered_id(prefix: str) -> str:
-    """Ids sort by age, so an id is its own place in a list."""
+    """Make an id that sorts by age, so that it can serve as the cursor of a list."""
     return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
 
 
 def content_of(file_id: str) -> str:
-    """A file's name in the file store."""
+    """Return a file's name in the file store."""
     return f"content/{file_id}"
 
 
@@ -104,12 +104,12 @@ class Progress(Struct, frozen=True, kw_only=True):
     status: BatchStatus
     stop: Literal["cancelled", "expired"] | None = None
     ended: bool = False
-    total: int | None = None  # rows, like the next four; None until the input has been validated
+    total: int | None = None  # counts rows, as the next four do; None until the input has been validated
     fed: int = 0
     completed: int = 0
     failed: int = 0
     stored: int = 0
-    slice: int = 0  # the next to feed from
+    slice: int = 0  # the index of the next slice to feed from
     open: int = 0  # the jobs of its rows in the queue
     window: int = 0  # it is fed while it has fewer open jobs than this
     prompt_tokens: int = 0

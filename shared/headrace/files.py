@@ -59,7 +59,7 @@ class FileStore:
 
     @asynccontextmanager
     async def writing(self, name: str) -> AsyncIterator[Writer]:
-        """What was written survives a power cut once the block has ended."""
+        """Open a new file for writing. What was written survives a power cut once the block has ended."""
         file = await _do(self._create, self._path(name))
         try:
             yield (writer := Writer(file))
@@ -83,7 +83,7 @@ class FileStore:
             yield await self.read(name, start, min(start + CHUNK, size))
 
     async def remove(self, name: str) -> None:
-        """A file, or a folder with all that is in it."""
+        """Remove a file, or a folder with all that is in it. A missing one is no error."""
         with suppress(Missing):
             await _do(lambda: self._system.rm(self._path(name), recursive=True))
 
@@ -112,6 +112,7 @@ def _sync(file: IO[bytes], folders: tuple[Path, ...]) -> None:
 
 
 async def _do(work: Callable[..., T], *arguments: Any) -> T:
+    """Run a blocking call of the store on a thread, and turn its errors into StoreError."""
     try:
         return await asyncio.to_thread(work, *arguments)
     except FileNotFoundError as error:

@@ -20,7 +20,7 @@ class Lane:
 
     @property
     def rank(self) -> int:
-        """Its priority as engines take it: lower goes first."""
+        """The priority as a number, as engines take it: lower goes first."""
         return PRIORITIES.index(self.priority)
 
     @cached_property
@@ -31,16 +31,16 @@ class Lane:
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    """A lane's jobs that nobody holds, and how its tenant stands."""
+    """How many of a lane's jobs no worker holds, and how much its tenant has used."""
 
     jobs: int
-    served: float = 0.0  # the tenant's counter for this model and priority
+    served: float = 0.0  # the tenant's weighted tokens so far, at this model and priority
     owed: float = 0.0  # seconds until the tenant's rate limit has paid for all that it has used
 
 
 @lru_cache(maxsize=4096)
 def lane_named(name: str) -> Lane | None:
-    """None for a lane of another format, which this release leaves alone."""
+    """Parse a lane's name. Returns None for a lane of another format, which this release leaves alone."""
     if not name.startswith(f"{FORMAT}:"):
         return None
     _, priority, task, version, model, revision, tenant = map(unquote, name.split(":"))
@@ -48,7 +48,7 @@ def lane_named(name: str) -> Lane | None:
 
 
 def serves(worker: Member, lane: Lane) -> bool:
-    """Whether the lane's jobs were accepted for this very kind of worker."""
+    """Whether the worker has the very model, revision and task version that the lane's jobs were accepted for."""
     return (worker.model, worker.revision, worker.tasks.get(lane.task)) == (lane.model, lane.revision, lane.version)
 
 
@@ -58,17 +58,17 @@ def could_adopt(worker: Member, lane: Lane) -> bool:
 
 
 def orphaned(lane: Lane, members: Collection[Member]) -> bool:
-    """A worker that is still loading may turn out to be of the lane's kind."""
+    """Whether no worker serves the lane, and none is still loading that might turn out to."""
     return not any(serves(member, lane) or (member.model == lane.model and not member.ready) for member in members)
 
 
 def workers_for(lane: Lane, members: Iterable[Member]) -> list[Member]:
-    """Those that would take the lane's jobs now."""
+    """List the workers that would take the lane's jobs now."""
     return [it for it in members if it.ready and serves(it, lane) and not (it.load and it.load.draining)]
 
 
 def adopters_of(lane: Lane, members: Collection[Member]) -> list[Member]:
-    """Those that adopt the lane, or already have, since no worker of its own kind is left."""
+    """List the workers that will adopt the lane, or already have, because none that serves it is left."""
     if any(serves(it, lane) for it in members):
         return []
     return [it for it in members if it.ready and could_adopt(it, lane) and not (it.load and it.load.draining)]
@@ -76,11 +76,11 @@ def adopters_of(lane: Lane, members: Collection[Member]) -> list[Member]:
 
 class MissingWorker(NamedTuple):
     message: str
-    temporary: bool  # it ends with nothing done about it
+    temporary: bool  # it will end without the operator doing anything
 
 
 def missing_worker(lane: Lane, members: Collection[Member]) -> MissingWorker | None:
-    """Why nobody takes the lane's jobs, if nobody does."""
+    """Explain why no worker takes the lane's jobs. Returns None if one does."""
     if workers_for(lane, members):
         return None
     what = f"the {lane.task} task" + f" of the model {lane.model}" * bool(lane.model)

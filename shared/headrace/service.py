@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class CannotStart(Exception):
-    """Starting again would not help. The message says what to change."""
+    """The service cannot run as it is set up, so a restart would not help. The message says what to change."""
 
 
 def new_id() -> str:
@@ -36,7 +36,7 @@ def default_name() -> str:
 
 
 def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
-    """SIGTERM and SIGINT cancel `main`, once, so that it can clean up."""
+    """Run `main` on uvloop. The first SIGTERM or SIGINT cancels it; later ones let it finish cleaning up."""
 
     async def guarded() -> None:
         task = asyncio.create_task(main)
@@ -75,7 +75,7 @@ async def check_redis(broker: Broker) -> None:
 
 
 class Heartbeat:
-    """Keeps a member's lease, through outages, and takes what it has counted to Redis."""
+    """Renews a service's lease, through outages, and adds what the service has counted to the totals in Redis."""
 
     def __init__(self, broker: Broker, describe: Callable[[], Member]) -> None:
         self.interval = min(1.0, broker.lease_seconds / 8)
@@ -85,7 +85,7 @@ class Heartbeat:
         self._describe = describe
 
     async def beat(self) -> HeartbeatReply | None:
-        """None during an outage, which is logged once."""
+        """Send one heartbeat. Returns None during an outage, which is logged once."""
         member, counted = self._describe(), self.counts.addition()
         try:
             beat_reply = await self._broker.beat(member, counted)
@@ -107,7 +107,7 @@ class Heartbeat:
             await asyncio.sleep(self.interval)
 
     async def leave(self) -> None:
-        """If Redis is out of reach, the lease runs out instead."""
+        """Give up the lease and send the last counts. If Redis is out of reach, the lease runs out instead."""
         member = self._describe().id
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(2):
@@ -119,6 +119,7 @@ class Heartbeat:
 
 
 async def answer_probes(settings: BackgroundSettings, healthy: Callable[[], bool], ready: Callable[[], bool]) -> None:
+    """Serve /health and /ready on --health-port until cancelled, for a service with no HTTP server of its own."""
     if settings.health_port is None:
         return
     checks = {b"/health": healthy, b"/ready": ready}

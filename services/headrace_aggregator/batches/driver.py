@@ -21,7 +21,7 @@ from headrace_aggregator.batches.rows import NotYet, requests_of
 log = logging.getLogger(__name__)
 
 _TURN_SECONDS = 1  # after which other batches go first
-_REST_SECONDS = 10  # finished rows end a rest sooner
+_REST_SECONDS = 10  # the longest sleep of a batch's job; finished rows wake it sooner
 _WAIT_SECONDS = 1
 _MOST_UNSTORED = 1024  # beyond so many finished rows, a slice no longer waits for its slow ones
 
@@ -35,6 +35,7 @@ class Driver:
         self._models = lru_cache(maxsize=4)(partial(Models, broker))  # by default model
 
     async def advance(self, id: str) -> Reschedule | None:
+        """Work on a batch for one turn: until it ends, has to wait, or must let other batches go."""
         with about(id):
             return await self._advance(id)
 
@@ -63,7 +64,7 @@ class Driver:
         await self._batch_store.forget(id)
 
     async def _take(self, step: Step) -> bool:
-        """False if there is nothing to do until more rows finish."""
+        """Take one step: validate, store, join or feed. False if there is nothing to do until more rows finish."""
         batch, progress = step.state.batch, step.state.progress
         models = self._models(batch.settings["model"])
         if step.aborting:
@@ -110,7 +111,7 @@ class Driver:
             await self._batch_store.end(state.batch, "failed", problem=error.problem)
 
     async def _wait(self, state: BatchState, obstacle: Exception) -> Reschedule:
-        """Finished work is never given up while a mended store could still save it."""
+        """Record the obstacle and try again soon. The batch fails only if no mended store could save finished rows."""
         batch, progress = state.batch, state.progress
         code = {NotYet: "model_loading", Full: "queue_full", Missing: "file_missing"}.get(type(obstacle))
         problem = Problem(code or "file_store_failed", str(obstacle))

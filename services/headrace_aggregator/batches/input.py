@@ -40,7 +40,7 @@ class Unusable(Exception):
 
 
 class Envelope(msgspec.Struct):
-    """Any type will do here, so that a row with a wrong one is still known by its custom_id."""
+    """A line of the input. Its fields take any type, so that a row with a wrong one still has its custom_id."""
 
     custom_id: Any = None
     method: Any = None
@@ -59,6 +59,7 @@ _decode = msgspec.json.Decoder(Envelope).decode
 
 
 async def cut(store: FileStore, batch: Batch) -> list[Slice]:
+    """Validate the input file, and cut it into slices. Raises Unusable if no row of it can run."""
     slices: list[dict[str, Any]] = []
     seen, number, rows = _Seen(), 0, 0
     async for start, size, line in _lines(store, batch):
@@ -88,7 +89,7 @@ async def cut(store: FileStore, batch: Batch) -> list[Slice]:
 
 
 async def rows_of(store: FileStore, batch: Batch, slice: Slice, fed: int) -> list[Row]:
-    """The slice's rows that are not among the batch's first `fed`."""
+    """Read the slice's rows, leaving out those among the batch's first `fed`."""
     lines = (await store.read(content_of(batch.input.id), slice.start, slice.end)).split(b"\n")
     numbered = [(number, line) for number, line in enumerate(lines, slice.line) if slice.oversize or not _blank(line)]
     rows = []
@@ -102,7 +103,7 @@ async def rows_of(store: FileStore, batch: Batch, slice: Slice, fed: int) -> lis
 
 
 async def _lines(store: FileStore, batch: Batch) -> AsyncIterator[tuple[int, int, bytes]]:
-    """Each line's place and length, and as much of it as a body may have."""
+    """Yield each line's offset, its length, and as much of it as a body may have."""
     longest, start, size, kept = batch.settings["max_body_bytes"], 0, 0, b""
     async for chunk in store.chunks(content_of(batch.input.id), batch.input.size):
         for index, piece in enumerate(chunk.split(b"\n")):
@@ -137,7 +138,7 @@ def _row(batch: Batch, number: int, line: bytes, oversize: int) -> Row:
 
 
 def _legible_id(line: bytes) -> str | None:
-    """Of a whole row that is only nearly JSON, with a NaN, a real tab or a byte of another encoding."""
+    """Find the custom_id of a row that is only nearly JSON: with a NaN, a real tab or a byte of another encoding."""
     with suppress(ValueError, RecursionError):
         match json.loads(line.decode("utf-8-sig", "surrogateescape"), strict=False):
             case {"custom_id": str(custom_id)} if 0 < len(custom_id) <= _LONGEST_ID:
@@ -163,7 +164,7 @@ class _Seen:
         self._buckets: defaultdict[int, bytearray] = defaultdict(bytearray)
 
     def add(self, text: str) -> bool:
-        """False if it was there already."""
+        """Add a string. Returns False if it was there already."""
         digest = hashlib.blake2b(text.encode(), digest_size=14).digest()
         bucket = self._buckets[int.from_bytes(digest[:2]) % 4096]
         if digest[2:] in bucket:

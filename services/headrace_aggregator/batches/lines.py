@@ -25,7 +25,7 @@ class Line:
     text: bytes
 
     def packed(self) -> bytes:
-        """As Redis and the parts hold it."""
+        """Encode the line as Redis and the parts hold it."""
         return b"%d %d %s" % (self.number, self.failed, self.text)
 
     @classmethod
@@ -71,7 +71,7 @@ async def answered(
 
 
 def refused(batch: Batch, number: int, custom_id: str | None, error: ApiError, request_id: str = "") -> Line:
-    """With the reply that the gateway would have given."""
+    """Make the error line of a row, with the reply that the gateway would have given."""
     response = {
         "status_code": error.status,
         "request_id": request_id or row_uid(batch, number),

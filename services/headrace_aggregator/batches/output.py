@@ -18,7 +18,7 @@ _PART_BYTES = 4 << 20
 
 
 def parts_of(batch_id: str) -> str:
-    """Their folder in the file store."""
+    """Return the folder of a batch's parts in the file store."""
     return f"parts/{batch_id}"
 
 
@@ -42,7 +42,7 @@ async def store_part(batch_store: BatchStore, store: FileStore, models: Models, 
 
 
 async def join_parts(batch_store: BatchStore, store: FileStore, id: str) -> None:
-    """Ends the batch. Each try writes files of its own, and those of the first to finish count."""
+    """Write the output and error files, and end the batch. Each try writes its own; the first to finish wins."""
     state, slices = await batch_store.finalize(id)
     if state.progress.ended:
         return
@@ -82,7 +82,7 @@ async def _lines(store: FileStore, state: BatchState, slice: Slice, parts: Seque
 
 
 def _file(batch: Batch, id: str, kind: str, size: int) -> File | None:
-    """As at OpenAI, there is no file where it would be empty."""
+    """Make an output file's record, or None if it is empty, as at OpenAI."""
     now, name = time.time(), f"{batch.id}_{kind}.jsonl"
     expires = now + batch.retention_seconds
     file = File(id=id, tenant=batch.tenant, name=name, purpose="batch_output", size=size, created=now, expires=expires)

@@ -34,7 +34,7 @@ async def send_webhook(batch_store: BatchStore, hosts: list[str], id: str) -> Re
 
 
 async def _post(webhook: Webhook, state: BatchState) -> str:
-    """What went wrong, or nothing. It follows no redirect and reads no body."""
+    """Deliver the event once, and return what went wrong or "". It follows no redirect and reads no body."""
     import httpx  # most aggregators never need it
 
     batch, status = state.batch, state.progress.status

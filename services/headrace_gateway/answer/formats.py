@@ -49,7 +49,7 @@ class Completion(TypedDict):
 
 
 class Transcript(TypedDict):
-    """The fields that are not required come with verbose_json."""
+    """A transcription's reply. The fields that are not required come with verbose_json."""
 
     text: str
     usage: Json

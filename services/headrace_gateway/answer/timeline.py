@@ -12,7 +12,7 @@ from headrace_gateway.answer.formats import Json
 
 
 class Moment(TypedDict):
-    """Later releases may add kinds."""
+    """One event of a timeline. Later releases may add kinds."""
 
     time: float
     kind: str

@@ -36,7 +36,7 @@ export class Answer {
     return this.#first && this.#first - this.#sent;
   }
 
-  /** From the first token on. Text that came in one piece is timed from the start. */
+  /** The rate from the first token on. Text that came in one piece is timed from the start. */
   get tokensPerSecond() {
     if (!this.tokens || !this.#last) return null;
     const streamed = this.#last - this.#first > 0.02;
@@ -45,7 +45,7 @@ export class Answer {
 
   async ask(path, body) {
     const { streaming, abort: abortable } = session.caller;
-    this.#queued = streaming && abortable; // or else only to hang up can stop it
+    this.#queued = streaming && abortable; // otherwise the only way to stop it is to hang up
     if (streaming) body = { ...body, stream: true, stream_options: { include_usage: true } };
     try {
       await (this.#queued ? this.#follow(body) : this.#await(path, body));
@@ -58,7 +58,7 @@ export class Answer {
     redraw();
   }
 
-  /** An abort lets the stream end with its usage. A second press waits for nothing. */
+  /** Aborts the request, which lets the stream end with its usage. A second press hangs up at once. */
   stop() {
     const polite = this.#queued && !this.#stopping;
     this.#stopping = true;
@@ -76,7 +76,7 @@ export class Answer {
     else this.#take(await response.json());
   }
 
-  /** The request outlives its connection, so the stream goes on from where it broke, at any gateway. */
+  /** Submits and streams. The request outlives its connection, so a broken stream goes on at any gateway. */
   async #follow(body) {
     const { signal } = this.#connection;
     ({ id: this.id, warning: this.remark = "" } = await call("v1/requests", { body, signal }));
@@ -93,7 +93,7 @@ export class Answer {
     }
   }
 
-  /** Whether the stream came to its end. */
+  /** Reads the stream from the last position. Returns whether it came to its end. */
   async #resume(signal) {
     redraw();
     try {
@@ -104,7 +104,7 @@ export class Answer {
     } catch (error) {
       if (signal.aborted || (error.status >= 400 && error.status < 500)) throw error;
     }
-    this.error = ""; // the connection's, since a request's own comes with the end
+    this.error = ""; // it was about the connection; a request's own error comes with the stream's end
     return false;
   }
 

@@ -30,10 +30,10 @@ export function useKey(key) {
   savedKey.set(key);
 }
 
-/** The next page will not have it. This one does, to abort what it leaves running. */
+/** Drops the saved key. This page keeps its copy, to abort what it leaves running. */
 export const forgetKey = () => savedKey.set("");
 
-/** The response, if it is a success. With a `body` it is a POST. */
+/** Calls the gateway, and returns the response or throws an ApiError. With a `body` it is a POST. */
 export async function send(path, { query = {}, headers, body, keepalive, signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {
   const key = session.key;
   const search = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value)));
@@ -66,7 +66,7 @@ export const call = async (path, options) => (await send(path, options)).json();
 
 export const requestPath = (id, action) => `v1/requests/${encodeURIComponent(id)}/${action}`;
 
-/** It also cancels a batch, and is sent even as the tab closes. */
+/** Aborts a request or cancels a batch. The call is sent even as the tab closes. */
 export const abort = (id, tenant) => call(requestPath(id, "abort"), { query: { tenant }, body: {}, keepalive: true });
 
 const polls = [];
@@ -97,7 +97,7 @@ export function poll(seconds, wanted, work) {
   return run;
 }
 
-/** Call it when what is wanted may have changed. */
+/** Runs every poll now. Call it when what is wanted may have changed. */
 export function pollNow() {
   for (const it of polls) it.run();
 }

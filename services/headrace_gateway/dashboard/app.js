@@ -28,7 +28,7 @@ function header(caller, problem) {
   );
 }
 
-/** To switch back to the system's theme is to follow the system again. */
+/** Switches between light and dark. Arriving at the system's theme clears the choice, so the page follows it again. */
 function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const { dataset } = document.documentElement;

@@ -40,7 +40,7 @@ const refresh = poll(
   },
 );
 
-/** A tenant sees no queues, so it asks why a batch stands still. Only the batch's own route says. */
+/** Asks each stalled batch's own route for its warning, which the list lacks. A tenant has no queues to look at. */
 async function withWarnings(found) {
   const isStill = (it) => it.status === "in_progress" && paces.get(it.id)?.at(-1)[1] === done(it);
   for (const batch of found.filter(isStill).slice(0, FEW)) batch.warning = (await call(`v1/batches/${batch.id}`)).warning;
@@ -81,7 +81,7 @@ function item(batch) {
   );
 }
 
-/** Its pace and the time left, once it has been watched for a few seconds. */
+/** A batch's pace and the time left, once it has been watched for a few seconds. */
 function outlook(batch) {
   const marks = paces.get(batch.id);
   if (batch.status !== "in_progress" || !marks) return [];
@@ -98,7 +98,7 @@ function cancelButton({ id, tenant, status }) {
   };
   async function onclick(event) {
     if (confirming !== id) return askToConfirm(id);
-    if (event.detail > 1) return; // a double click is no second thought
+    if (event.detail > 1) return; // a double click does not count as confirming
     failure = await abort(id, tenant).then(() => null, ({ message }) => ({ id, message }));
     askToConfirm("");
     refresh();

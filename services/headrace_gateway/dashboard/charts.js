@@ -23,7 +23,7 @@ const CHARTS = [
   percentiles("Queue wait", "queue_wait_seconds", "all priorities"),
 ];
 
-let pointer = null; // how far across a chart it is
+let pointer = null; // the pointer's position across a chart, from 0 to 1
 
 export function charts(points) {
   const end = points.at(-1)?.time ?? 0;
@@ -69,7 +69,7 @@ export function charts(points) {
   });
 }
 
-/** The stretches of consecutive points that have a place. */
+/** Splits the points into unbroken runs, leaving out those for which `place` gives no coordinates. */
 function runsOf(points, place) {
   const runs = [[]];
   for (const found of points.map(place)) {

@@ -75,7 +75,7 @@ export function drawWith(painter) {
   paint();
 }
 
-/** Call it after any change of state. Calls that come together are drawn once. */
+/** Schedules a repaint; call it after any change of state. Calls that come together are drawn once. */
 export function redraw() {
   if (due) return;
   due = true;

@@ -39,10 +39,10 @@ export const moment = (time) => MOMENTS.format(1000 * time);
 
 export const words = (name) => name.replaceAll("_", " ");
 
-/** A name such as max_tokens keeps its spelling. */
+/** Capitalises the first word, unless it is a name such as max_tokens. */
 export const sentence = (text) => text.replace(/^[a-z](?![a-z]*_)/, (it) => it.toUpperCase());
 
-/** Without its publisher or folder. */
+/** A model's name without its publisher or folder. */
 export const modelName = (model) => model.split("/").findLast(Boolean) ?? "";
 
 export const total = (items, of = (it) => it) => items.reduce((sum, it) => sum + of(it), 0);

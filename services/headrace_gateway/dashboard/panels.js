@@ -72,7 +72,7 @@ export function queues(status, rows) {
   return panel("Queues", aside, h("div.queues", table(columns, mostPressing(rows))));
 }
 
-/** Those with no worker, and then those with the oldest jobs. They keep their order, so that rows do not jump. */
+/** Picks the lanes with no worker, and then those with the oldest jobs. They keep their order, so rows do not jump. */
 function mostPressing(rows) {
   const ranked = rows.toSorted((a, b) => isStranded(b) - isStranded(a) || (b.oldest_seconds ?? -1) - (a.oldest_seconds ?? -1));
   const kept = new Set(ranked.slice(0, MOST_LANES));

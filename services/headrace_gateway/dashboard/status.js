@@ -38,14 +38,14 @@ export class History {
   }
 }
 
-/** False after a silence, or when the totals began again with an empty Redis. */
+/** Whether `totals` continues from `last`: not after a silence, or when the totals began again with an empty Redis. */
 function follows(totals, last) {
   const numbers = (it) => [...COUNTERS.map((name) => it[name]), ...HISTOGRAMS.flatMap((name) => it[name].counts)];
   const [after, before, seconds] = [numbers(totals), numbers(last), totals.time - last.time];
   return seconds > 0 && seconds <= BREAK_SECONDS && after.length === before.length && after.every((it, i) => it >= before[i]);
 }
 
-/** Interpolated within its bucket, as Prometheus does. Null where nothing was observed. */
+/** A quantile, interpolated within its bucket, as Prometheus does. Null where nothing was observed. */
 function quantile(bounds, counts, share) {
   let rank = share * total(counts);
   if (!rank) return null;
@@ -73,7 +73,7 @@ poll(
   },
 );
 
-/** A lane exists only while it has jobs. Its row stays a little longer, or the page would jump with each request. */
+/** Keeps a lane's row for a while after its last job, or the page would jump with each request. */
 function lingering(queues) {
   const time = Date.now();
   for (const [key, queue] of lanes) {

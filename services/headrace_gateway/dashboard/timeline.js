@@ -129,7 +129,7 @@ function details(timeline) {
   ];
 }
 
-/** The same thing happening to several prompts at once is one step. */
+/** Merges the events that happen to several prompts at once into one step. */
 function grouped(events) {
   const steps = [];
   for (const event of events) {
@@ -209,7 +209,7 @@ function phases(events, start, end) {
   return found;
 }
 
-/** Null where the job ends, and undefined where it goes on as before. */
+/** The phase that an event begins: null where the job ends, and undefined where it goes on as before. */
 function phaseAfter(kind, begun) {
   if (["finished", "dead"].includes(kind)) return null;
   if (["returned", "retried", "stage"].includes(kind)) return "waiting";

@@ -55,7 +55,7 @@ export const tag = (text, tone) => h("span.tag", { class: tone }, text);
 export const notice = (tone, title, ...detail) =>
   h("div.notice", { key: title, class: tone }, icon("alert"), h("p", h("strong", title), " ", detail));
 
-/** `parts` are `[share, tone]`. It only illustrates the figure beside it. */
+/** A bar of `[share, tone]` parts. Screen readers skip it, as it only illustrates the figure beside it. */
 export const meter = (...parts) =>
   h("span.meter", { "aria-hidden": true }, parts.map(([share, tone]) => h("i", { class: tone, "--share": Math.min(share || 0, 1) })));
 
@@ -69,7 +69,7 @@ export const timelineLink = (request, tenant) => h("a.clip.mono", { href: href({
 export const definitions = (style, pairs) =>
   h("dl", { class: style }, pairs.filter(Boolean).map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
 
-/** `options` are `[value, text]`. */
+/** A drop-down whose `options` are `[value, text]`. */
 export function select(label, value, options, choose) {
   const onchange = (event) => choose(event.target.value);
   const items = options.map(([it, text]) => h("option", { key: it, value: it }, text));

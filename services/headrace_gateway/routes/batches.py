@@ -145,13 +145,13 @@ async def cancel_batch(request: Request, id: str) -> Response:
 
 
 async def own_batch(gateway: Gateway, tenant: str, id: str) -> BatchState | None:
-    """Another tenant's batch is as unknown as one that never was."""
+    """Find the tenant's batch. Another tenant's is as unknown as one that never was."""
     state = await gateway.broker.batch_store.batch(id) if re.fullmatch(rf"{BATCH_ID}[0-9a-f]{{1,64}}", id) else None
     return state if state and state.batch.tenant == tenant else None
 
 
 def outcome_of(state: BatchState) -> Ending:
-    """How a batch ends that has stopped, or has no row left."""
+    """Return how a batch will end, given that it has been stopped or has no row left."""
     return "failed" if state.progress.status == "failed" else state.progress.stop or "completed"
 
 

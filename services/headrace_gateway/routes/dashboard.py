@@ -72,7 +72,7 @@ async def part(request: Request, name: str) -> Response:
 
 @cache
 def _parts() -> dict[str, tuple[bytes, str]]:
-    """Read all at once, so that an upgrade in place cannot mix two releases, and no URL ever becomes a path."""
+    """Read all the files, with ETags, at once. So an upgrade cannot mix two releases, and no URL becomes a path."""
     folder = files("headrace_gateway") / "dashboard"
     contents = {it.name: it.read_bytes() for it in folder.iterdir() if PurePath(it.name).suffix in _TYPES}
     return {name: (content, f'"{hashlib.sha256(content).hexdigest()[:16]}"') for name, content in contents.items()}

@@ -54,7 +54,7 @@ class Listing(Struct, Generic[T]):
 
 
 def listing(found: Sequence[T], limit: int) -> Listing[T]:
-    """`found` has one more than the limit where there is another page."""
+    """Make a page of `limit` items. The caller fetches one more than that, to show whether another page follows."""
     data = list(found[:limit])
     return Listing(data, data[0].id if data else None, data[-1].id if data else None, len(found) > limit)
 
@@ -143,7 +143,7 @@ async def delete_file(request: Request, id: str) -> Response:
 
 
 async def found_file(gateway: Gateway, tenant: str, id: str, param: str = "id") -> File:
-    """Another tenant's file is as unknown as one that never was."""
+    """Find the tenant's file, or raise a 404. Another tenant's is as unknown as one that never was."""
     file = await gateway.broker.batch_store.file(id) if re.fullmatch(rf"{FILE_ID}[0-9a-f]{{1,64}}", id) else None
     if file is None or file.tenant != tenant:
         raise no_file(id, param)

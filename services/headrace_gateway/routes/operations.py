@@ -49,9 +49,9 @@ async def ready(request: Request) -> Response:
     gateway = gateway_of(request)
     members = await gateway.broker.members()
     workers = [member for member in members if member.service == "worker"]
-    # A graph worker is up at once, and does not make up for the model of a deployment that has one.
+    # Judge by the workers with a text model, if any: a graph or audio worker that is ready cannot stand in for them.
     modelled = [worker for worker in workers if worker.model]
-    modelled = [worker for worker in modelled if worker.tasks.keys() & text_tasks()] or modelled  # nor one for audio
+    modelled = [worker for worker in modelled if worker.tasks.keys() & text_tasks()] or modelled
     if not any(member.service == "aggregator" for member in members):
         reason = "no aggregator is running"
     elif not any(worker.ready for worker in modelled or workers):
@@ -156,7 +156,7 @@ def _admit_operator(request: Request) -> Gateway:
 
 
 def _workers(members: list[Member]) -> list[Json]:
-    """One for each process. The part of it that needs no model is a member of its own, and is folded in."""
+    """Make one row for each worker process. Its tasks that need no model are a member apart, which is folded in."""
     rows: list[Json] = []
     for member in sorted(members, key=lambda member: (member.name, not member.model)):
         load = member.load or Load()
@@ -172,13 +172,13 @@ def _workers(members: list[Member]) -> list[Json]:
 
 
 def _record(record: Member | Card | Wanted) -> Json:
-    """Its public fields, under the names that they are stored with."""
+    """Return a record's public fields, under the names that they are stored with."""
     public = (it for it in fields(record) if it.name not in ("format", "service", "load", "endpoint"))
     return {it.encode_name: getattr(record, it.name) for it in public}
 
 
 def _summary(totals: Totals) -> formats.Totals:
-    """The part that /v1/status shows."""
+    """Pick the totals that /v1/status shows."""
     return {
         "time": totals.time,
         "prompt_tokens": totals.count(catalog.PROMPT_TOKENS),

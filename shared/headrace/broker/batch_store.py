@@ -32,15 +32,17 @@ class BatchState:
 
 @dataclass(frozen=True)
 class Step:
+    """What an aggregator needs in order to choose a batch's next step."""
+
     state: BatchState
-    next: Slice | None  # to feed from
+    next: Slice | None  # the slice to feed from
     fullest: int | None  # the slice that is most worth storing
     whole: bool  # whether all that slice's rows have finished
-    aborting: bool  # whether the next look has more rows to abort
+    aborting: bool  # whether the next step has more rows to abort
 
 
 class BatchStore:
-    """Like the broker's, each operation is atomic and safe to repeat."""
+    """Files, media and batches in Redis. Like the broker's, each operation is atomic and safe to repeat."""
 
     def __init__(self, client: RedisClient) -> None:
         self._client = client
@@ -49,15 +51,15 @@ class BatchStore:
     # Files.
 
     async def reserve_file(self, id: str) -> None:
-        """Call it before writing a file's bytes. They are removed unless the file is then added."""
+        """Announce an upload before its bytes are written, so that they are removed unless `add_file` follows."""
         await self._run("reserve_file", id, _WRITING_MS)
 
     async def reserve_output(self, id: str) -> None:
-        """The same for a batch's output, which a full Redis does not refuse."""
+        """Like `reserve_file`, for a batch's output, which a full Redis does not refuse."""
         await self._run("reserve_output", id, _WRITING_MS)
 
     async def add_file(self, file: File) -> bool:
-        """False if its reservation is gone."""
+        """Make a written file visible to clients. Returns False if its reservation has run out."""
         return bool(await self._run("add_file", *_file(file), confirm=True))
 
     async def file(self, id: str) -> File | None:
@@ -73,30 +75,32 @@ class BatchStore:
         await self._run("delete_file", id, confirm=True)
 
     async def discard_file(self, id: str) -> bool:
-        """Whether its bytes can go now."""
+        """Forget a file that has expired or was deleted, unless a batch reads it. True if its bytes can go."""
         return bool(await self._run("discard_file", id, confirm=True))
 
     # Media. A file's name is its `contents`, a dot and a fresh id.
 
     async def claim_media(self, uid: str, contents: str, name: str = "") -> str:
-        """Keep a file until this request is gone: the one named, or else any with these contents. Returns its name."""
+        """Keep a file until this request is gone: the one named, or any with these contents. Returns its name or ""."""
         return str((await self._run("claim_media", uid, contents, name, _CLAIM_MS)).decode())
 
     async def share_media(self, contents: str, name: str) -> None:
+        """Offer a file that is now fully written to later requests with the same contents."""
         await self._run("share_media", contents, name)
 
     async def discard_media(self, name: str) -> bool:
-        """Whether its bytes can go now."""
+        """Forget a media file if no request claims it. True if its bytes can go."""
         return bool(await self._run("discard_media", name.rpartition(".")[0], name, confirm=True))
 
     # Batches, for gateways.
 
     async def create(self, batch: Batch, name: str, digest: str) -> BatchState | None:
-        """This batch, or the one that already has the name. None if its input is gone."""
+        """Store a batch, or return the one that already has this idempotency key. None if its input is gone."""
         arguments = (batch.id, batch.tenant, name, digest, batch.input.id, _ms(batch.expires), _FIRST_WINDOW)
         return _named(await self._run("create", *arguments, encode(batch), confirm=True), name, digest)
 
     async def named(self, tenant: str, name: str, digest: str) -> BatchState | None:
+        """Find the batch with this idempotency key. Raises Conflict if it was made from another body."""
         return _named(await self._run("named", tenant, name, confirm=True), name, digest)
 
     async def batch(self, id: str) -> BatchState | None:
@@ -104,7 +108,7 @@ class BatchStore:
         return _state(pairs(flat)) if flat else None
 
     async def batches(self, tenants: Iterable[str], after: str, limit: int) -> list[BatchState]:
-        """Newest first."""
+        """List these tenants' batches, newest first."""
         page = await self._client.run("newest", "batch", after, limit, *(f"batches:{tenant}" for tenant in tenants))
         return [_state(fields) for fields in _ours(page)]
 
@@ -115,7 +119,7 @@ class BatchStore:
     # Batches, for aggregators.
 
     async def next_step(self, id: str, rest_seconds: float) -> Step | None:
-        """Also aborts rows of a batch that has stopped, and lets its chore rest until something happens."""
+        """Read what the batch needs next, and put its background job to sleep. Aborts the rows of a stopped batch."""
         reply = await self._run("next_step", id, _ms(rest_seconds), confirm=True)
         if not reply:
             return None
@@ -129,10 +133,11 @@ class BatchStore:
         )
 
     async def begin(self, id: str, slices: Sequence[Slice]) -> None:
+        """Record the slices of a validated input file, which lets the feeding start."""
         await self._run("begin", id, sum(it.rows for it in slices), *map(encode, slices))
 
     async def feed(self, step: Step, rows: Sequence[Submission | bytes], widest: int, bounds: Bounds) -> bool:
-        """Takes the rows that come next: each a request, or what to keep for a refused one. False for no room."""
+        """Enqueue the next rows: each a request, or the error line of a refused one. False if the queue is full."""
         assert step.next
         progress = step.state.progress
         last = progress.fed + len(rows) == step.next.row + step.next.rows
@@ -149,19 +154,19 @@ class BatchStore:
         return bool(await self._run("feed", *arguments))
 
     async def unstored(self, id: str, slice: int, room: int) -> tuple[int, list[tuple[str, bytes]]]:
-        """How many parts the batch has, and finished rows of this slice, each with its outcome."""
+        """Return how many parts the batch has, and up to `room` bytes of the slice's finished rows, with outcomes."""
         parts, rows = await self._run("unstored", id, slice, room)
         return parts, [(outcome.decode(), row) for outcome, _, row in (it.partition(b" ") for it in rows)]
 
     async def stored(
         self, id: str, slice: int, parts: int, rows: int, name: str, usage: Usage, late_failures: int
     ) -> None:
-        """`late_failures` rows had counted as completed, and went to the error file after all."""
+        """Drop rows that are now in the part `name`. `late_failures` had counted as completed, but became errors."""
         changes = msgspec.structs.asdict(usage) | {"completed": -late_failures, "failed": late_failures}
         await self._run("stored", id, slice, parts, rows, name, *chain.from_iterable(changes.items()))
 
     async def finalize(self, id: str) -> tuple[BatchState, list[tuple[Slice, list[str]]]]:
-        """Each slice with the names of its parts."""
+        """Mark the batch as finalizing. Returns it, and each slice with the names of its parts."""
         flat, slices, parts = await self._run("finalize", id)
         found: list[tuple[Slice, list[str]]] = [(decode(it, Slice), []) for it in slices]
         for number, name in (part.decode().split(" ") for part in parts):
@@ -176,7 +181,7 @@ class BatchStore:
         errors: File | None = None,
         problem: Problem | None = None,
     ) -> bool:
-        """False if these files did not become the batch's."""
+        """Give the batch its last status and its files. Returns False if these files did not become the batch's."""
         arguments: list[Argument] = [batch.id, ending, encode(problem) if problem else ""]
         arguments += (_ms(batch.retention_seconds), int(batch.webhook is not None))
         arguments += (file.id if file else "" for file in (output, errors))
@@ -195,7 +200,7 @@ class BatchStore:
     # Background jobs.
 
     async def due_background_jobs(self, limit: int) -> list[str]:
-        """By this machine's clock, as arq goes."""
+        """List the background jobs that are due. It goes by this machine's clock, because arq does."""
         queue, now = self.background_queue, _ms(time.time())
         due = await self._client.command(lambda redis: redis.zrangebyscore(queue, 0, now, 0, limit))
         return [job.decode() for job in due]
@@ -204,7 +209,7 @@ class BatchStore:
         await self._run("renew_locks", _ms(seconds), *keys)
 
     async def transact(self, commands: Iterable[Sequence[Argument]]) -> list[Any]:
-        """One of arq's transactions, for when Redis is full."""
+        """Run one of arq's transactions as a script, which a full Redis still accepts."""
         return list(await self._run("transact", *(word for words in commands for word in (len(words), *words))))
 
     async def defer(self, job: str, seconds: float) -> None:

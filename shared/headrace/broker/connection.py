@@ -1,4 +1,4 @@
-"""From a Redis URL to a client."""
+"""Makes a Redis client from a URL, Sentinel's included."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -43,6 +43,7 @@ def connect(url: str) -> Redis:
 
 
 def _closable(client: Redis) -> Redis:
+    """Make the client treat a write to a closed connection as a lost connection."""
     pool = client.connection_pool
     pool.connection_class = type(pool.connection_class.__name__, (_Closable, pool.connection_class), {})
     return client

@@ -1,4 +1,4 @@
-"""The operations behind roles, drains and advice on scale."""
+"""The operations for the controller's orders, its advice on scale, and drains."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Overview:
 
 
 class Drain(TypedDict):
-    """As of the worker's latest heartbeat."""
+    """How far a worker has drained, as of its latest heartbeat."""
 
     name: str
     jobs: int
@@ -38,7 +38,7 @@ class Control:
         return bool(await self._client.run("lead", *arguments))
 
     async def drain(self, name: str, on: bool | None = True) -> Drain | None:
-        """Start or undo the drain of the worker of this name, or with None only look. None if there is no such one."""
+        """Start the named worker's drain, undo it with False, or only look with None. None for an unknown worker."""
         payloads = await self._client.command(lambda redis: redis.hvals(self._client.prefix + "about"))
         parts = [it for it in replies.readable(payloads, Member) if (it.service, it.name) == ("worker", name)]
         if not parts:

@@ -1,4 +1,4 @@
-"""The Redis settings on which "nothing acknowledged is lost" rests."""
+"""Checks the Redis settings on which the promise "nothing acknowledged is lost" rests."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +11,12 @@ from headrace.broker.redis_client import RedisClient, Refused
 
 
 class Need(NamedTuple):
+    """The value that a Redis setting must have."""
+
     value: str
-    harm: str  # without it
+    harm: str  # what another value can cause
     topic: str
-    grave: bool  # the harm needs no power cut
+    grave: bool  # the harm can come even without a power cut
 
 
 NEEDED = {
@@ -31,7 +33,7 @@ _LEAST_VERSION = 7
 
 @dataclass(frozen=True)
 class RedisReport:
-    """`info` and `config` are empty where Redis withholds them, as hosted ones often do."""
+    """What a Redis says of itself. `info` and `config` are empty where it withholds them, as hosted ones often do."""
 
     real: bool = True  # not fakeredis
     info: Mapping[str, Any] = field(default_factory=dict)
@@ -39,7 +41,7 @@ class RedisReport:
     replicas: int = 0  # that a write waits for
 
     def setting(self, name: str) -> str | None:
-        """INFO gives two of them away."""
+        """Return a setting's value, from CONFIG or else from INFO, which shows two of them."""
         told = {
             "appendonly": {0: "no", 1: "yes"}.get(self.info.get("aof_enabled", -1)),
             "maxmemory-policy": self.info.get("maxmemory_policy"),
@@ -80,7 +82,7 @@ def too_old(redis: RedisReport) -> str | None:
 
 
 def weak_points(redis: RedisReport) -> Iterator[Weakness]:
-    """Each way in which a real Redis can lose work."""
+    """Yield each way in which this Redis, a real one, can lose work."""
     if hidden := [f"{name} {need.value}" for name, need in NEEDED.items() if redis.setting(name) is None]:
         yield Weakness("persistence", "Redis does not show its settings", f"make sure that it has {', '.join(hidden)}")
     for name, need in NEEDED.items():
@@ -93,10 +95,10 @@ def weak_points(redis: RedisReport) -> Iterator[Weakness]:
 
 
 async def weaknesses(client: RedisClient) -> list[str]:
-    """One sentence for each weak point. Raises Refused for a version that cannot serve."""
+    """Describe each weak point in one sentence. Raises Refused for a version that is too old."""
     redis = await inspect(client)
     if not redis.real:
-        return []  # whoever started fakeredis has said what it means
+        return []  # whoever started fakeredis has already warned of it
     if old := too_old(redis):
         raise Refused(old)
     return [f"{it.harm}; {it.remedy}" for it in weak_points(redis)]

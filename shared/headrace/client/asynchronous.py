@@ -50,21 +50,21 @@ class AsyncClient:
         return await self.wait(await self.submit(prompt, **options))
 
     async def transcribe(self, source: Source | Sound, **options: Unpack[TranscriptionOptions]) -> Transcript:
-        """The words in a recording. Raises HeadraceError unless its request completes."""
+        """Transcribe a recording. Raises HeadraceError unless its request completes."""
         receipt = await self._send(calls.transcribe(source, options))
         return replies.read_transcript(await self.wait(receipt["id"]))
 
     async def speak(self, text: str, **options: Unpack[SpeechOptions]) -> Sound:
-        """The text spoken, as WAV by default. Raises HeadraceError unless its request completes."""
+        """Speak a text, as WAV by default. Raises HeadraceError unless its request completes."""
         receipt = await self._send(calls.speak(text, options))
         return replies.read_speech(await self.wait(receipt["id"]))
 
     async def get(self, request_id: str) -> Answer:
-        """The request as it stands now."""
+        """Return the request as it is now, without waiting."""
         return replies.read_answer(await self._send(calls.get(request_id)))
 
     async def wait(self, request_id: str, timeout: float | None = None) -> Answer:
-        """The request once it has finished, however it did: see its `status`. Raises StillRunning at the timeout."""
+        """Wait until the request has ended, however it did: see its `status`. Raises StillRunning at the timeout."""
         wait = calls.Wait(request_id, timeout)
         while True:
             answer = replies.read_answer(await self._send(wait.call(), wait.deadline))
@@ -72,7 +72,7 @@ class AsyncClient:
                 return answer
 
     async def stream(self, request_id: str) -> AsyncGenerator[Chunk, None]:
-        """The request's text from its start, each piece once. To stop reading does not abort it."""
+        """Yield the request's text from its start, each piece once. Leaving the loop does not abort it."""
         events, attempts = Events(request_id, self._warnings.warn), Attempts(self._gateways)
         while True:
             request = attempts.request(calls.events(request_id), events.connect())
@@ -121,6 +121,7 @@ class AsyncClient:
         return dict(await self._send(calls.status()))
 
     async def drain(self, worker: str, on: bool | None = True) -> dict[str, Any]:
+        """Start a worker's drain, undo it with False, or only look with None. Gives its `jobs` and `drained`."""
         return dict(await self._send(calls.drain(worker, on)))
 
     async def _send(self, call: calls.Call, deadline: float = float("inf")) -> Any:

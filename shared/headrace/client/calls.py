@@ -13,7 +13,7 @@ from headrace.client.parts import Source, url_or_bytes
 from headrace.client.replies import Answer, Status
 from headrace.client.sound import Sound
 
-_LONGEST_WAIT = 20.0  # for one call: well inside the read timeout, and that of most proxies
+_LONGEST_WAIT = 20.0  # seconds for one call: well inside our read timeout, and that of most proxies
 _PAGE = 100
 
 
@@ -28,7 +28,7 @@ class Call:
 
 
 def submit(prompt: Prompt, options: Options) -> Call:
-    """The name is what makes a repeat attach to the first submission."""
+    """Build a submission. It always has a request id, so that a retry finds the first attempt's request."""
     body: dict[str, Any] = {**options.get("extra", {}), **options}
     body.pop("extra", None)
     body["request_id"] = body.get("request_id") or uuid.uuid4().hex

@@ -2,7 +2,7 @@
 
 
 class HeadraceError(Exception):
-    """`request_id` names the request that the call was about, if any."""
+    """The base of the client's errors. `request_id` names the request that the call was about, if any."""
 
     def __init__(self, message: str, request_id: str | None = None) -> None:
         super().__init__(message)

@@ -8,7 +8,7 @@ from headrace.client.replies import Chunk, read_chunks
 
 
 class Events:
-    """An event counts only once it is whole, so one that a broken connection cut short is simply sent again."""
+    """Parses a stream. An event counts only once it is whole, so one that was cut short is simply sent again."""
 
     def __init__(self, request_id: str, warn: Callable[[str], None]) -> None:
         self.done = False
@@ -20,7 +20,7 @@ class Events:
         self._id = b""
 
     def connect(self) -> dict[str, str]:
-        """The headers that continue the stream on a new connection."""
+        """Drop any partial event, and return the headers that continue the stream on a new connection."""
         self._line, self._data, self._id = bytearray(), [], self._last_id
         return {"Last-Event-ID": self._last_id.decode()} if self._last_id else {}
 
@@ -37,7 +37,7 @@ class Events:
                 self._data.append(value.removeprefix(b" "))
             elif name == b"id":
                 self._id = value.removeprefix(b" ")
-            elif not name and b" " in value.strip():  # a sentence, unlike a keep-alive of ours or a proxy's
+            elif not name and b" " in value.strip():  # a comment of several words is a warning; a keep-alive has one
                 self._warn(value.strip().decode(errors="replace"))
 
     def _dispatch(self) -> list[Chunk]:

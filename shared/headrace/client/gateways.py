@@ -1,4 +1,4 @@
-"""Where a call goes, and whether and when it is tried again."""
+"""Where a call goes, whether and when it is tried again, and the warnings that come back."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ class Gateways:
 
 
 class Attempts:
-    """The tries at one call."""
+    """The attempts at one call: it chooses each one's gateway, and the pause after a failure."""
 
     def __init__(self, gateways: Gateways, deadline: float = float("inf")) -> None:
         self._gateways = gateways
@@ -51,13 +51,13 @@ class Attempts:
         self.progressed()
 
     def progressed(self) -> None:
-        """The time for retries counts from the first failure in a row, however long a stream ran before it."""
+        """Reset the backoff, so that the time for retries counts from the next failure, however long a stream ran."""
         self._give_up_at: float | None = None
         self._pause = _FIRST_PAUSE
         self._failures = 0
 
     def request(self, call: Call, headers: Mapping[str, str] | None = None) -> dict[str, Any]:
-        """The arguments for httpx."""
+        """Return httpx's arguments for the next attempt."""
         self._tried, self._request_id = self._gateways.current, call.request_id
         return {
             "method": call.method,
@@ -68,14 +68,14 @@ class Attempts:
         }
 
     def broke(self, cause: httpx.TransportError | None) -> float:
-        """The pause before the next try. None stands for a stream that ended early."""
+        """Note a failed connection, or with None a stream that ended early. Returns the pause before the next try."""
         reason = "the stream ended early" if cause is None else str(cause) or type(cause).__name__
         error = Unreachable(f"cannot reach the gateway at {self._where()}: {reason}", self._request_id)
         error.__cause__ = cause
         return self._next(error, 0)
 
     def refused(self, response: httpx.Response) -> float:
-        """The pause before the next try. Raises at once where trying again would not help."""
+        """Note an error reply, and return the pause before the next try. Raises if trying again would not help."""
         message, code = f"{self._where()} answered {response.status_code} {response.reason_phrase}", None
         with suppress(ValueError, LookupError, TypeError):  # a proxy's page is not ours
             detail = response.json()["error"]
@@ -127,7 +127,7 @@ def _checked(url: str) -> str:
 
 
 class Warnings:
-    """Each is logged once, however many requests it is about, and again only if it comes back after a lull."""
+    """Logs why requests are not moving: each reason once, and again only if it comes back after a lull."""
 
     def __init__(self) -> None:
         self._last_seen: dict[str, float] = {}
@@ -140,7 +140,7 @@ class Warnings:
             log.warning("Headrace is waiting: %s", warning)
 
     def read(self, reply: Any) -> Any:
-        """Gives the reply back."""
+        """Log the reply's warning, if it has one, and return the reply."""
         if isinstance(reply, dict) and (warning := reply.get("warning")):
             self.warn(warning)
         return reply

@@ -1,4 +1,4 @@
-"""What a request can say."""
+"""The options that the client's calls take."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict

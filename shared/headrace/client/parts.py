@@ -30,7 +30,7 @@ def recording(source: Source | Sound) -> dict[str, Any]:
 
 
 def url_or_bytes(source: Source | Sound) -> str | bytes:
-    """A URL, or else the file's bytes."""
+    """Return a URL as it is, and any other source as the file's bytes."""
     if isinstance(source, Sound):
         return source.as_file()
     if isinstance(source, str | os.PathLike):

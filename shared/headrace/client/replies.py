@@ -49,12 +49,12 @@ class Answer:
 
     @property
     def text(self) -> str:
-        """The first choice's."""
+        """The first choice's text."""
         return self.choices[0].text if self.choices else ""
 
     @property
     def sound(self) -> Sound | None:
-        """The first choice's, where it was spoken."""
+        """The first choice's sound, if it was spoken."""
         return self.choices[0].sound if self.choices else None
 
 
@@ -140,7 +140,7 @@ def read_chunks(event: Json) -> list[Chunk]:
 
 
 def read_page(reply: Json) -> tuple[list[Listed], str | None]:
-    """The requests, and the cursor of the next page."""
+    """Return a page's requests, and the cursor of the next page."""
     rows = [Listed(row["id"], row["status"], row["created"], row["prompts"]) for row in reply["data"]]
     return rows, reply.get("next")
 

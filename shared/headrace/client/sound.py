@@ -19,7 +19,7 @@ _FULL_SCALE = 32767
 
 @dataclass(frozen=True)
 class Sound:
-    """`data` is a whole file of this format; pcm is bare 16-bit samples."""
+    """A recording or spoken text. `data` is a whole file of this format; pcm is bare 16-bit samples."""
 
     data: bytes = field(repr=False)
     format: SpeechFormat
@@ -28,7 +28,7 @@ class Sound:
 
     @classmethod
     def from_samples(cls, samples: Iterable[float], sample_rate: int, channels: int = 1) -> Self:
-        """From a list or an array of floats between -1 and 1. Several channels take turns in it."""
+        """Make a WAV sound from floats between -1 and 1. Several channels are interleaved."""
         try:
             floats = array("d", samples)
         except TypeError:
@@ -42,14 +42,14 @@ class Sound:
 
     @property
     def samples(self) -> "array[float]":
-        """Floats between -1 and 1; `numpy.asarray` takes them without a copy."""
+        """The samples, as floats between -1 and 1; `numpy.asarray` takes them without a copy."""
         if self.format not in ("wav", "pcm"):
             raise ValueError(f"the client does not decode {self.format}; ask for wav or pcm")
         with wave.open(io.BytesIO(self.as_file())) as file:
             return array("f", (it / 32768 for it in array("h", file.readframes(file.getnframes()))))
 
     def as_file(self) -> bytes:
-        """Bare samples get a WAV header, since nothing else would say their rate."""
+        """Return the sound as a file. Bare samples get a WAV header, since nothing else would say their rate."""
         if self.format != "pcm":
             return self.data
         whole = array("h", self.data)

@@ -54,21 +54,21 @@ class Client:
         return self.wait(self.submit(prompt, **options))
 
     def transcribe(self, source: Source | Sound, **options: Unpack[TranscriptionOptions]) -> Transcript:
-        """The words in a recording. Raises HeadraceError unless its request completes."""
+        """Transcribe a recording. Raises HeadraceError unless its request completes."""
         receipt = self._send(calls.transcribe(source, options))
         return replies.read_transcript(self.wait(receipt["id"]))
 
     def speak(self, text: str, **options: Unpack[SpeechOptions]) -> Sound:
-        """The text spoken, as WAV by default. Raises HeadraceError unless its request completes."""
+        """Speak a text, as WAV by default. Raises HeadraceError unless its request completes."""
         receipt = self._send(calls.speak(text, options))
         return replies.read_speech(self.wait(receipt["id"]))
 
     def get(self, request_id: str) -> Answer:
-        """The request as it stands now."""
+        """Return the request as it is now, without waiting."""
         return replies.read_answer(self._send(calls.get(request_id)))
 
     def wait(self, request_id: str, timeout: float | None = None) -> Answer:
-        """The request once it has finished, however it did: see its `status`. Raises StillRunning at the timeout."""
+        """Wait until the request has ended, however it did: see its `status`. Raises StillRunning at the timeout."""
         wait = calls.Wait(request_id, timeout)
         while True:
             answer = replies.read_answer(self._send(wait.call(), wait.deadline))
@@ -76,7 +76,7 @@ class Client:
                 return answer
 
     def stream(self, request_id: str) -> Generator[Chunk, None, None]:
-        """The request's text from its start, each piece once. To stop reading does not abort it."""
+        """Yield the request's text from its start, each piece once. Leaving the loop does not abort it."""
         events, attempts = Events(request_id, self._warnings.warn), Attempts(self._gateways)
         while True:
             try:

@@ -9,7 +9,7 @@ SpeechFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 
 
 class BadMedia(Exception):
-    """The file cannot be used. The message is for the client, and goes behind the name of the field."""
+    """The file cannot be used. The message is for the client, and follows the name of the field."""
 
     def __init__(self, message: str, code: str = "invalid_media") -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Opens a video or sound file so that FFmpeg reads those bytes and nothing else."""
+"""Opens a video or sound file so that FFmpeg reads those bytes and nothing else, and refuses one that is cut short."""
 
 import io
 from collections.abc import Iterator
@@ -12,11 +12,15 @@ from headrace.media import BadMedia
 
 # Playlists, manifests and the like (hls, concat, dash, sdp) name other files and hosts, so only these are let in.
 _DEMUXERS = "mov,matroska,avi,gif,wav,mp3,flac,ogg,aac"
+_SLACK = 256  # bytes; some recorders count the header in with the samples
+_VAST = 1 << 28  # a program that writes WAV or AVI to a pipe cannot know the length, and states one beyond this
+_MOST_CHUNKS = 1 << 16
+_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
 @contextmanager
 def opened(data: bytes, expected: str, most_pixels: int = 1) -> Iterator[InputContainer]:
-    """`expected` names the formats for the client. Errors in the block become BadMedia too."""
+    """Open a file, and turn FFmpeg's errors in the block into BadMedia. `expected` names the formats for the client."""
     if missing := missing_bytes(data):
         raise cut_short(f"its last {missing:,} bytes")
     options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
@@ -39,7 +43,7 @@ def cut_short(missing: str) -> BadMedia:
 
 
 def decoder_limits(most_pixels: int) -> dict[str, str]:
-    """With room for the borders that decoders add to a frame."""
+    """Return FFmpeg's options for a limit on pixels, with room for the borders that decoders add to a frame."""
     return {"max_pixels": str(most_pixels * 5 // 4 + (1 << 16))}
 
 
@@ -47,14 +51,11 @@ def _refuse(*_: object) -> NoReturn:
     raise PermissionError("a media file may not name another")
 
 
-_SLACK = 256  # bytes; some recorders count the header in with the samples
-_VAST = 1 << 28  # a program that writes WAV or AVI to a pipe cannot know the length, and states one beyond this
-_MOST_CHUNKS = 1 << 16
-_EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
-
-
 def missing_bytes(data: bytes) -> int:
-    """Of a WAV, AVI, MP4 or Matroska file. 0 for a whole one, for one that states no length, and for other formats."""
+    """Return how much shorter a WAV, AVI, MP4 or Matroska file is than its headers say, or else 0.
+
+    FFmpeg would silently read a truncated file as far as it goes.
+    """
     if data.startswith(b"RIFF"):
         stated = _wav_end(data) if data[8:12] == b"WAVE" else 8 + int.from_bytes(data[4:8], "little")
         stated = stated if stated < _VAST else 0
@@ -77,7 +78,7 @@ def _wav_end(data: bytes) -> int:
 
 
 def _mp4_end(data: bytes) -> int:
-    """Of the last box of samples. A size of 1 stands for a wider one behind it, and 0 for the rest of the file."""
+    """Find the end of the last box of samples. A size of 1 means that a wider one follows, and 0 the file's rest."""
     at = end = 0
     for _ in range(_MOST_CHUNKS):
         size = int.from_bytes(data[at : at + 4])
@@ -94,7 +95,7 @@ def _matroska_end(data: bytes) -> int:
 
 
 def _element_end(data: bytes, start: int) -> int:
-    """Behind an id of four bytes comes the size, whose leading zeros tell its width. All ones means unknown."""
+    """Find an EBML element's end. Its size follows a 4-byte id; leading zeros tell the width, and all ones unknown."""
     at = start + 4
     width = 9 - int.from_bytes(data[at : at + 1]).bit_length()
     unknown = (1 << 7 * width) - 1

@@ -14,7 +14,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ou
 
 
 def decode_picture(data: bytes, most_pixels: int | None = None) -> Image.Image:
-    """Of an animation, the first frame."""
+    """Decode a picture, or the first frame of an animation. Raises BadMedia."""
     try:
         picture = Image.open(io.BytesIO(data), formats=_FORMATS)
         if most_pixels:
@@ -41,7 +41,7 @@ def check_pixels(width: int, height: int, most_pixels: int) -> None:
 
 
 def _scale_clear_colour(picture: Image.Image, depth: int) -> None:
-    """A PNG file may name one colour as transparent. Pillow leaves that at the file's depth, and so misses it."""
+    """Scale a PNG's transparent colour to 8 bits. Pillow leaves it at the file's depth, and so never matches it."""
     if (colour := picture.info.get("transparency")) is None or picture.mode in ("1", "P") or depth == 8:
         return
     if isinstance(colour, tuple):

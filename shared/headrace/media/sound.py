@@ -29,9 +29,9 @@ _BIT_RATE = 64_000
 
 
 def decode_sound(data: bytes, most_seconds: float, earlier: float = 0) -> bytes:
-    """Mono 16-bit samples at HEARING_RATE, so that an answer does not depend on each worker's FFmpeg.
+    """Decode to mono 16-bit samples at HEARING_RATE. These are stored, so no answer depends on a worker's FFmpeg.
 
-    `earlier` recordings have used up so many of the seconds.
+    `earlier` is how much of `most_seconds` the conversation's earlier recordings have used.
     """
     with opened(data, _FORMATS) as container:  # a header's duration may be absent or false, so the packets decide
         stream, ticks, last = _stream_of(container), 0, None
@@ -54,7 +54,7 @@ def decode_sound(data: bytes, most_seconds: float, earlier: float = 0) -> bytes:
 
 
 def encode_sound(samples: bytes, rate: int, format: SpeechFormat, speed: float = 1.0) -> tuple[bytes, float]:
-    """From mono 16-bit samples to a file at SPEAKING_RATE, and its seconds."""
+    """Encode mono 16-bit samples as a file at SPEAKING_RATE. Returns the file, and its length in seconds."""
     frame = av.AudioFrame("s16", "mono", len(samples) // 2)
     frame.planes[0].update(samples.ljust(frame.planes[0].buffer_size, b"\0"))
     frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), 0
@@ -121,7 +121,7 @@ def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
 
 
 def _at_speed(frame: av.AudioFrame, speed: float) -> Iterator[av.AudioFrame]:
-    """With the pitch kept. One filter covers half to twice the speed, so there are two."""
+    """Change the speed and keep the pitch. One filter covers only half to twice the speed, so two are chained."""
     if speed == 1:
         yield frame
         return

@@ -33,7 +33,7 @@ async def receive(url: str, hosts: Sequence[str], most_bytes: int) -> bytes:
 
 
 def from_base64(text: str, most_bytes: int) -> bytes:
-    """Takes either alphabet, with or without line breaks and padding."""
+    """Decode base64 of either alphabet, with or without line breaks and padding."""
     letters = text.encode(errors="replace").translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
     check_size(len(letters) * 3 // 4, most_bytes)
     try:
@@ -48,7 +48,7 @@ def check_size(size: int, most_bytes: int) -> None:
 
 
 def _inline(url: str, most_bytes: int) -> bytes:
-    """The type that the URL states is ignored: clients often get it wrong, and the bytes tell."""
+    """Decode a data URL. The type that it states is ignored: clients often get it wrong, and the bytes tell."""
     header, comma, data = url.partition(",")
     if not comma or not header.lower().endswith(";base64"):
         raise BadMedia("a data URL must look like data:image/png;base64,DATA", "invalid_media_url")

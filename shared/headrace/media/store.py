@@ -16,7 +16,7 @@ class MediaStore:
         self._files = files
 
     async def keep(self, media: Media, data: bytes, tenant: str, uid: str) -> Media:
-        """Returns it with its `file`. Call it just before the request of this uid is submitted."""
+        """Store the bytes, and return `media` with its `file`. Call it just before the request `uid` is submitted."""
         contents = f"media/tenant={tenant}/{media.digest}"
         if known := await self._batch_store.claim_media(uid, contents):
             with suppress(Missing):  # a store that lost the file gets it again

@@ -1,4 +1,4 @@
-"""How a picture becomes tiles and tokens. The gateway counts by it and the worker cuts by it."""
+"""How a picture becomes tiles and tokens. The gateway counts tokens by these rules, and the worker cuts tiles."""
 
 from PIL import Image, ImageOps
 
@@ -21,7 +21,7 @@ def grid_of(vision: VisionConfig, size: tuple[int, int], low_detail: bool) -> Gr
 
 
 def text_of(vision: VisionConfig, grid: Grid) -> str:
-    """What takes the place of the template's placeholder."""
+    """Return the text that replaces the chat template's placeholder for a picture."""
     if grid == WHOLE or not vision.tiling:
         return vision.whole
     rows, columns = (range(1, count + 1) for count in grid)
@@ -30,7 +30,7 @@ def text_of(vision: VisionConfig, grid: Grid) -> str:
 
 
 def cut(vision: VisionConfig, picture: Image.Image, grid: Grid) -> list[Image.Image]:
-    """In the order of their tokens. A tiling model's steps of resizing are kept, since each changes the pixels."""
+    """Cut a picture into tiles, in token order. It resizes in the model's own steps, as each changes the pixels."""
     side, tiling = vision.side, vision.tiling
     if not tiling:
         return [ImageOps.pad(picture, (side, side), color="white") if side else picture]
@@ -46,7 +46,7 @@ def cut(vision: VisionConfig, picture: Image.Image, grid: Grid) -> list[Image.Im
 
 
 def _scaled(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    """The other side is made even."""
+    """Scale a size so that its longer side is `longest`, and its other side is even."""
     ratio = size[0] / size[1]
     other = int(longest / ratio if ratio >= 1 else longest * ratio)
     other = max(other + other % 2, 1)

@@ -22,7 +22,7 @@ _MOST_DECODED = 1 << 34  # pixels, or about 8,000 frames of full HD
 
 
 def sample_frames(data: bytes, most_frames: int, most_seconds: float, most_pixels: int) -> list[bytes]:
-    """As PNG files: one a second, or fewer if those would be too many, each from the middle of its stretch."""
+    """Return frames as PNG files: one a second, or fewer if that is too many, each from the middle of its interval."""
     with opened(data, _FORMATS, most_pixels) as container:
         stream = _stream_of(container)
         check_pixels(stream.codec_context.width, stream.codec_context.height, most_pixels)
@@ -45,7 +45,7 @@ def _stream_of(container: InputContainer) -> VideoStream:
 
 
 def _packets(container: InputContainer, stream: VideoStream, most_seconds: float) -> tuple[_Packets, float]:
-    """Read without decoding. A header's duration may be absent or false, so the time stamps decide."""
+    """Read the packets without decoding, and take the length from their time stamps, as a header's may be false."""
     packets: _Packets = []
     first, last = math.inf, -math.inf
     for packet in container.demux(stream):
@@ -67,7 +67,7 @@ def _packets(container: InputContainer, stream: VideoStream, most_seconds: float
 
 
 def _spread(packets: _Packets, count: int) -> list[int]:
-    """Evenly in time and not in number, since a screen recording has frames only where something moves."""
+    """Choose packets evenly in time, not in number: a screen recording has frames only where something moves."""
     shown = sorted((at for at, it in enumerate(packets) if not it.is_discard), key=lambda at: packets[at].pts or 0)
     if len(shown) <= count:
         return shown
@@ -81,7 +81,7 @@ def _spread(packets: _Packets, count: int) -> list[int]:
 
 
 def _decode(stream: VideoStream, packets: _Packets, wanted: list[int]) -> Iterator[VideoFrame]:
-    """Each wanted packet's frame. Stretches that none of them needs are skipped."""
+    """Yield each wanted packet's frame, skipping ahead to a key frame wherever that is possible."""
     decoder, keys = stream.codec_context, [0, *(at for at, packet in enumerate(packets) if packet.is_keyframe)]
     position = decoded = 0
     ready: list[VideoFrame] = []

@@ -14,7 +14,7 @@ _WITHHELD = "(--log-level debug shows its text)"
 
 
 class _Format(logging.Formatter):
-    """`tags` gives the ids of what is being worked on. Unless `verbose`, an exception's text is left out."""
+    """What both formats share. `tags` gives the ids of the work at hand. Only `verbose` shows exceptions' text."""
 
     def __init__(self, service: str, name: str, tags: Tags, verbose: bool) -> None:
         super().__init__()
@@ -80,12 +80,12 @@ def _library(record: logging.LogRecord) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Nothing in it can begin a line, move the cursor or turn the text around."""
+    """Escape unprintable characters, so that none can begin a line, move the cursor or reverse the text."""
     return text if text.isprintable() else "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
 def _without_text(error: BaseException, seen: set[int]) -> list[str]:
-    """A traceback. Most exceptions quote the value that they are about, which may be a prompt."""
+    """Format a traceback without the exceptions' messages, since most quote a value, which may be a prompt."""
     seen.add(id(error))
     lines = []
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)

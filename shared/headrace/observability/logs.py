@@ -35,12 +35,12 @@ class about:
 
 
 def now_about(request_id: str) -> None:
-    """For an id that is learnt on the way. It holds to the end of the `about` around it."""
+    """Tag later lines with an id that was learnt on the way, to the end of the enclosing `about`."""
     _subject.set((request_id, ""))
 
 
 def configure_logs(service: str, settings: CommonSettings, name: str | None = None) -> None:
-    """`name` tells this process from the others of its service."""
+    """Send all logging to stderr, in the chosen format. `name` tells this process from the others of its service."""
     terminal, level = sys.stderr.isatty(), logging.getLevelNamesMapping()[settings.log_level.upper()]
     as_text = settings.log_format == "text" or (settings.log_format == "auto" and terminal)
     coloured = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
@@ -62,7 +62,7 @@ def configure_logs(service: str, settings: CommonSettings, name: str | None = No
 
 
 class _Stderr(logging.StreamHandler[TextIO]):
-    """Drops lines while nobody reads them. To wait would stop the event loop, and with it the heartbeat."""
+    """Writes to stderr, but drops lines while its pipe is full: waiting would stop the event loop and heartbeat."""
 
     _dropped = 0
 
@@ -90,7 +90,7 @@ def _tags() -> dict[str, str]:
 
 
 def _capture_libraries(ours: logging.Handler) -> None:
-    """transformers, torch and others print through handlers of their own, which they add when they are imported."""
+    """Put our handler in place of those that transformers, torch and others add as they are imported."""
 
     def instead_of(handler: logging.Handler) -> logging.Handler:
         prints = type(handler) is logging.StreamHandler and handler.stream in (sys.stderr, sys.stdout)
@@ -101,7 +101,7 @@ def _capture_libraries(ours: logging.Handler) -> None:
             super().addHandler(instead_of(hdlr))
 
     def is_new(record: logging.LogRecord) -> bool:
-        """A library's record comes again from the root logger."""
+        """Pass each record once. A library's would come again through the root logger."""
         new = not hasattr(record, "written")
         record.written = True
         return new
@@ -114,7 +114,7 @@ def _capture_libraries(ours: logging.Handler) -> None:
 
 
 def _capture_the_interpreter() -> None:
-    """Warnings, and the exceptions that nothing caught."""
+    """Log Python's warnings, and the exceptions that nothing caught."""
 
     def warn(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
         logging.getLogger("py.warnings").warning("%s: %s (%s:%d)", category.__name__, message, filename, lineno)

@@ -18,7 +18,7 @@ current = _current.get
 
 
 class Span:
-    """This one records nothing. In a `with`, a span is the current one, and ends with the block.
+    """A span that records nothing, and the base of those that do. In a `with`, it is current, and ends with the block.
 
     Names and attributes leave the deployment, so they never hold a prompt, an answer, a key or an exception's text.
     """
@@ -70,10 +70,10 @@ def is_on() -> bool:
 
 
 def server_span(name: str, caller: Trace | None) -> Span:
-    """Begins a trace, or continues the caller's. Only here does the sampler decide whether there is one."""
+    """Begin a trace, or continue the caller's. Only here does the sampler decide whether to record it."""
     return _recorder(name, caller, "server", None) if _recorder else Span()
 
 
 def span(name: str, parent: Trace | None, kind: Kind = "internal", start: float | None = None) -> Span:
-    """With no parent, the work is not traced. `start` is a time in the past, in seconds."""
+    """Begin a span under `parent`; with none, the work is not traced. `start` backdates it, in Unix seconds."""
     return _recorder(name, parent, kind, start) if _recorder and parent else Span(parent)

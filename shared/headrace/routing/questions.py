@@ -89,7 +89,7 @@ class Question:
     options: tuple[str, ...]
 
     def named_in(self, reply: str) -> int | None:
-        """The index of the option that `reply` settles on, if it does."""
+        """Return the index of the option that `reply` settles on, or None if it names none or several."""
         reply = reply[:_REPLY_CHARACTERS].replace("*", "").replace("$", "").strip()
         verdicts = [self._opening(reply[found.end() :]) for found in _VERDICT.finditer(reply)]
         if settled := [named for named in verdicts if named]:
@@ -141,7 +141,7 @@ class Question:
 
 
 def _last_run(text: str) -> list[re.Match[str]]:
-    """The markers of the list that ends last: A, B, C... in one style, each on its own line or all inline."""
+    """Find the markers of the list that ends last: A, B, C... in one style, each on its own line or all inline."""
     runs: dict[tuple[object, ...], list[re.Match[str]]] = {}
     best: list[re.Match[str]] = []
     option_start = -1
@@ -245,7 +245,7 @@ def _bulleted(text: str) -> Question | None:
 
 
 def _arrayed(text: str) -> Question | None:
-    """Options as data sets store them: Choices: ['tin', 'wax']."""
+    """Read options that are written as data sets store them: Choices: ['tin', 'wax']."""
     *_, found = None, *_ARRAY.finditer(text)
     if found is None or _STRING.sub("", found[1]).strip(", \n"):
         return None

@@ -32,7 +32,7 @@ def _unsupported_reason(task: str, prompt: str) -> str | None:
 
 
 def route(prompt: str, task: str | None = None) -> Routed:
-    """The task for `prompt`, and the prompt without its label. A forced `task` that cannot take it is Unroutable."""
+    """Choose the task for `prompt`, and strip a label like "graph:". Raises Unroutable if a given `task` cannot."""
     label = _LABEL.match(prompt)
     text = prompt[label.end() :] if label else prompt
     if task is None:

@@ -112,7 +112,7 @@ def folder_path(value: Path | None) -> Path | None:
 
 
 class StoreSettings(CommonSettings):
-    """Gateways, aggregators and the workers that take media must agree on these."""
+    """Where the file store is. Gateways, aggregators and the workers that take media must agree on it."""
 
     data_dir: Path = Field(default_factory=data_home, description="Holds files/. Default: ~/.local/share/headrace.")
     files_url: str = Field(
@@ -123,7 +123,7 @@ class StoreSettings(CommonSettings):
 
 
 class FileSettings(StoreSettings):
-    """Gateways and aggregators must agree on these."""
+    """The settings for batches, on which gateways and aggregators must agree."""
 
     webhook_hosts: str = Field(
         "", description="HOST or HOST:PORT entries that webhooks may go to, separated by commas."

@@ -8,7 +8,7 @@ from headrace.settings.common import NAME, FileSettings, also_chat, host_list, h
 
 _KEY_ENTRY = re.compile(rf"(?:({NAME}):)?([!-9;-~]{{16,}})")
 DEFAULT_TENANT = "default"
-# The settings that decide what becomes of a body. A batch keeps them, so its rows fare alike on any aggregator.
+# The settings that turn a body into jobs. A batch stores them, so that any aggregator treats its rows alike.
 FOR_ROWS = (
     *("model", "max_prompt_tokens", "max_new_tokens", "max_body_bytes", "max_choices", "speculate_tasks"),
     *("queue_max_jobs", "queue_max_bytes", "mmlu_method", "mmlu_samples", "mmlu_temperature", "mmlu_max_tokens"),

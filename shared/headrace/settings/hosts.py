@@ -15,7 +15,7 @@ def check_host(entry: str) -> None:
 
 
 def refusal_reason(url: str, hosts: Iterable[str], flag: str = "--webhook-hosts") -> str | None:
-    """Why nothing may be sent to this URL. A host that is allowed with no port has only its scheme's own."""
+    """Say why nothing may be sent to this URL, or return None. An entry with no port allows only the default one."""
     match = _URL.fullmatch(url)
     if match is None:
         return "it must be an http or https URL in ASCII, with no user name or password"

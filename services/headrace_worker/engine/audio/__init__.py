@@ -1,1 +1,1 @@
-"""The engines that hear and speak."""
+"""The engines for transcription and speech."""

@@ -16,7 +16,7 @@ _Pair = tuple[Tensor, Tensor]  # a layer's keys and values, as [1, heads, positi
 
 @dataclass
 class KVCache:
-    """What the decoder attends to for one stretch of sound."""
+    """The keys and values that the decoder attends to for one stretch of sound: the encoder's, and its own."""
 
     cross: list[_Pair]
     decoded: dict[int, _Pair] = field(default_factory=dict)  # by layer
@@ -36,7 +36,7 @@ class Network:
         return KVCache([(self._split(it.k_proj(hidden)), self._split(it.v_proj(hidden))) for it in attentions])
 
     def step(self, caches: list[KVCache], tokens: list[list[int]]) -> Tensor:
-        """The logits behind each row's new tokens. Only a row's first step may have several."""
+        """Run the decoder, and return each row's next logits. Only a row's first step may have several tokens."""
         decoder, device = self._decoder, self._model.device
         sizes = [len(row) for row in tokens]
         positions = [cache.length + at for cache, size in zip(caches, sizes, strict=True) for at in range(size)]

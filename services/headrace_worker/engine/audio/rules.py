@@ -12,7 +12,7 @@ _LATEST_START = 50  # time stamps, or one second
 
 
 class Rules:
-    """A prompt ends with the start of the transcript. `sampling.allowed` may narrow down the language."""
+    """Chooses tokens, after a prompt that ends with start-of-transcript. `sampling.allowed` may limit the language."""
 
     def __init__(self, config: Any, no_speech: int) -> None:
         self.end: int = config.eos_token_id
@@ -23,7 +23,7 @@ class Rules:
         self._banned = list(config.suppress_tokens or ())
 
     def choose(self, logits: Floats, made: Sequence[int], sampling: Sampling, call: int) -> Logprob:
-        """The first token brings, as its one alternative, the odds that nobody speaks."""
+        """Choose the next token. The first one's only alternative carries the logprob that nobody speaks."""
         top = [] if made else [(self._no_speech, float(logits[self._no_speech] - _log_sum(logits)))]
         if self.languages and not made:
             return Logprob(max(sampling.allowed or self.languages.values(), key=lambda it: logits[it]), 0.0, top)
@@ -50,7 +50,7 @@ class Rules:
             logits[zero:] = -np.inf
         else:  # one has ended, so the next begins or all ends
             logits[: self.end] = logits[zero:latest] = -np.inf
-        # The odds of a time stamp are spread over many neighbours, so they count together.
+        # A time stamp's probability is spread over many neighbouring ones, so they count together.
         if np.isfinite(logits[zero:]).any() and _log_sum(logits[zero:]) > logits[:zero].max():
             logits[:zero] = -np.inf
 

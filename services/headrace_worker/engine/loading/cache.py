@@ -30,7 +30,7 @@ def file_digest(file: Path) -> str:
 
 
 def disk_cached(folder: Path, key: str, kind: type[T], compute: Callable[[], T]) -> T:
-    """A damaged entry is computed again, and a folder that cannot be written only costs time."""
+    """Return the value stored under `key`, or compute and store it. A damaged or unwritable cache only costs time."""
     file = folder / f"{key}.json"
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(file.read_bytes(), type=kind)

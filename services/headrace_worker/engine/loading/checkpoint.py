@@ -31,7 +31,7 @@ class Checkpoint:
     revision: str  # the hub's commit, or a digest of a folder's weights and configuration
 
     def parameters(self) -> int:
-        """From the files' headers, which the hub supplies for those that are not here."""
+        """Count the parameters from the files' headers, which the hub supplies for files that are not here."""
         count = 0
         for file in self.weights:
             if file.is_file():
@@ -45,7 +45,7 @@ class Checkpoint:
         return count
 
     def absent_bytes(self) -> int:
-        """Of the weights that have yet to be downloaded."""
+        """Return the size of the weights that have yet to be downloaded."""
         with _asking_the_hub(self.name, self.revision):
             absent = (file.name for file in self.weights if not file.is_file())
             urls = (huggingface_hub.hf_hub_url(self.name, name, revision=self.revision) for name in absent)
@@ -53,7 +53,7 @@ class Checkpoint:
 
 
 def locate(name: str, revision: str | None, cache_dir: Path, *, with_weights: bool = True) -> Checkpoint:
-    """Without weights, it neither downloads nor reads them, and a folder's revision is left empty."""
+    """Find or download a model. `with_weights=False` leaves its weights alone, and a folder's revision empty."""
     folder = Path(name).expanduser()
     try:
         local = folder.is_dir()
@@ -98,7 +98,7 @@ def _weights(folder: Path) -> list[Path]:
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
-    """A complete copy is used without asking the hub, so that a restart needs no network and keeps its weights."""
+    """Find a complete copy in the hub's cache, so that a restart needs no network and keeps its weights."""
     try:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
     except errors.HFValidationError as error:
@@ -149,7 +149,7 @@ def _asking_the_hub(name: str, revision: str | None) -> Iterator[None]:
 
 
 def _near(name: str) -> str:
-    """Among the models that were downloaded, and those beside where the folder would be."""
+    """Suggest a similar name, among the downloaded models and the folders beside the one that was asked for."""
     known: list[str] = []
     with suppress(OSError):
         for folder in Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*"):
@@ -160,7 +160,7 @@ def _near(name: str) -> str:
 
 
 def _content_revision(files: list[Path], cache_dir: Path) -> str:
-    """Equal for copies of a folder on different hosts. A file is read again only when it has been touched."""
+    """Digest the files, so that copies on different hosts agree. A file is read again only once it is touched."""
     stats = [file.stat() for file in files]
     key = digest_of([(stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats])
     return disk_cached(cache_dir / "revisions", key, str, lambda: digest_of([file_digest(file) for file in files]))

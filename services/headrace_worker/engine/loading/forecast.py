@@ -23,7 +23,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(config: EngineConfig, workers: int = 1) -> Forecast:
-    """For each of so many workers. Raises LoadError as they would."""
+    """Predict the setup of each of so many workers on this machine. Raises LoadError where they would."""
     chosen = Selection(config, with_weights=False)
     weights, (free, total) = weight_bytes(chosen), _room(chosen.device)
     if chosen.target.forward == "kernels":
@@ -41,7 +41,7 @@ def forecast(config: EngineConfig, workers: int = 1) -> Forecast:
 
 
 def _room(device: str) -> tuple[int, int]:
-    """What is free, and for a device with memory of its own, how much that is."""
+    """Return the device's free bytes, and its total if it has memory of its own, or else 0."""
     if not device.startswith("cuda"):
         return free_memory(), 0
     import torch
@@ -53,7 +53,7 @@ def _room(device: str) -> tuple[int, int]:
 
 
 def _page_bytes(chosen: Selection, source: Source) -> int:
-    """An estimate off the CPU kernels, and 0 for a configuration that names its sizes in some way of its own."""
+    """Return a KV page's size: exact on the CPU kernels, else estimated from config.json, or 0 if that fails."""
     if source.forward == "kernels" and source.info.shape:
         from headrace_worker.engine.backends.cpu.cache import page_bytes
 

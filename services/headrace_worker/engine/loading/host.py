@@ -11,7 +11,7 @@ import psutil
 
 
 def groups(controller: str, root: Path) -> Iterator[Path]:
-    """The folders of this process's group and of its ancestors, whose limits all apply."""
+    """Yield the folders of this process's control group and of its ancestors, whose limits all apply."""
     for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -21,7 +21,7 @@ def groups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def read(file: Path) -> str:
-    """Empty where there is no such file, as on other systems and for the ancestors that a container hides."""
+    """Read a file, or return "" if it is absent, as on other systems and for the groups that a container hides."""
     try:
         return file.read_text().strip()
     except OSError:
@@ -68,6 +68,7 @@ _ASK = "import torch; print('cuda' if torch.cuda.is_available() else 'mps' if to
 
 
 def detect_device() -> str:
+    """Find the best device. A child process asks torch, and only if a driver is there, since importing it is slow."""
     apple = sys.platform == "darwin" and platform.machine() == "arm64"
     if not apple and not any(Path(driver).exists() for driver in _DRIVERS):
         return "cpu"

@@ -49,7 +49,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     eos_tokens: tuple[int, ...]
     context: int
     shape: LlamaShape | None  # for the Llama family
-    unsupported_reasons: dict[ForwardPass, str]  # the verdict: why a pass that was tried must not be used
+    unsupported_reasons: dict[ForwardPass, str]  # why a pass that was tried must not be used
     vision: VisionConfig | None = None
     tower: VisionShape | None = None  # where the paged engine can supply that vision
     vision_off_reason: str = ""  # why a vision model takes only text
@@ -60,6 +60,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 def model_info_of(
     checkpoint: Checkpoint, passes: tuple[ForwardPass, ...], *, trust_remote_code: bool, cache_dir: Path
 ) -> ModelInfo:
+    """Inspect a model and check these forward passes, or reuse the cached result if nothing has changed since."""
     request = InspectionRequest(
         folder=str(checkpoint.folder), passes=passes, trust_remote_code=trust_remote_code, cache_dir=str(cache_dir)
     )

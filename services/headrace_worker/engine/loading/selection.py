@@ -17,15 +17,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Source:
+    """One model, the target or its draft, and the forward pass that was chosen for it."""
+
     checkpoint: Checkpoint
     info: ModelInfo
     tokenizer: Tokenizer
-    forward: ForwardPass | None  # the best one that the verdict allows; with none, the engine is windowed
+    forward: ForwardPass | None  # the best one that passed the parity check; with none, the engine is windowed
     fallback_reason: str  # why that is not the device's fastest
 
 
 class Selection:
-    """Raises LoadError for what cannot run as it was asked for."""
+    """The choices made for an EngineConfig. Raises LoadError for what cannot run as it was asked for."""
 
     def __init__(self, config: EngineConfig, *, with_weights: bool = True) -> None:
         self.config = config
@@ -72,7 +74,7 @@ class Selection:
         if "kernels" in passes:
             try:
                 kernels_name(self.eight_bit)
-            except LoadError as lack:  # not in the verdict, whose cache hosts may share
+            except LoadError as lack:  # kept out of the model info, since unlike hosts may share its cache
                 if self.eight_bit:
                     raise LoadError(f"8-bit weights cannot run here: {lack}; use --weights 16bit") from lack
                 log.warning("%s; using the slower portable path", lack)
@@ -106,7 +108,7 @@ class Selection:
 
 
 def kernels_name(eight_bit: bool) -> str:
-    """Of the CPU kernels for this processor. Raises LoadError where it has none."""
+    """Name the CPU kernels for this processor. Raises LoadError where it has none."""
     from headrace_worker.engine.backends.cpu.kernels.target import targets
 
     return f"CPU kernels, {targets()[0].name}, {8 if eight_bit else 16}-bit weights"

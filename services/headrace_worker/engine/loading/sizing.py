@@ -16,7 +16,7 @@ _EIGHT_BIT_BYTES = 34 / 32  # each group has a scale
 
 
 def number_bytes(chosen: Selection, source: Source) -> float:
-    """Of one weight, as it is held."""
+    """Return the bytes that one weight takes in memory."""
     if source.forward == "kernels":
         return _EIGHT_BIT_BYTES if chosen.eight_bit else 2
     return 4 if chosen.device == "cpu" else 2
@@ -27,11 +27,11 @@ def weight_bytes(chosen: Selection) -> int:
 
 
 def cache_budget(chosen: Selection, free: int) -> int:
-    """`free` is the device's, beside the weights."""
+    """Return the bytes that the KV cache may take. `free` is what the device has left beside the weights."""
     if asked := chosen.config.kv_cache_mb:
         return asked * MB
     if chosen.device == "cpu":
-        # A worker with a part of the cores has neighbours, whose pools are not resident yet.
+        # A worker with only some of the cores shares the host with others, whose caches have yet to fill.
         return max(0, int(free * _HOST_SHARE * min(chosen.threads / usable_cores(), 1)))
     return max(0, int(free * _HOST_SHARE if chosen.device == "mps" else (free - _GPU_RESERVE) * _GPU_SHARE))
 

@@ -47,7 +47,7 @@ class Piece(Struct):
         return (self.delta.reasoning_content or self.delta.reasoning or "") if self.delta else ""
 
     def scores(self, alternatives: int) -> list[Logprob]:
-        """Raises ValueError where they do not name their tokens."""
+        """Return each token's logprob, with so many alternatives. Raises ValueError where they lack token ids."""
         found = self.logprobs or Logprobs()
         rows = [
             (it.id, it.logprob, [(top.id, top.logprob) for top in it.top_logprobs or ()]) for it in found.content or ()
@@ -83,7 +83,7 @@ _decode = msgspec.json.Decoder(Chunk).decode
 
 
 async def chunks_in(stream: AsyncIterator[bytes]) -> AsyncIterator[Chunk]:
-    """Raises ValueError for what is no chunk. httpx's own lines will not do: they also end at U+2028."""
+    """Parse server-sent events, or raise ValueError. httpx's own lines will not do: they also end at U+2028."""
     rest = b""
     async for data in stream:
         *lines, rest = (rest + data).split(b"\n")

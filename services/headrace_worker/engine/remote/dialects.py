@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 _OPENAI = {name: name for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")}
 _EXTENDED = _OPENAI | {name: name for name in ("top_k", "min_p", "repetition_penalty", "ignore_eos", "logit_bias")}
-_EVERYWHERE = ("max_tokens", "seed", "n", "stop", "keep_special")  # the engine sees to these
+_EVERYWHERE = ("max_tokens", "seed", "n", "stop", "keep_special")  # the engine handles these for any server
 
 
 def _response_format(schema: Json) -> Json:
@@ -31,7 +31,7 @@ class Dialect:
     continues_chat: bool = False  # it can go on with the assistant's unfinished message, and takes template variables
 
     def unsupported(self, stand_in: bool) -> tuple[str, ...]:
-        """All that is not known to be honoured, so also any field that Sampling gains."""
+        """List the fields of Sampling that this server is not known to honour, which includes any new field."""
         honoured = {*_EVERYWHERE, *self.names}
         if self.with_logprobs is not None:
             honoured.add("logprobs")
@@ -42,7 +42,7 @@ class Dialect:
         return tuple(name for name in Sampling.__struct_fields__ if name not in honoured)
 
     def fields(self, sampling: Sampling, tenant: str) -> Json:
-        """Neutral values are sent too, because a server's defaults are seldom neutral."""
+        """Translate sampling into the server's fields. Neutral values are sent too, as its defaults seldom are."""
         body = {theirs: getattr(sampling, ours) for ours, theirs in self.names.items()}
         if body.get("top_k") == 0:
             body["top_k"] = -1

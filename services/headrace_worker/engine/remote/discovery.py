@@ -36,7 +36,7 @@ class Upstream:
 
 
 async def discover(config: EngineConfig) -> Upstream:
-    """Waits for a server that is not up yet."""
+    """Inspect the upstream server, waiting for it if it is not up yet."""
     server, attempts = Server(config), itertools.count()
     try:
         while True:
@@ -114,6 +114,7 @@ async def _tokenizer(server: Server, config: EngineConfig, model: str) -> Tokeni
 
 
 async def _check(server: Server, model: str, tokenizer: Tokenizer) -> None:
+    """Raise LoadError unless the server takes token ids, and counts a sample's tokens as the tokenizer does."""
     tokens = tokenizer.encode(_SPECIMEN, add_special=False)
     for prompt in (_SPECIMEN, tokens):
         try:
@@ -131,6 +132,7 @@ def _is_permanent(failure: Failure) -> bool:
 
 
 def read_tokenizer(name: str, revision: str | None) -> Tokenizer:
+    """Read a model's tokenizer from a folder or from Hugging Face, without its weights and without transformers."""
     try:
         folder = _folder(name, revision)
         config = json.loads((folder / _CONFIG).read_bytes()) if (folder / _CONFIG).is_file() else {}

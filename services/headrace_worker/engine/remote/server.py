@@ -25,7 +25,7 @@ _QUOTED = 400  # characters of the server's own message
 
 
 class Failure(Exception):
-    """It may be the request's fault or the server's. The message is safe to log and to show."""
+    """A request failed, by its own fault or the server's. The message is safe to log and to show."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -53,7 +53,7 @@ class Server:
         )
 
     async def models(self) -> list[Json]:
-        """None are listed where the server has no such route."""
+        """List the server's models, or none if it has no such route."""
         try:
             async with self._open("GET", "models") as response:
                 return msgspec.json.decode(await _start_of(response, _LONGEST_LISTING), type=_Listing).data
@@ -63,7 +63,7 @@ class Server:
             raise
 
     async def stream(self, route: str, body: Json) -> AsyncGenerator[Chunk]:
-        """Closing it hangs up, which is how a server learns of an abort."""
+        """Stream a reply. Closing the generator hangs up, which is how a server learns of an abort."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         async with self._open("POST", route, body) as response:
             async for chunk in chunks_in(response.aiter_bytes()):
@@ -73,7 +73,7 @@ class Server:
                 yield chunk
 
     async def trial(self, route: str, body: Json) -> Counts:
-        """Has one token generated."""
+        """Ask for one token, to see whether the server works. Returns the usage that it reports."""
         counts, finished = Counts(), False
         async with aclosing(self.stream(route, body | {"max_tokens": 1})) as chunks:
             async for chunk in chunks:

@@ -40,7 +40,7 @@ def vocabulary() -> Vocabulary:
 
 
 def read(prompt: str) -> tuple[Conversation | None, str]:
-    """A conversation and how its reply begins, or else the text to complete."""
+    """Decode a prompt into a conversation and how its reply begins, or else None and the text to complete."""
     if prompt.startswith(_MARK):
         line, _, begun = prompt.removeprefix(_MARK).partition("\n")
         try:

@@ -42,6 +42,7 @@ class Traffic:
         return asyncio.get_running_loop().time() < self._paused_until
 
     def is_backed_up(self, priority: int) -> bool:
+        """Whether a new request of this priority would have to wait."""
         return bool(self.outage) or self.paused or any(theirs <= priority for theirs, _ in self._queue)
 
     @asynccontextmanager
@@ -67,7 +68,7 @@ class Traffic:
         return self._outages
 
     async def recover(self, failure: Failure, earlier: int, outages: int) -> bool:
-        """Waits before a request is repeated. True where the server has been well meanwhile, so the request is not."""
+        """Wait before a request is repeated. True if the server has worked meanwhile, so the request is at fault."""
         self.retries += 1
         if isinstance(failure, Busy):
             self._pause(wait_after(failure, earlier))
@@ -80,7 +81,7 @@ class Traffic:
         return True
 
     async def _probe(self, suspected: bool = False) -> None:
-        """One trial request at a time asks whether the server works, however many are waiting for it."""
+        """Send trial requests until the server works. The caller holds the lock, so only one is under way."""
         for earlier in itertools.count():
             if not (suspected or self.outage):
                 return

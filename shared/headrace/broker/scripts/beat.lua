@@ -12,6 +12,7 @@ renew(member, lease)
 if call('HSET', P .. 'about', member, record) == 1 then call('HSET', P .. 'names', member, name) end
 add_counts(member)
 
+-- Puts a dead worker's job back on its lane. One that keeps making no progress, even alone, becomes a dead letter.
 local function rescue(dead, ref)
   local uid, index = split(ref)
   local jobs = P .. 'jobs:' .. uid
@@ -43,7 +44,7 @@ for _, dead in ipairs(call('ZRANGEBYSCORE', P .. 'members', '-inf', whole(time))
   for _, uid in ipairs(call('SMEMBERS', P .. 'tethered:' .. dead)) do
     if call('HGET', P .. 'request:' .. uid, 'format') ~= FORMAT then ours = false end
   end
-  if ours then forget(dead) end -- or else a service of its own release does
+  if ours then forget(dead) end -- work of another format is left for a release that reads it
 end
 local order = controller() and call('HGET', P .. 'orders', member) or ''
 return reply({call('HGETALL', P .. 'held:' .. member), backlog(), order, call('HGET', P .. 'drains', member) or ''})

@@ -1,1 +1,1 @@
-"""What `headrace doctor` checks. `gathering.py` asks Redis; the rest is pure: facts in, findings out."""
+"""What `headrace doctor` checks. `gathering.py` asks Redis; the rest is pure, and turns a state into findings."""

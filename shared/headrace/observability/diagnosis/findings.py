@@ -1,4 +1,4 @@
-"""One line of a diagnosis. The plain install reads these, so they need no library."""
+"""One line of a diagnosis, and helpers for its wording. The plain install imports this, so it needs no library."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Finding:
 
 
 def size(count: float) -> str:
-    """Of so many bytes, in the units of --kv-cache-mb."""
+    """Format a number of bytes, in the binary units of --kv-cache-mb."""
     megabytes = count / (1 << 20)
     return f"{megabytes / 1024:.1f} GB" if megabytes >= 1024 else f"{megabytes:.{0 if megabytes >= 10 else 1}f} MB"
 
@@ -26,11 +26,11 @@ def counted(count: int, noun: str) -> str:
 
 
 def some(names: Iterable[str], most: int = 4) -> str:
-    """A list that fits a line, however large the fleet."""
+    """List the first few names, so that they fit a line however large the fleet."""
     unique = sorted(set(names))
     return ", ".join(unique[:most]) + f" and {len(unique) - most} more" * (len(unique) > most)
 
 
 def install(extra: str) -> str:
-    """pip adds the extra to the Headrace that is there, whether it came from a wheel, a git URL or a folder."""
+    """Advise how to get an extra. pip adds it to the installed Headrace, whether from a wheel, git or a folder."""
     return f"""install Headrace with its "{extra}" extra: pip install 'headrace[{extra}]'"""

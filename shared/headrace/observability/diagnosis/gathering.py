@@ -1,4 +1,4 @@
-"""Asks Redis for the facts about a deployment, and has them judged. It writes nothing."""
+"""Reads a deployment's state from Redis, and runs the checks on it. It writes nothing."""
 
 import shlex
 import time
@@ -16,7 +16,7 @@ from headrace.settings.common import CommonSettings
 
 
 async def diagnose(broker: Broker, settings: CommonSettings, default_model: str | None = None) -> list[Finding]:
-    """What could be learned before Redis failed still counts."""
+    """Run every check on a deployment. If Redis fails on the way, the findings so far are kept."""
     flags = _flags_to_join(settings)
     findings: list[Finding] = []
     try:
@@ -39,7 +39,7 @@ async def diagnose(broker: Broker, settings: CommonSettings, default_model: str 
 
 
 def _flags_to_join(settings: CommonSettings) -> str:
-    """What a command must end with to join this deployment, and not wait for a Redis at the default address."""
+    """Return the flags that a suggested command needs in order to join this deployment, without any password."""
     values = {name: getattr(settings, name) for name in ("redis_url", "namespace", "redis_replicas", "lease_seconds")}
     own = {name: value for name, value in values.items() if value != CommonSettings.model_fields[name].default}
     secret = not {"@", "?"}.isdisjoint(settings.redis_url) and own.pop("redis_url")

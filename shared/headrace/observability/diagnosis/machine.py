@@ -31,7 +31,7 @@ class Folder:
 
 
 def check_extras(lacking: Mapping[str, Sequence[str]]) -> Finding:
-    """Takes each extra, with the packages of it that are not installed."""
+    """Judge the install. `lacking` maps each extra to those of its packages that are not installed."""
     installed = ", ".join(extra for extra, packages in lacking.items() if not packages) or "none"
     if not lacking["serve"]:
         absent = ", ".join(extra for extra, packages in lacking.items() if packages)
@@ -80,7 +80,7 @@ def serving(host: str, port: int) -> Finding:
 
 
 def check_download(model: str, needed: int, cache: Folder) -> Finding:
-    """For weights of so many bytes that have yet to come."""
+    """Judge whether the cache has room for the `needed` bytes of weights that have yet to be downloaded."""
     text = f"{model} needs a download of {size(needed)}"
     if cache.refusal or cache.free < needed:
         lack = f"cannot be written: {cache.refusal}" if cache.refusal else f"has only {size(cache.free)} free"
@@ -89,7 +89,7 @@ def check_download(model: str, needed: int, cache: Folder) -> Finding:
 
 
 def check_variables(strays: Mapping[str, str | None]) -> Iterator[Finding]:
-    """Takes each variable that names no setting, with the one that it is nearest to."""
+    """Warn of variables that name no setting. `strays` maps each to the nearest real name, if any is near."""
     for name, near in strays.items():
         if near:
             yield Finding("warning", "settings", f"{name} is no setting", f"did you mean {near}?")

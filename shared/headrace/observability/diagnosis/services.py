@@ -17,7 +17,7 @@ _HARM_WITHOUT = {"gateway": "no request can come in", "aggregator": "requests do
 
 
 def check_services(members: Collection[Member], flags: str = "") -> Iterator[Finding]:
-    """`flags` ends each command that starts a service."""
+    """Check that each kind of service runs. `flags` ends each suggested command."""
     running: Counter[str] = Counter(member.service for member in members)
     for service, harm in _HARM_WITHOUT.items():
         if running[service]:
@@ -37,10 +37,10 @@ def check_lanes(
     flags: str = "",
     default_model: str | None = None,
 ) -> Iterator[Finding]:
-    """Each lane that has jobs, and each that a new request could go to. Tasks that fare alike share a line."""
+    """Check that workers take each lane that has jobs, or could get some. Tasks that fare alike share a line."""
     used = {default_model, *(it.model for it in members), *(queue.lane.model for queue in survey.queues)}
     kinds = {card.kind for card in cards if any(it.model == card.model for it in members)}
-    # A card outlives its workers, and to have changed the model is no fault.
+    # A card outlives its workers, so one with no worker and no job only means that the model was changed.
     former = [card for card in cards if card.model not in used and card.kind in kinds]
     if former:
         yield Finding("ok", "workers", f"no longer run, and no job waits for: {some(it.model for it in former)}")
@@ -70,7 +70,7 @@ def check_dead_letters(survey: Survey, now: float) -> Iterator[Finding]:
 
 
 def _offered(members: Collection[Member], cards: Collection[Card]) -> Iterator[Lane]:
-    """A model that is still loading has no card yet."""
+    """Yield the lanes that a new request could go to, also for a model that is still loading and has no card."""
     wanted = [(name, "", "") for name in tasks_needing(None)]
     for card in sorted(cards, key=lambda card: card.model):
         tasks = tasks_needing("generate") if card.kind == "text" else [card.kind]
@@ -97,7 +97,7 @@ def _check_eligibility(lanes: Sequence[Lane], jobs: int, members: Collection[Mem
 
 
 def _why_no_worker(lane: Lane, members: Collection[Member]) -> tuple[str, str]:
-    """Why no worker takes the lane's jobs, and any better remedy than to start one."""
+    """Explain why no worker takes the lane's jobs, with a remedy if there is a better one than to start a worker."""
     if loading := [it.name for it in members if not it.ready and it.model == lane.model and lane.task in it.tasks]:
         return f"its worker is still loading ({some(loading)})", "wait; its log shows how far it is"
     if draining := sorted(it.name for it in members if serves(it, lane)):

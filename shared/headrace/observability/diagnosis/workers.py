@@ -9,9 +9,15 @@ from msgspec import Struct, field
 from headrace.messages import Card, Member
 from headrace.observability.diagnosis.findings import Finding, counted, size, some
 
+_FASTER = {
+    "cpu": "the CPU kernels need --engine auto, a Llama, Mistral, Qwen2 or Qwen3 model, and AVX2 or 64-bit Arm",
+    "cuda": "the Triton kernels need --engine auto, a model that the paged engine runs, Triton and a C compiler",
+}
+_PAGED = "use --engine auto, and a model that the paged engine runs"
+
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """It is `setup` among a worker's figures. Sizes are in bytes."""
+    """How a worker runs its model, or would. Its heartbeat reports this as the figure `setup`. Sizes are in bytes."""
 
     path: str  # the forward pass, as logs name it
     fallback_reason: str = field(default="", name="detour")  # why it is not the device's fastest
@@ -25,15 +31,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     memory: int  # the host's, or its control group's limit; 0 where the model is on another device
 
 
-_FASTER = {
-    "cpu": "the CPU kernels need --engine auto, a Llama, Mistral, Qwen2 or Qwen3 model, and AVX2 or 64-bit Arm",
-    "cuda": "the Triton kernels need --engine auto, a model that the paged engine runs, Triton and a C compiler",
-}
-_PAGED = "use --engine auto, and a model that the paged engine runs"
-
-
 def check_workers(members: Collection[Member], cards: Mapping[str, Card]) -> Iterator[Finding]:
-    """Workers of which the same is true share a line."""
+    """Check each model worker's path, memory and fingerprint. Workers with the same finding share a line."""
     workers = [it for it in members if it.service == "worker" and it.model and it.ready]
     setups = [(it, setup) for it in workers if (setup := _setup_of(it))]
     setup_by_id = {it.id: setup for it, setup in setups}
@@ -73,7 +72,7 @@ def check_cache(setup: Setup) -> Finding:
 
 
 def check_host(setups: Collection[Setup], free: int | None = None) -> Finding:
-    """For the workers of one host. `free` is given for those that have yet to start."""
+    """Check that one host's memory holds all its workers. `free` is given for workers that have yet to start."""
     first, weights = next(iter(setups)), sum(it.weights for it in setups)
     most, room = weights + sum(it.kv_bytes for it in setups), first.memory if free is None else free
     has = f"{first.host} has {size(first.memory)}" + ("" if free is None else f", with {size(free)} free")
@@ -111,7 +110,7 @@ def _without_setup(worker: Member, card: Card | None) -> Iterator[Finding]:
 
 
 def _same_bytes(workers: list[tuple[Member, Setup]]) -> Iterator[Finding]:
-    """A worker that promises nothing has its path's line to say so."""
+    """Check that one model's workers share a fingerprint. If none has any, their paths' findings say enough."""
     kinds: dict[tuple[str, str], list[str]] = {}
     for worker, setup in workers:
         kinds.setdefault((setup.fingerprint or "none", setup.path), []).append(worker.name)

@@ -43,7 +43,7 @@ class Metric:
         return f"headrace_{self.name}{'_total' if self.kind == 'counter' else ''}"
 
     def series(self, *values: str) -> str:
-        """Its field among the totals, for these values of its labels."""
+        """Return the field of the totals in Redis that holds this metric, for these values of its labels."""
         return " ".join([self.name, *(f"{label}={quote(it)}" for label, it in zip(self.labels, values, strict=True))])
 
 
@@ -65,8 +65,10 @@ CACHED_TOKENS = Metric("counter", "cached_tokens", _LANE, "Those of them that th
 COMPLETION_TOKENS = Metric("counter", "completion_tokens", _LANE, "Tokens generated, as they are stored.")
 BATCH_SIZE = Metric("histogram", "batch_size", ("model",), "Sequences in each step of an engine.", _SIZES)
 BUSY = Metric("counter", "busy_seconds", ("model",), "Time that engines have spent in steps.")
-COMPUTED_TOKENS = Metric("counter", "computed_tokens", ("model",), "Tokens run through the model, without guesses.")
-DRAFT_TOKENS = Metric("counter", "speculated_tokens", ("model", "source"), "Tokens that were guessed ahead.")
+COMPUTED_TOKENS = Metric(
+    "counter", "computed_tokens", ("model",), "Tokens run through the model, without draft tokens."
+)
+DRAFT_TOKENS = Metric("counter", "speculated_tokens", ("model", "source"), "Draft tokens that were proposed.")
 ACCEPTED_DRAFT_TOKENS = Metric("counter", "accepted_tokens", ("model", "source"), "Those of them that were right.")
 PREEMPTIONS = Metric("counter", "preemptions", ("model",), "Sequences that had to give up their pages.")
 FAILED_STEPS = Metric("counter", "failed_steps", ("model",), "Steps that raised an error.")

@@ -8,6 +8,9 @@ from urllib.parse import unquote
 
 from headrace.observability.metrics.catalog import METRICS, Metric
 
+T = TypeVar("T")
+Labels = tuple[str, ...]  # the values, in the metric's order
+
 
 class Addition(NamedTuple):
     number: int  # Redis takes each number once, so it can be sent again after a lost reply
@@ -21,7 +24,7 @@ class Counts:
         self._additions = 0
 
     def addition(self) -> Addition | None:
-        """The same one until it is confirmed. None if there is nothing to add."""
+        """Return what to add to the totals in Redis, or None. It is the same addition until `confirm` is called."""
         if self.new and not self._unconfirmed:
             self._additions += 1
             self._unconfirmed = Addition(self._additions, dict(self.new))
@@ -34,7 +37,7 @@ class Counts:
 
 
 class Histogram:
-    """A bucket is stored under its bound, so that a release with other bounds can still read it."""
+    """Counts observations. A bucket is stored under its bound, so that a release with other bounds can read it."""
 
     def __init__(self, counts: Counts, metric: Metric, *labels: str) -> None:
         series = metric.series(*labels)
@@ -47,19 +50,15 @@ class Histogram:
         self._new[self._sum] += value * times
 
 
-T = TypeVar("T")
-Labels = tuple[str, ...]  # the values, in the metric's order
-
-
 class Distribution(TypedDict):
     bounds: list[float]
-    counts: list[int]  # up to each bound from the one before, and at last beyond them all
+    counts: list[int]  # for each bucket, not cumulative; the last is for values beyond all bounds
     sum: float
 
 
 class Totals:
     def __init__(self, time: float, stored: Mapping[str, str]) -> None:
-        """What another release counts, and this one does not know, is left out."""
+        """Parse the totals in Redis, leaving out the metrics that this release does not know."""
         self.time = time  # by Redis's clock
         self.counters: dict[Metric, dict[Labels, float]] = defaultdict(dict)
         self.histograms: dict[Metric, dict[Labels, Distribution]] = defaultdict(dict)
@@ -79,7 +78,7 @@ class Totals:
                 found["counts"][bisect_left(metric.bounds, float(given["le"]))] += round(float(amount))
 
     def count(self, metric: Metric, **wanted: str | Labels) -> int:
-        """The sum of the series whose labels have the value, or one of the values, that is wanted."""
+        """Sum the series whose labels have the wanted value, or one of the wanted values."""
         return round(sum(_chosen(metric, self.counters[metric], wanted)))
 
     def distribution(self, metric: Metric, **wanted: str | Labels) -> Distribution:

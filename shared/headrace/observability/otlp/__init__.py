@@ -17,7 +17,7 @@ _PATH = "/v1/traces"
 
 @contextmanager
 def sending_traces(service: str, settings: CommonSettings, name: str | None = None) -> Iterator[None]:
-    """Leaving it sends the spans that are left, if that is quick."""
+    """Send traces during the block, if a collector is set. On leaving, send what is left, if that is quick."""
     if (endpoint := _endpoint(settings)) is None:
         yield
         return

@@ -54,7 +54,7 @@ class Sender:
         return _Recorded(inner) if inner.is_recording() else Span()
 
     def close(self) -> None:
-        """The SDK alone would wait half a minute for a collector that does not answer."""
+        """Send the last spans, but give up soon: the SDK would wait half a minute for a silent collector."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
         closing.join(_CLOSING_SECONDS)
@@ -88,7 +88,7 @@ class _Recorded(Span):
 
 
 class _Exporter(SpanExporter):
-    """Says once that spans are being lost. The SDK would at each try."""
+    """Exports spans, and warns now and then while they are being lost. The SDK would warn at each try."""
 
     def __init__(self, endpoint: str, sdk_log: "_SdkLog") -> None:
         self._exporter = OTLPSpanExporter(endpoint)
@@ -116,7 +116,7 @@ class _Exporter(SpanExporter):
 
 
 class _SdkLog(logging.Handler):
-    """Takes the SDK's log, which repeats itself, and quotes keys and clients' headers."""
+    """Swallows the SDK's log, which repeats itself, and quotes keys and clients' headers."""
 
     source = ""  # the module that last complained
     status: int | None = None  # of the collector's refusal, which nothing else tells

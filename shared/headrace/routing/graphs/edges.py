@@ -76,6 +76,9 @@ _COMMA_OR_LINE = re.compile(r",?/*+")
 _AND_TO = re.compile(r"(?:,&?|&)(?:t|(?=[NW][(w]))")
 _MORE_PROSE = re.compile(rf"(?:,&?|&)(?:f{_TAIL}t|b(?P<other>[NW])&){_HEAD}(?![Nw(:])")
 
+_MENTION = re.compile("[DU]")
+_BESIDE_AN_EDGE = re.compile(r"_,?\(?[DU](?![eGh])|[DU]_")
+
 
 class EdgeFinder:
     def __init__(self, tokens: Tokens) -> None:
@@ -164,10 +167,6 @@ class EdgeFinder:
             yield edge.head
 
 
-_MENTION = re.compile("[DU]")
-_BESIDE_AN_EDGE = re.compile(r"_,?\(?[DU](?![eGh])|[DU]_")
-
-
 def stated_direction(tokens: Tokens, spans: list[tuple[int, int]], edges: int) -> bool | None:
     """True or False where the prompt calls the whole graph directed or undirected."""
     mentions = [found.start() for found in _MENTION.finditer(tokens.kinds)]
@@ -191,7 +190,7 @@ def _is_general(tokens: Tokens, at: int, spans: list[tuple[int, int]]) -> bool:
 
 
 def settle(stated: bool | None, senses: set[Sense]) -> tuple[bool, bool]:
-    """Whether the graph is directed, and whether that is only the convention of its notation."""
+    """Return whether the graph is directed, and whether that is only assumed from its notation."""
     if "oneway" in senses:
         if stated is False:
             raise NotUnderstood("the graph is called undirected, but has one-way arrows; write its edges as A -- B")

@@ -33,7 +33,7 @@ def _range(tokens: Tokens, found: re.Match[str]) -> Collection[Node] | None:
 
 
 def _of_the_graph(tokens: Tokens, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-    """The matches that describe the graph: "a path with 3 edges" is a condition."""
+    """Find the matches that describe the graph, leaving out conditions such as "a path with 3 edges"."""
     return [
         found
         for found in pattern.finditer(tokens.shape)
@@ -90,7 +90,7 @@ def check_names(mentions: Sequence[Node]) -> None:
 
 
 def resolve(node: Node, nodes: set[Node], declared: Declared) -> Node:
-    """The node that the question means. One with no edges must have been declared."""
+    """Find the node that the question means. One with no edges must have been declared."""
     if node in nodes:
         return node
     if isinstance(node, str):

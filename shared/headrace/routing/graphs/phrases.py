@@ -1,4 +1,4 @@
-"""Plain text from marked-up text, and set phrases that mean less than their words would alone."""
+"""Simplifies a prompt before it is cut into tokens: removes markup, and replaces set phrases by known words."""
 
 import re
 
@@ -129,7 +129,7 @@ _TRAP = re.compile(
 
 
 def plain(text: str) -> str:
-    """Without Markdown, list markers and typographic characters."""
+    """Remove Markdown and list markers, and replace typographic characters."""
     if not text.isascii():
         text = text.translate(_CHARACTERS)
     text = _MERMAID_LABEL.sub(r"-\2-\1", text)
@@ -137,7 +137,7 @@ def plain(text: str) -> str:
 
 
 def simplify(text: str) -> str:
-    """With each set phrase replaced by what it means."""
+    """Replace each set phrase by what it means. Raises NotUnderstood for a condition that cannot be honoured."""
     if symbol := _SYMBOLIC_COUNT.search(text):
         text = re.sub(rf"(?<![\w\"])\"?{symbol[1]}\"?: ?(?=\d++ ?(?:[}}\n]|\.\s|$))", "k = ", text)
     text = _PHRASE.sub(lambda found: _MEANINGS[found.lastindex or 0], text)

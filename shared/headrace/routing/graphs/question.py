@@ -30,9 +30,23 @@ _PLURAL = re.compile(r"s[hw]{0,2}p")
 # A superlative of something other than a path: "the minimum cost network", "the smallest edge weight on...".
 _OTHER_QUESTION = re.compile(r"sw?G|sw?e(?!w?[pfb])|swtc")
 
+_DEFAULT_KEYS = ("paths", "weights")
+_JSON = re.compile(r"\bjson\b", re.IGNORECASE)
+_ANSWERING = re.compile(r"\b(?:answer|return|output|respond|reply|result|response|shortest|cheapest)", re.IGNORECASE)
+_DESCRIBING = re.compile(r"\b(?:graph|edges?|network|adjacency|input|data)\b", re.IGNORECASE)
+_PATH_KEY = r"(?:shortest_)?(?:path|route)s?"
+_WEIGHT_KEY = r"(?:total_)?(?:weight|cost|distance|length|time)s?"
+_TEMPLATE = re.compile(
+    rf"(?:(?:for example|e\.g\.|such as)[,:]? ?)?\{{\s*+[\"']?{_PATH_KEY}\b"
+    rf"(?:[^{{}}]|\{{[^{{}}]{{0,200}}+\}}){{0,300}}+\}}"
+)
+_KEY = re.compile(r"\b(\w++)[\"']?\s*+:")
+_NAMED_KEYS = re.compile(rf"(?:keys|fields):? [\"']?({_PATH_KEY})[\"']?(?:,| and) [\"']?({_WEIGHT_KEY})\b[\"']?")
+_LAYOUT = re.compile(rf"(?:(?:paths|routes) (?=\w+[he] ))?{_PATH_KEY} {_WEIGHT_KEY}")
+
 
 class Asked:
-    """The question. It is read before the edges, since "from A to B" could also be one of them."""
+    """Reads the question. That comes before the edges, since "from A to B" could also be one of them."""
 
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
@@ -77,7 +91,7 @@ class Asked:
         return counts[0]
 
     def ends(self) -> tuple[Node, Node]:
-        """The source and the target. Call it once the edges are taken."""
+        """Return the source and the target. Call it once the edges are taken."""
         if len(self._ends) < 2:
             self._read(_LEFT_OVER)
         if len(self._ends) < 2:
@@ -85,23 +99,8 @@ class Asked:
         return self._ends["source"], self._ends["target"]
 
 
-_DEFAULT_KEYS = ("paths", "weights")
-_JSON = re.compile(r"\bjson\b", re.IGNORECASE)
-_ANSWERING = re.compile(r"\b(?:answer|return|output|respond|reply|result|response|shortest|cheapest)", re.IGNORECASE)
-_DESCRIBING = re.compile(r"\b(?:graph|edges?|network|adjacency|input|data)\b", re.IGNORECASE)
-_PATH_KEY = r"(?:shortest_)?(?:path|route)s?"
-_WEIGHT_KEY = r"(?:total_)?(?:weight|cost|distance|length|time)s?"
-_TEMPLATE = re.compile(
-    rf"(?:(?:for example|e\.g\.|such as)[,:]? ?)?\{{\s*+[\"']?{_PATH_KEY}\b"
-    rf"(?:[^{{}}]|\{{[^{{}}]{{0,200}}+\}}){{0,300}}+\}}"
-)
-_KEY = re.compile(r"\b(\w++)[\"']?\s*+:")
-_NAMED_KEYS = re.compile(rf"(?:keys|fields):? [\"']?({_PATH_KEY})[\"']?(?:,| and) [\"']?({_WEIGHT_KEY})\b[\"']?")
-_LAYOUT = re.compile(rf"(?:(?:paths|routes) (?=\w+[he] ))?{_PATH_KEY} {_WEIGHT_KEY}")
-
-
 def _asks_for_json(text: str) -> bool:
-    """JSON may also be what the graph is written in."""
+    """Whether the answer is wanted in JSON, as opposed to the graph being written in it."""
     for found in _JSON.finditer(text):
         before = re.split(r"[.?!\n]", text[max(0, found.start() - 120) : found.start()])[-1]
         after = re.split(r"[.?!\n:]", text[found.end() : found.end() + 20])[0]
@@ -114,7 +113,7 @@ def _asks_for_json(text: str) -> bool:
 
 
 def answer_form(text: str) -> tuple[AnswerForm, tuple[str, ...], str]:
-    """The form, its JSON keys, and the text without the template that gave them."""
+    """Return the form of the answer, its JSON keys, and the text without the template that gave them."""
     if "submit_paths" in text:
         return "call", _DEFAULT_KEYS, text
     if found := _TEMPLATE.search(text):

@@ -72,7 +72,7 @@ def _may_ask(lower: str) -> bool:
 
 
 def _read_repeats(text: str) -> _Wording | None:
-    """A short cut. In any doubt it gives None, and the whole text is read, which also words the refusal."""
+    """Read a run of like edges in bulk. In any doubt it returns None, and the caller reads token by token."""
     with suppress(NotUnderstood):
         if repeats := find_repeats(text):
             short = _recall(repeats.text, shortened=True)
@@ -86,6 +86,7 @@ def _read_repeats(text: str) -> _Wording | None:
 
 
 def _recall(text: str, bulk: bool = False, shortened: bool = False) -> _Wording:
+    """Read the wording, through a cache if the text is short."""
     return (_remembered if len(text) <= _REMEMBERED_CHARACTERS else _read_wording)(text, bulk, shortened)
 
 

@@ -42,7 +42,7 @@ class Repeats:
 
 
 def find_repeats(text: str) -> Repeats | None:
-    """The longest run of three numbers an edge or, failing that, of two."""
+    """Find the longest run of like edges with three numbers each or, failing that, with two."""
     parts = _NUMBER.split(text)
     gaps, numbers = parts[2:-1:2], parts[1::2]  # each gap follows the number of its index
     if len(numbers) < 2 * _SHORTEST or "7390" in text:

@@ -36,7 +36,7 @@ def _mark(text: str) -> str:
 
 
 def _capitalised(text: str, names: set[str]) -> Iterator[tuple[str, str]]:
-    """A run of capitalised words is known words, a name, or known words and then a name."""
+    """Split a run of capitalised words into known words, a name, or known words and then a name."""
     words = text.split(" ")
     while words:
         kinds = [KINDS.get(word.lower(), "N" if word.lower() in NUMBER_WORDS else "W") for word in words]
@@ -121,7 +121,7 @@ class Tokens:
         return kind
 
     def _title(self, noun: str, name: str) -> str:
-        """In "city 3" the noun is dropped, which is safe unless there is a "town 3" as well."""
+        """Drop the noun in "city 3", which is safe unless there is a "town 3" as well."""
         if noun not in ("node", "vertex") and self.nouns.setdefault(name, noun) != noun:
             raise NotUnderstood(f"cannot tell whether {noun} {name} and {self.nouns[name]} {name} are one node")
         return "i"

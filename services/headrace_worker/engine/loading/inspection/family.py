@@ -11,7 +11,7 @@ FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def llama_shape(config: Any) -> LlamaShape:
-    """Raises Unfit, with the reason, for any other model."""
+    """Read the shape of a model of the Llama family. Raises Unfit, with the reason, for any other."""
     if config.model_type not in FAMILY:
         raise Unfit(f"{config.model_type} is not of the Llama family")
     if config.hidden_act not in ("silu", "swish"):
@@ -36,7 +36,7 @@ def llama_shape(config: Any) -> LlamaShape:
 
 
 def require_static_rope(config: Any) -> None:
-    """Dynamic RoPE passes: it changes only beyond the model's context, which no sequence reaches."""
+    """Raise Unfit if RoPE depends on the batch. Dynamic RoPE passes: it changes only beyond the model's context."""
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):  # some models have a set for each type of layer
         if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":

@@ -29,7 +29,7 @@ def takes_pictures(config: Any) -> bool:
 
 
 def processor_of(request: InspectionRequest) -> Any:
-    """Raises Unfit."""
+    """Load the model's processor. Raises Unfit if that fails."""
     try:
         import PIL  # noqa: F401
     except ImportError:
@@ -51,7 +51,7 @@ def template_of(processor: Any) -> str:
 
 
 def vision_config_of(config: Any, processor: Any) -> VisionConfig:
-    """Raises Unfit."""
+    """Find the tokens that stand for a picture, by running the processor on blank ones. Raises Unfit."""
     from PIL import Image
 
     if not getattr(processor, "image_processor", None) or not getattr(processor, "chat_template", None):
@@ -87,7 +87,7 @@ def vision_config_of(config: Any, processor: Any) -> VisionConfig:
 
 
 def decoder_config(config: Any) -> Any:
-    """Of a model that tiles."""
+    """Return the configuration of the text decoder inside a model that tiles its pictures."""
     text = copy.deepcopy(config.text_config)
     text.tie_word_embeddings = config.tie_word_embeddings
     return text
@@ -133,7 +133,7 @@ def takes_sound(config: Any) -> bool:
 
 
 def audio_config_of(config: Any, processor: Any) -> AudioConfig:
-    """Raises Unfit."""
+    """Find the tokens that stand for a recording, by running the processor on silence. Raises Unfit."""
     turn = {"role": "user", "content": [{"type": "audio", "audio": ""}, {"type": "text", "text": "?"}]}
     try:
         placeholder, token, tokenizer = str(processor.audio_token), int(config.audio_token_id), processor.tokenizer

@@ -31,7 +31,7 @@ _MOST_PARAMETERS = 1_000_000_000
 
 
 def miniature(config: Any, *, trust_remote_code: bool) -> Any:
-    """Heads, hidden size and rotary settings stay. Depth, windows, vocabulary and feed-forward widths shrink."""
+    """Build the copy. Heads, hidden size and RoPE stay; depth, windows, vocabulary and feed-forward widths shrink."""
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     for name in config.sub_configs:
@@ -55,9 +55,9 @@ def miniature(config: Any, *, trust_remote_code: bool) -> Any:
 
 @torch.no_grad()
 def randomise(model: torch.nn.Module, seed: int = 0) -> None:
-    """The usual small weights make attention almost uniform, and zero biases or unit norms hide their own absence.
+    """Fill a model with random weights that show faults, and are exact in bfloat16.
 
-    Every value is exact in bfloat16.
+    The usual small weights make attention almost uniform, and zero biases or unit norms hide their own absence.
     """
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
@@ -87,7 +87,7 @@ def _shrink(config: Any) -> None:
 
 
 def _distinct_layers(lists: list[list[Any]], depth: int) -> list[int]:
-    """The first layer of each kind, and at least two."""
+    """Choose the layers to keep: the first of each kind, and at least two."""
     firsts: dict[str, int] = {}
     for layer in range(depth):
         firsts.setdefault(repr([values[layer] for values in lists]), layer)

@@ -26,6 +26,8 @@ TOLERANCE: dict[ForwardPass, float] = {"kernels": 5e-2, "portable": 1e-3}
 
 
 def unsupported_reasons(config: Any, request: InspectionRequest) -> dict[ForwardPass, str]:
+    """Try each forward pass that was asked for, and return the reason for each that fails."""
+
     @cache
     def reference() -> tuple[Any, list[list[int]], Floats]:
         model = miniature(config, trust_remote_code=request.trust_remote_code)

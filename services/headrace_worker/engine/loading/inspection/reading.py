@@ -109,7 +109,7 @@ def _vocabulary(tokenizer: Any) -> Vocabulary:
 
 
 def _eos_tokens(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
-    """Chat models name the end of a turn in any of three places."""
+    """Collect the tokens that end a turn, which chat models name in any of three places."""
     file = folder / "generation_config.json"
     generation = json.loads(file.read_bytes()) if file.is_file() else {}
     named = (generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id)

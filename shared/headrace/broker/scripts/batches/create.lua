@@ -1,4 +1,4 @@
--- Returns {digest, batch}: this one or the one that has its name. Returns {} if its input is gone.
+-- Stores a batch, unless one already has its idempotency key. Returns {digest, batch}, or {} if its input is gone.
 local id, tenant, name, digest, file, expires, window, record = arg(), arg(), arg(), arg(), arg(), arg(), arg(), arg()
 local key = P .. 'batch:' .. id
 name = name ~= '' and P .. 'batch-name:' .. tenant .. ':' .. name

@@ -1,4 +1,4 @@
--- Returns 1 once nobody claims a file, and nobody can any more. A claim lapses if its request never came.
+-- Returns 1 once no request claims a media file, and stops sharing it. A claim lapses if its request never came.
 local contents, name, A_DAY = arg(), arg(), 86400000
 local claimants = P .. 'claimants:' .. name
 for _, uid in ipairs(call('ZRANGEBYSCORE', claimants, '-inf', whole(now()), 'LIMIT', 0, 256)) do

@@ -1,4 +1,4 @@
--- Begins a step of a batch's chore. The chore goes to rest here, so whatever happens from now on rouses it again.
+-- Begins a step of a batch's background job. The job is put to sleep here, so that any later event wakes it again.
 -- Returns {the batch, the next slice to feed, {the slice to store, its score}, whether rows are left to abort}.
 local id, rest, ABORTS = arg(), tonumber(arg()), 128
 local key, time = P .. 'batch:' .. id, now()

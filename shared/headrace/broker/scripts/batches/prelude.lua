@@ -14,10 +14,10 @@
 --   finished:ID:SLICE      list    finished rows, until they are in a part of the output
 --   unstored:ID            zset    slice -> its rows in that list, plus WHOLE_SLICE once no more will come
 --   parts:ID               list    the parts in the file store: "slice name"
---   chores:FORMAT          zset    arq's queue: "function:id" -> when it is due
---   arq:*                          arq's own: each chore's job, tries and lock
+--   chores:FORMAT          zset    arq's queue of background jobs: "function:id" -> when it is due
+--   arq:*                          arq's own: each background job's record, tries and lock
 --
--- A chore is queued by the script that makes it necessary, so none is ever lost between the two.
+-- A background job is queued by the script that makes it necessary, so none is ever lost between the two.
 
 local function queue_background(name, id, due)
   local job = name .. ':' .. id
@@ -26,7 +26,7 @@ local function queue_background(name, id, due)
   if due == AT_ONCE then post('chores', '') end
 end
 
--- Comes before any bytes are written, so that those of a writer that dies are removed. Takes its two arguments.
+-- Schedules a file's removal before its bytes are written, in case the writer dies. Reads two of the script's arguments.
 local function reserve_file()
   local id, timeout = arg(), tonumber(arg())
   local fresh = call('HSETNX', P .. 'file:' .. id, 'format', FORMAT) == 1
@@ -36,7 +36,7 @@ end
 
 local function reserved(id) return call('HGET', P .. 'file:' .. id, 'format') == FORMAT end
 
--- Takes its five arguments.
+-- Lists a file for its tenant until it expires. Reads five of the script's arguments.
 local function add_file()
   local id, tenant, purpose, expires, record = arg(), arg(), arg(), arg(), arg()
   call('HSET', P .. 'file:' .. id, 'record', record, 'tenant', tenant, 'purpose', purpose, 'expires', expires)
@@ -45,7 +45,7 @@ local function add_file()
   queue_background('discard_file', id, expires)
 end
 
--- Clients no longer see the file. Its bytes stay until no batch reads them.
+-- Hides a file from clients. Its bytes stay until no batch reads them.
 local function withdraw_file(id)
   local file = call('HMGET', P .. 'file:' .. id, 'record', 'tenant', 'purpose')
   if not file[1] then return end
@@ -54,7 +54,7 @@ local function withdraw_file(id)
   call('HDEL', P .. 'file:' .. id, 'record', 'expires')
 end
 
--- Whether it is too soon to say how a batch ends.
+-- Whether a batch can still be cancelled or expire: it has not been stopped, and has rows left to answer.
 local function undecided(key)
   local batch = call('HMGET', key, 'status', 'stop', 'total', 'completed', 'failed')
   if batch[2] or (batch[1] ~= 'validating' and batch[1] ~= 'in_progress') then return false end

@@ -1,4 +1,4 @@
--- Lets go of rows that are now in a part. Of two aggregators that stored the same rows, only the first counts.
+-- Drops rows that are now in a part. Of two aggregators that stored the same rows, only the first counts.
 local id, slice, parts, rows, name = arg(), arg(), tonumber(arg()), tonumber(arg()), arg()
 local key, finished = P .. 'batch:' .. id, P .. 'finished:' .. id .. ':' .. slice
 if call('LLEN', P .. 'parts:' .. id) ~= parts or call('LLEN', finished) < rows then return 0 end

@@ -1,4 +1,4 @@
--- Runs commands, each behind its number of words, and returns their replies. A full Redis refuses them in a MULTI.
+-- Runs commands, each preceded by its word count, and returns their replies. A full Redis refuses them in a MULTI.
 local replies = {}
 while more() do
   local words = {}

@@ -1,4 +1,4 @@
--- A page of the batches that have not ended, found by their chores: {cursor, {{id, status, rows left}...}}.
+-- A page of the open batches, found by their background jobs: {cursor, {{id, status, rows left}...}}.
 local scan, batches = call('ZSCAN', BACKGROUND, arg(), 'MATCH', 'advance_batch:*', 'COUNT', 1000), {}
 for i = 1, #scan[2], 2 do
   local id = string.match(scan[2][i], ':(.*)$')

@@ -30,12 +30,12 @@ _LARGEST_HALF = 65_504
 
 
 def scratch_bytes(target: Target, width: int, pages: int) -> int:
-    """For one thread: a tile's queries, outputs and scores."""
+    """Return the scratch space that one thread needs for a tile's queries, outputs and scores."""
     return target.rows * (2 * width + (pages + 1) * PAGE) * 4
 
 
 def _halves(values: Value) -> Value:
-    """Always finite, since a slot that is masked is still multiplied by zero."""
+    """Convert to float16, clamped to be finite: a masked slot is still multiplied by zero, and infinity gives NaN."""
     return values.code.smaller(values.code.larger(values, -_LARGEST_HALF), _LARGEST_HALF).to(HALVES)
 
 
@@ -54,6 +54,7 @@ def rotate_and_store(
     cache: Value,
     page_bytes: Value,
 ) -> None:
+    """Apply any QK norm and RoPE to one token's queries and keys, and write its keys and values to the cache."""
     code = task.code
     _, position, table = task.row(task.number)
     qkv += task.number * pitch
@@ -150,7 +151,7 @@ def _outputs(code: Code, target: Target, rows: int) -> None:
 
 
 def _softmax(code: Code, scores: Value, step: int, pages: Value, first: Value, last: Value) -> Value:
-    """Over the slots from `first` to `last`, in place, but for the division: returns the sum."""
+    """Turn the scores of slots `first` to `last` into unnormalised softmax weights, in place. Returns their sum."""
     lanes = code.constant(INTS, range(LANES))
     peak, total = code.variable(-3e38, FLOATS), code.variable(0, FLOATS)
     for page in code.range(0, pages):
@@ -184,7 +185,7 @@ def attend(
     out: Value,
     out_pitch: Value,
 ) -> None:
-    """A task is one key head of one tile. Each query head of each token is a row."""
+    """Compute attention. A task is one key head of one tile, and each query head of each token is a row."""
     code, most, step = task.code, task.target.rows, task.target.rows * 64
     head, tile = task.number // task.count, task.number % task.count
     first_token, tokens = (code.index(task.field(Batch.TILE_LIST), tile * 2 + at) for at in (0, 1))

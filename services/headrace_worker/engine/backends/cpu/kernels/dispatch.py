@@ -56,6 +56,7 @@ def _wait_while(code: Code, target: Target, condition: Callable[[Value], Value])
 
 
 def _work(code: Code, target: Target) -> None:
+    """Emit one thread's pass over the table: for each op, its own share of the tasks, then what others have left."""
     control, thread = code.arguments
     threads, ops, length, batch, counters = (
         code.load(LONG, control + 8 * word)
@@ -107,7 +108,7 @@ def _lead(code: Code, target: Target) -> None:
 
 
 def _help(code: Code, target: Target) -> None:
-    """A helper's whole life."""
+    """Emit a helper thread's endless loop: wait for a round, sleeping if none comes soon, and join in its work."""
     control, thread = code.arguments
     last, opened = code.variable(0), control + 8 * Control.OPEN
 

@@ -1,4 +1,4 @@
-"""The Gumbel-max draw of `noise`, on all cores. It reports how clear the result was, so the caller can fall back."""
+"""Sampling by Gumbel argmax, on all cores. It reports the winner's lead, so the caller can redo a close draw."""
 
 import struct
 

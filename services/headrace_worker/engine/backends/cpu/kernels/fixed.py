@@ -42,7 +42,7 @@ class StorageFormat(IntEnum):
 
 
 def pitch_of(rows: Value) -> Value:
-    """Activations lie group by group, so a tile's rows are neighbours. An odd pitch spreads them over the cache."""
+    """Return the bytes from one group of activations to the next. An odd number of rows spreads them over the cache."""
     return (rows | 1) * (GROUP * 2)
 
 
@@ -69,7 +69,7 @@ def quantise(
     out: Value,
     units: Value,
 ) -> None:
-    """A row of floats, times `gains`, into integers and their unit. With `norm`, RMSNorm over so many columns."""
+    """Quantise a row of floats, times `gains`, to integers and their unit. `norm` asks for RMSNorm of that width."""
     code, row = task.code, task.number
     source += row * pitch
 
@@ -89,7 +89,7 @@ def quantise(
 
 @Kernel
 def pack(task: Task, source: Value, stored: Value, width: Value, eight_bit: Value, out: Value, units: Value) -> None:
-    """A checkpoint's row into its strip."""
+    """Quantise one row of a checkpoint's matrix, and write it into its strip."""
     code, row = task.code, task.number
     narrow = eight_bit > 0
     group_bytes = code.choose(narrow, GROUP_BYTES[True], GROUP_BYTES[False])
@@ -128,7 +128,7 @@ def pack(task: Task, source: Value, stored: Value, width: Value, eight_bit: Valu
 
 @Kernel
 def embed(task: Task, weights: Value, units: Value, width: Value, eight_bit: Value, out: Value, pitch: Value) -> None:
-    """A token's row, back out of its strip. For a negative token it is already in place."""
+    """Unpack a token's embedding from its strip. A negative token's row is already in place, and is left alone."""
     code = task.code
     token, _, _ = task.row(task.number)
     unit = code.load(FLOAT, units + code.larger(token, 0) * 4)

@@ -10,7 +10,7 @@ _NEGLIGIBLE = -60.0  # exp of less is 0, which keeps slow subnormal numbers out 
 
 
 def nearest(x: Value) -> Value:
-    """Integers whose low 22 bits are those of x, rounded."""
+    """Round to the nearest integer. Only the low 22 bits of the result are meaningful."""
     return (x + _ROUNDER).view(INTS)
 
 
@@ -27,7 +27,7 @@ def exp(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """Of positive numbers. The error is relative, also near 1."""
+    """The natural logarithm of positive numbers. Its error is relative, also near 1."""
     code, bits = x.code, x.view(INTS)
     power = ((bits + (0x3F800000 - 0x3F3504F3)) >> 23) - 127  # leaves a factor between sqrt(1/2) and sqrt(2)
     factor = (bits - (power << 23)).view(FLOATS)

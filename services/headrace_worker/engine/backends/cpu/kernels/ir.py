@@ -92,7 +92,7 @@ class Value:
         return Value(self.code, self.code.builder.bitcast(self.raw, kind))
 
     def pick(self, lanes: Sequence[int], more: "Value | None" = None) -> "Value":
-        """These lanes, of this vector followed by `more`."""
+        """Shuffle: select these lanes from this vector followed by `more`."""
         mask = ir.Constant(vector(INT, len(lanes)), list(lanes))
         return Value(self.code, self.code.builder.shuffle_vector(self.raw, (self if more is None else more).raw, mask))
 
@@ -101,7 +101,7 @@ class Value:
         return Value(self.code, single).pick([0] * lanes)
 
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """All lanes into one, by halves."""
+        """Reduce all lanes to one, by combining halves."""
         value = self
         while (half := value.type.count // 2) > 0:
             value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
@@ -150,7 +150,7 @@ class Code:
         return Value(self, ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number))
 
     def alike(self, *operands: Operand) -> list[Value]:
-        """Numbers and scalars take the type of the widest operand."""
+        """Bring operands to one type: numbers and scalars take that of the widest."""
         kinds = [operand.type for operand in operands if isinstance(operand, Value)] or [LONG]
         kind = next((kind for kind in kinds if isinstance(kind, ir.VectorType)), kinds[0])
         values = [operand if isinstance(operand, Value) else self.constant(kind, operand) for operand in operands]
@@ -174,11 +174,11 @@ class Code:
         self.builder.store(value.raw, self.pointer(value.type, address), align=1)
 
     def index(self, address: Value, at: Operand = 0) -> Value:
-        """An entry of an array of 32-bit integers."""
+        """Load an entry of an array of 32-bit integers."""
         return self.load(INT, address + at * 4).to(LONG)
 
     def prefetch(self, address: Value) -> None:
-        """Into the second-level cache. Any address will do: it never faults."""
+        """Prefetch into the second-level cache. Any address will do: it never faults."""
         hints = (self.constant(INT, hint) for hint in (0, 2, 1))
         self.call("llvm.prefetch.p0", VOID, Value(self, self.pointer(BYTE, address)), *hints)
 
@@ -189,12 +189,12 @@ class Code:
         return Value(self, self.builder.call(function, [value.raw for value in values]))
 
     def assembly(self, text: str, constraints: str, *arguments: Value) -> Value:
-        """Its result has the type of its first argument. With none, it is kept for its effect."""
+        """Emit inline assembly. Its result has its first argument's type; with none, it is kept for its side effect."""
         signature = ir.FunctionType(arguments[0].type if arguments else VOID, [it.type for it in arguments])
         return Value(self, self.builder.asm(signature, text, constraints, [it.raw for it in arguments], not arguments))
 
     def math(self, name: str, *operands: Operand) -> Value:
-        """One of LLVM's: fma, sqrt, fabs, ceil, smin and so on."""
+        """Call one of LLVM's intrinsics: fma, sqrt, fabs, ceil, smin and so on."""
         values = self.alike(*operands)
         return self.call(f"llvm.{name}.{_suffix(values[0].type)}", values[0].type, *values)
 
@@ -202,7 +202,7 @@ class Code:
         return Value(self, self.builder.select(condition.raw, *(it.raw for it in self.alike(then, otherwise))))
 
     def larger(self, value: Value, bound: Operand) -> Value:
-        """`bound` where `value` is not a number."""
+        """Return the maximum, or `bound` where `value` is not a number."""
         return self.choose(value > bound, value, bound)
 
     def smaller(self, value: Value, bound: Operand) -> Value:

@@ -23,10 +23,12 @@ from headrace_worker.engine.backends.cpu.kernels.ops import Kernel, Task
 from headrace_worker.engine.backends.cpu.kernels.target import Target
 
 _PAIRS, _SMALL_PAIRS = vector(SHORT, 2 * LANES), vector(BYTE, 2 * LANES)
-_AHEAD = 2048  # bytes, where the weights are read only once
+_AHEAD = 2048  # bytes to prefetch ahead, where one tile reads the weights only once
 
 
 class Ending(IntEnum):
+    """What a linear layer does with its result."""
+
     STORE = 0
     ADD = 1
     SWIGLU = 2  # the matrix's first half is the gate
@@ -44,7 +46,7 @@ def _tile_name(eight_bit: bool, rows: int) -> str:
 
 
 def _tile(code: Code, target: Target, eight_bit: bool, rows: int) -> None:
-    """Sums for `rows` rows and the target's number of strips, which lie `apart`. Meanwhile it fetches later weights."""
+    """Emit the sums of `rows` rows by the target's number of strips, `apart` bytes apart. It prefetches as it goes."""
     weights, apart, groups, inputs, pitch, out, fetch, fetch_step = code.arguments
     strips = range(target.vectors)
     sums = [[code.variable(0, target.sums) for _ in strips] for _ in range(rows)]

@@ -8,7 +8,7 @@ from headrace_worker.engine.backends.cpu.kernels.ops import Kernel, Task, as_flo
 def layer_norm(
     task: Task, source: Value, out: Value, pitch: Value, size: Value, gains: Value, bias: Value, eps: Value
 ) -> None:
-    """Rows, gains and bias are padded with zeros to whole vectors."""
+    """Normalise one row. Rows, gains and bias are padded with zeros to whole vectors."""
     code = task.code
     source, out = source + task.number * pitch, out + task.number * pitch
     total, squares = code.variable(0, FLOATS), code.variable(0, FLOATS)

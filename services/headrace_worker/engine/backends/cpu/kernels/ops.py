@@ -48,13 +48,13 @@ class Task:
         return self.code.load(LONG, self.batch + 8 * name)
 
     def row(self, row: Value) -> tuple[Value, Value, Value]:
-        """Its token, its position and the address of its page table."""
+        """Load a row's token, its position and the address of its page table."""
         token, position, table = (self.code.index(self.field(Batch.ROW_LIST), row * 3 + at) for at in range(3))
         return token, position, self.field(Batch.PAGE_TABLES) + table * 4
 
 
 def as_float(argument: Value) -> Value:
-    """An argument that was given as a float."""
+    """Read an op's argument that was given as a float."""
     return argument.to(INT).view(FLOAT)
 
 

@@ -22,11 +22,11 @@ class Target:
 
     @property
     def sums(self) -> Type:
-        """Of an accumulator. Without such an instruction, neighbours stay apart until `gather`."""
+        """The type of an accumulator. Without a `pairs` instruction, neighbours stay apart until `gather`."""
         return INTS if self.pairs else vector(INT, 2 * LANES)
 
     def add_products(self, code: Code, sums: Value, left: Value, right: Value) -> Value:
-        """For 32 shorts on each side."""
+        """Multiply 32 shorts by 32 others, and add the products to `sums`."""
         if "avx512vnni" in self.features:  # LLVM would split its own instruction in two, for latency
             return code.assembly("vpdpwssd $3, $2, $0", "=v,0,v,v", sums, left.view(INTS), right.view(INTS))
         if not self.pairs:
@@ -51,7 +51,7 @@ _ARM = (Target("generic", (), 3, 1),)
 
 
 def targets() -> list[Target]:
-    """Those that this processor can run, the fastest first."""
+    """List the targets that this processor can run, the fastest first. Raises LoadError if there is none."""
     machine = binding.get_process_triple().partition("-")[0]
     found = list(_ARM) if machine in ("aarch64", "arm64") else []
     if machine == "x86_64":
