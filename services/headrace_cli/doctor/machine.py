@@ -72,8 +72,8 @@ def _model() -> Iterator[Finding]:
     from headrace.settings.worker import WorkerSettings
     from headrace_cli.flags import load
     from headrace_worker.engine.interface import EngineConfig, LoadError
-    from headrace_worker.engine.loading.forecast import forecast
     from headrace_worker.engine.loading.host import usable_cores
+    from headrace_worker.engine.loading.sizing import forecast
 
     settings, workers = load(WorkerSettings), max(load(ServeSettings).worker_range[1], 1)
     config = EngineConfig.of(settings)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from headrace_worker.engine.interface import EngineConfig, LoadError
-from headrace_worker.engine.loading import factory, forecast, host, model_info, sizing
+from headrace_worker.engine.loading import factory, host, model_info, sizing
 from headrace_worker.engine.loading.checkpoint import locate
 from headrace_worker.engine.loading.host import free_memory, total_memory
 from headrace_worker.engine.loading.inspection import parity_check
@@ -174,7 +174,7 @@ def test_a_forecast_is_what_the_worker_then_reports(
     model = tiny_model(tmp_path, architecture)
     monkeypatch.setattr(model_info, "inspect_in_child", inspect_model)
     config = EngineConfig(str(model), device="cpu", threads=1, kv_cache_mb=2, cache_dir=cache_dir, **settings)
-    expected = forecast.forecast(config).setup
+    expected = sizing.forecast(config).setup
     with loaded(model, **settings) as engine:
         assert engine.figures()["setup"] == to_builtins(expected) | {"fingerprint": engine.card.fingerprint}
     assert expected.path.startswith(path) and expected.fallback_reason == fallback_reason

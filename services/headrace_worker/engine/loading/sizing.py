@@ -1,10 +1,17 @@
-"""What a model's weights take, and how much is left for its KV cache."""
+"""What a model's weights take and what is left for its KV cache: for a worker, or as a forecast that loads nothing."""
 
+import json
 import socket
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+from msgspec.structs import replace
 
 from headrace.observability.diagnosis.workers import Setup
-from headrace_worker.engine.loading.host import total_memory, usable_cores
-from headrace_worker.engine.loading.selection import Selection, Source
+from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
+from headrace_worker.engine.loading.host import free_memory, total_memory, usable_cores
+from headrace_worker.engine.loading.selection import Selection, Source, kernels_name
 from headrace_worker.engine.paged.runner import PAGE
 
 MB = 1 << 20
@@ -57,3 +64,58 @@ def setup_of(chosen: Selection, path: str, weights: int, kv_bytes: int, kv_token
         host=socket.gethostname(),
         memory=0 if chosen.device.startswith("cuda") else total_memory(),
     )
+
+
+class Forecast(NamedTuple):
+    setup: Setup
+    free: int  # bytes of memory, now
+    download: int  # bytes of weights that are not here
+    folder: Path  # where they go
+
+
+def forecast(config: EngineConfig, workers: int = 1) -> Forecast:
+    """Predict the setup of each of so many workers on this machine. Raises LoadError where they would."""
+    chosen = Selection(config, with_weights=False)
+    weights, (free, total) = weight_bytes(chosen), _room(chosen.device)
+    if chosen.target.forward == "kernels":
+        path = kernels_name(chosen.eight_bit)
+    else:
+        path = "windowed" if not chosen.target.forward else "triton" if chosen.device.startswith("cuda") else "portable"
+    if all(sizes := [_page_bytes(chosen, source) for source in chosen.sources]):
+        pages = pages_for(chosen, sum(sizes), free - workers * weights)
+        setup = setup_of(chosen, path, weights, pages * sum(sizes), pages * PAGE)
+    else:
+        setup = setup_of(chosen, path, weights, cache_budget(chosen, free - workers * weights), 0)
+    setup = replace(setup, host=chosen.device, memory=total) if total else setup
+    download = sum(source.checkpoint.absent_bytes() for source in chosen.sources)
+    return Forecast(setup, free, download, Path(huggingface_hub.constants.HF_HUB_CACHE))
+
+
+def _room(device: str) -> tuple[int, int]:
+    """Return the device's free bytes, and its total if it has memory of its own, or else 0."""
+    if not device.startswith("cuda"):
+        return free_memory(), 0
+    import torch
+
+    try:
+        return torch.cuda.mem_get_info(torch.device(device))
+    except Exception as error:
+        raise LoadError(f"there is no device {device} ({one_line(error)}); check --device") from error
+
+
+def _page_bytes(chosen: Selection, source: Source) -> int:
+    """Return a KV page's size: exact on the CPU kernels, else estimated from config.json, or 0 if that fails."""
+    if source.forward == "kernels" and source.info.shape:
+        from headrace_worker.engine.backends.cpu.cache import page_bytes
+
+        return page_bytes(source.info.shape)
+    whole = json.loads((source.checkpoint.folder / "config.json").read_bytes())
+    config: dict[str, Any] = whole | (whole.get("text_config") or {})
+
+    def stated(*names: str) -> int:
+        return next((value for name in names if isinstance(value := config.get(name), int)), 0)
+
+    heads = stated("num_attention_heads", "n_head")
+    head = stated("head_dim") or stated("hidden_size", "n_embd") // (heads or 1)
+    numbers = 2 * stated("num_hidden_layers", "n_layer") * (stated("num_key_value_heads") or heads) * head
+    return int(PAGE * numbers * number_bytes(chosen, source))

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from headrace.messages import Sampling
@@ -58,37 +58,25 @@ class Dialect:
 
 
 GENERIC = Dialect("generic", _OPENAI)
-
+_SGLANG = Dialect(
+    "sglang",
+    _EXTENDED,
+    with_special={"skip_special_tokens": False},
+    with_schema=_response_format,
+    salt="cache_salt",
+    continues_chat=True,
+)
+# It takes all that SGLang does, and can also name its tokens.
+_VLLM = replace(
+    _SGLANG, name="vllm", with_ids={"return_token_ids": True}, with_logprobs={"return_tokens_as_token_ids": True}
+)
+_LLAMA_CPP = Dialect(
+    "llamacpp",
+    _EXTENDED | {"repetition_penalty": "repeat_penalty"},
+    with_logprobs={},
+    with_special={"preserved_tokens": [THINK, THINK_END]},
+    with_schema=lambda schema: {"json_schema": schema},  # its completions ignore response_format
+    continues_chat=True,
+)
 # By the `owned_by` that each gives its models.
-DIALECTS = {
-    dialect.name: dialect
-    for dialect in (
-        GENERIC,
-        Dialect(
-            "vllm",
-            _EXTENDED,
-            with_ids={"return_token_ids": True},
-            with_logprobs={"return_tokens_as_token_ids": True},
-            with_special={"skip_special_tokens": False},
-            with_schema=_response_format,
-            salt="cache_salt",
-            continues_chat=True,
-        ),
-        Dialect(
-            "sglang",
-            _EXTENDED,
-            with_special={"skip_special_tokens": False},
-            with_schema=_response_format,
-            salt="cache_salt",
-            continues_chat=True,
-        ),
-        Dialect(
-            "llamacpp",
-            _EXTENDED | {"repetition_penalty": "repeat_penalty"},
-            with_logprobs={},
-            with_special={"preserved_tokens": [THINK, THINK_END]},
-            with_schema=lambda schema: {"json_schema": schema},  # its completions ignore response_format
-            continues_chat=True,
-        ),
-    )
-}
+DIALECTS = {dialect.name: dialect for dialect in (GENERIC, _VLLM, _SGLANG, _LLAMA_CPP)}
