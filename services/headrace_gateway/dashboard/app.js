@@ -1,11 +1,10 @@
 // The page: its header, signing in, and the view that the address and the key call for.
 
 import { call, forgetKey, poll, pollNow, session, stored, trouble, useKey } from "./api.js";
-import { drawWith, h, patch, redraw } from "./dom.js";
+import { drawWith, h, href, patch, redraw, route } from "./dom.js";
 import { sentence } from "./format.js";
 import { overview, warnings } from "./overview.js";
 import { playground } from "./playground.js";
-import { href, route } from "./route.js";
 import { drawTimeline } from "./timeline.js";
 import { clipped, iconButton, loading, notice } from "./widgets.js";
 

@@ -1,9 +1,8 @@
 // Batches with their progress, the unfinished ones first.
 
 import { abort, call, now, poll, session } from "./api.js";
-import { h, redraw } from "./dom.js";
+import { h, redraw, route } from "./dom.js";
 import { count, rate, sentence, span, total } from "./format.js";
-import { route } from "./route.js";
 import { age, clipped, empty, loading, meter, panel, state } from "./widgets.js";
 
 const UNFINISHED = ["validating", "in_progress", "finalizing", "cancelling"];

@@ -1,5 +1,5 @@
-// Views describe the page with `h`, and `patch` changes only what differs, so focus, selection and scroll survive
-// a refresh. A string only ever becomes a text node or an attribute's value, never markup.
+// The page's elements and address. Views describe it with `h`, and `patch` changes only what differs, so focus,
+// selection and scroll survive a refresh. A string only ever becomes a text node or an attribute's value, never markup.
 
 const SVG = new Set(["svg", "path", "line"]);
 const drawn = new WeakMap(); // element -> its description
@@ -83,4 +83,18 @@ export function redraw() {
     due = false;
     paint();
   });
+}
+
+/** Where the user is. It is kept after the #, so a timeline can be linked to and Back closes it. */
+export function route() {
+  const found = new URLSearchParams(location.hash.slice(1));
+  return {
+    view: found.get("view") === "playground" ? "playground" : "overview",
+    request: found.get("request") ?? "",
+    tenant: found.get("tenant") ?? "",
+  };
+}
+
+export function href({ view = route().view, request, tenant } = {}) {
+  return `#${new URLSearchParams(Object.entries({ view, request, tenant }).filter(([, value]) => value))}`;
 }

@@ -2,9 +2,8 @@
 
 import { Answer } from "./answer.js";
 import { call, poll, session } from "./api.js";
-import { h, redraw } from "./dom.js";
+import { h, href, redraw, route } from "./dom.js";
 import { latency, modelName, plural, rate, sentence } from "./format.js";
-import { href, route } from "./route.js";
 import { notice, select, tag } from "./widgets.js";
 
 const ROUTED = {

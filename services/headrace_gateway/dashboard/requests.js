@@ -1,9 +1,8 @@
 // The newest requests, each a link to its timeline.
 
 import { call, poll, session } from "./api.js";
-import { h, redraw } from "./dom.js";
+import { h, href, redraw, route } from "./dom.js";
 import { count, plural } from "./format.js";
-import { href, route } from "./route.js";
 import { age, clipped, empty, loading, panel, select, state, table, timelineLink } from "./widgets.js";
 
 const STATUSES = ["queued", "running", "completed", "failed", "aborted", "expired"];

@@ -1,9 +1,8 @@
 // The drawer that shows one request's timeline, and aborts it.
 
 import { abort, call, now, poll, pollNow, requestPath, session, trouble } from "./api.js";
-import { h, patch, redraw } from "./dom.js";
+import { h, href, patch, redraw, route } from "./dom.js";
 import { count, latency, moment, plural, sentence, words } from "./format.js";
-import { href, route } from "./route.js";
 import { deployment } from "./status.js";
 import { definitions, empty, iconButton, loading, notice, state } from "./widgets.js";
 

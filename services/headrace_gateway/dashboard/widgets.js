@@ -1,9 +1,8 @@
 // The small parts that the views share.
 
 import { now } from "./api.js";
-import { h } from "./dom.js";
+import { h, href } from "./dom.js";
 import { moment, span, words } from "./format.js";
-import { href } from "./route.js";
 
 const TONES = {
   good: ["completed", "ready"],
