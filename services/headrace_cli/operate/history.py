@@ -1,4 +1,4 @@
-"""Turns the deployment's running totals into rates and percentiles over time, as the dashboard's history.js does."""
+"""Turns the deployment's running totals into rates and percentiles over time, as the dashboard's status.js does."""
 
 from collections import deque
 from collections.abc import Sequence

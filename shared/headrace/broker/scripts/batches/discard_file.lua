@@ -1,4 +1,4 @@
--- Returns 1 once a file's bytes can go. Otherwise its background job waits for the expiry, or for the last reader to end.
+-- Returns 1 once a file's bytes can go. Otherwise its background job waits for the expiry, or the last reader's end.
 local id, A_DAY = arg(), 86400000
 local file = call('HMGET', P .. 'file:' .. id, 'expires', 'readers')
 if file[1] and tonumber(file[1]) > now() then

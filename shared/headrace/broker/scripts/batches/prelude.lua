@@ -26,7 +26,7 @@ local function queue_background(name, id, due)
   if due == AT_ONCE then post('chores', '') end
 end
 
--- Schedules a file's removal before its bytes are written, in case the writer dies. Reads two of the script's arguments.
+-- Schedules a file's removal before its bytes are written, in case the writer dies. Reads two arguments.
 local function reserve_file()
   local id, timeout = arg(), tonumber(arg())
   local fresh = call('HSETNX', P .. 'file:' .. id, 'format', FORMAT) == 1
@@ -36,7 +36,7 @@ end
 
 local function reserved(id) return call('HGET', P .. 'file:' .. id, 'format') == FORMAT end
 
--- Lists a file for its tenant until it expires. Reads five of the script's arguments.
+-- Lists a file for its tenant until it expires. Reads five arguments.
 local function add_file()
   local id, tenant, purpose, expires, record = arg(), arg(), arg(), arg(), arg()
   call('HSET', P .. 'file:' .. id, 'record', record, 'tenant', tenant, 'purpose', purpose, 'expires', expires)
