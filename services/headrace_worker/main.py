@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import gc
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -160,6 +161,7 @@ def run(settings: WorkerSettings, load: Callable[[EngineConfig], Engine] = load_
     async def main() -> None:
         await Worker(settings, Broker(settings), load).run()
 
+    sys.setswitchinterval(0.001)  # the engine's thread must not wait out a whole step for the event loop's GIL
     configure_logs("worker", settings, settings.name)
     try:
         with sending_traces("worker", settings, settings.name):

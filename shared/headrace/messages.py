@@ -1,6 +1,7 @@
 """The records that services exchange through Redis. They are stored as JSON, so their fields are a format."""
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
+from functools import cache
 from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
@@ -322,11 +323,12 @@ class _Stored(Protocol):
 Record = TypeVar("Record", bound=_Stored)
 
 encode = msgspec.json.Encoder().encode
+_decoder_of: Callable[[type], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 
 
 def decode(data: bytes, kind: type[Record]) -> Record:
     try:
-        record = msgspec.json.decode(data, type=kind)
+        record: Record = _decoder_of(kind).decode(data)
         found: int | None = record.format
     except msgspec.DecodeError as error:
         found = _format_of(data)

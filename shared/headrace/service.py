@@ -1,6 +1,7 @@
 """What every service does: join the deployment, keep a heartbeat, answer probes, and stop on a signal."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -45,6 +46,9 @@ def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
         with suppress(asyncio.CancelledError):
             await task
 
+    # Each step and each flush makes thousands of short-lived objects. By default they would outlive several
+    # collections, and bring on full ones that walk every prompt.
+    gc.set_threshold(50_000)
     uvloop.run(guarded())
 
 

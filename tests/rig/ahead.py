@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 _POISON = 10**9  # in the place of a placeholder that no draw has filled
 

@@ -28,7 +28,7 @@ _OutputBatch = list[tuple[Inbox, list[Chunk], Exception | None]]
 _FAILURES_BEFORE_ALONE = 2
 _REST_SECONDS = 0.02
 # What a flush costs the worker, Redis and a gateway together, in processor time. It hardly depends on the tokens.
-_FLUSH_SECONDS, _FLUSH_SECONDS_A_SEQUENCE = 0.0009, 0.0001
+_FLUSH_SECONDS, _FLUSH_SECONDS_A_SEQUENCE = 0.0008, 0.0002
 SPARE_CORES = 0.25  # that flushes may take where the model leaves a core free
 
 

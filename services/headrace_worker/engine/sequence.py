@@ -66,6 +66,11 @@ class SequenceGroup:
 class Sequence(SequenceState):
     """One choice: its tokens and pages, its sampler, and the text that it has yet to send."""
 
+    __slots__ = (
+        *("group", "choice", "prompt_length", "generated", "limit", "finished", "row", "forks", "lookup", "sampler"),
+        *("unsent_texts", "_unsent_logprobs", "_sent", "_finish", "_ends", "_unspoken", "_min_tokens", "_detokenizer"),
+    )
+
     def __init__(
         self,
         group: SequenceGroup,

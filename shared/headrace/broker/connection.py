@@ -6,12 +6,18 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis.asyncio import Redis, Sentinel
 from redis.asyncio.connection import AbstractConnection
+from redis.connection import HiredisRespSerializer
 
 TIMEOUT = 5.0
 _OPTIONS: dict[str, Any] = {"socket_timeout": TIMEOUT, "socket_connect_timeout": 2, "lib_name": "", "lib_version": ""}
 
 
-class _Closable(AbstractConnection):
+class _Connection(AbstractConnection):
+    def pack_command(self, *arguments: Any) -> list[bytes]:
+        # Of redis-py's clients only the synchronous one packs in C, and a journal write has thousands of arguments.
+        packed: list[bytes] = HiredisRespSerializer().pack(*arguments)
+        return packed
+
     async def _send_packed_command(self, command: Iterable[bytes]) -> None:
         # Writing to a closed transport is a RuntimeError on uvloop, which redis-py does not take for a lost connection.
         if self._writer is None or self._writer.is_closing():
@@ -45,5 +51,5 @@ def connect(url: str) -> Redis:
 def _closable(client: Redis) -> Redis:
     """Make the client treat a write to a closed connection as a lost connection."""
     pool = client.connection_pool
-    pool.connection_class = type(pool.connection_class.__name__, (_Closable, pool.connection_class), {})
+    pool.connection_class = type(pool.connection_class.__name__, (_Connection, pool.connection_class), {})
     return client

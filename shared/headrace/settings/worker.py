@@ -93,7 +93,9 @@ class WorkerSettings(BackgroundSettings, StoreSettings):
     )
     stream_interval: int = Field(1, ge=1, description="Tokens in a streamed chunk.")
     stream_hold_ms: float = Field(
-        50, ge=0, description="Where steps are quicker than this, their tokens are stored and sent together."
+        250,
+        ge=0,
+        description="The longest that tokens wait to be stored and sent together. Few streams on free cores do not.",
     )
     hang_seconds: float = Field(60, gt=0, description="An engine that makes no progress for this long has hung.")
     adopt_seconds: float = Field(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from msgspec import Struct
 
 from headrace.messages import Logprob
 from headrace_worker.engine.sampling.draw import Draw, Floats, choose, draw
@@ -17,8 +18,7 @@ Request = tuple[int, Draw, int | None]
 Sampled = tuple[int, Logprob | None]
 
 
-@dataclass(slots=True)
-class Span:
+class Span(Struct, gc=False):
     """Consecutive tokens of one sequence. A runner reads it within `launch`, since its lists change afterwards."""
 
     row: int  # the sequence's, in the runner's tables

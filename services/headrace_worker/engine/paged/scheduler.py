@@ -26,6 +26,11 @@ _PATIENCE = 256  # steps that the oldest sequence of a priority waits for pages 
 class SequenceState:
     """All that the scheduler knows of a sequence."""
 
+    __slots__ = (
+        *("priority", "salt", "rank", "tokens", "pending", "scored_from", "computed", "drafted", "reused", "pages"),
+        *("hashes", "published", "waited", "moved", "paused", "unembedded", "lacking"),
+    )
+
     def __init__(self, tokens: list[int], priority: int = 0, salt: str = "") -> None:
         self.priority = priority  # lower goes first
         self.salt = salt

@@ -9,6 +9,7 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from headrace.messages import Logprob
@@ -20,6 +21,7 @@ REACH = 19.6
 COLDEST = 1e-5  # below this temperature the draw is greedy
 _LOWEST = -9999.0  # a logprob of minus infinity, which JSON cannot hold
 MIXERS = (0x7FEB352D, 0x846CA68B)  # the multipliers of Wellons's lowbias32 hash
+_HASHER, _PACK = hashlib.blake2b(digest_size=8), struct.Struct("<4Q").pack
 
 
 class Processors(NamedTuple):
@@ -45,7 +47,7 @@ class Processors(NamedTuple):
         return logits
 
 
-class Draw(NamedTuple):
+class Draw(Struct, frozen=True, gc=False):
     """All that decides one token, given its logits."""
 
     key: int = 0  # of the noise; 64 bits
@@ -64,8 +66,9 @@ class Draw(NamedTuple):
 
 
 def key_for(seed: int, call: int, choice: int, position: int) -> int:
-    packed = struct.pack("<4Q", seed % 2**64, call, choice, position)
-    return int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest(), "little")
+    hasher = _HASHER.copy()  # which is quicker than making one
+    hasher.update(_PACK(seed % 2**64, call, choice, position))
+    return int.from_bytes(hasher.digest(), "little")
 
 
 def gumbel(key: int, tokens: NDArray[np.intp]) -> Floats:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from headrace.messages import Sampling
 from headrace_worker.engine.sampling.draw import COLDEST, Draw, Processors, key_for
@@ -46,8 +47,8 @@ class Sampler:
         sampling, draw = self._sampling, self.draw_at(position)
         early = position < sampling.min_tokens
         if self._processed or early:
-            return draw._replace(processors=self._processors(tokens, early), logprobs=sampling.logprobs)
-        return draw if sampling.logprobs is None else draw._replace(logprobs=sampling.logprobs)
+            return replace(draw, processors=self._processors(tokens, early), logprobs=sampling.logprobs)
+        return draw if sampling.logprobs is None else replace(draw, logprobs=sampling.logprobs)
 
     def _processors(self, tokens: Sequence[int], early: bool) -> Processors:
         sampling = self._sampling
