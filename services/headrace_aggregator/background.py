@@ -20,7 +20,6 @@ from redis.exceptions import ExecAbortError, OutOfMemoryError, RedisError
 
 from headrace.broker import Broker, Unavailable
 from headrace.broker.batch_store import BatchStore
-from headrace.broker.redis_client import cancellable
 from headrace.messages import encode
 from headrace.service import together
 
@@ -113,8 +112,7 @@ class BackgroundJobs:
                     worker.tasks.pop(id).result()
             for id in due:
                 if id not in worker.tasks and len(worker.tasks) < _AT_ONCE:
-                    with cancellable():
-                        await worker.start_jobs([id.encode()])
+                    await worker.start_jobs([id.encode()])
                     if id in worker.tasks:
                         worker.tasks[id].add_done_callback(lambda _: self._wake.set())
             timer = loop.call_later(_POLL_SECONDS, self._wake.set)

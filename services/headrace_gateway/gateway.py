@@ -7,11 +7,14 @@ from functools import partial
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.connection import TIMEOUT
 from headrace.broker.records import Bounds, Submission
+from headrace.event_loop import PriorityGate
 from headrace.files import FileStore
 from headrace.media.store import MediaStore
-from headrace.messages import Member
+from headrace.messages import PRIORITIES, Member
 from headrace.requests.errors import ApiError
+from headrace.requests.jobs import prepare
 from headrace.requests.models import Models
+from headrace.requests.request import AnyRequest
 from headrace.service import Heartbeat, check_redis, default_name, new_id, together
 from headrace.settings.gateway import GatewaySettings
 from headrace_gateway.access import Access
@@ -32,6 +35,7 @@ class Gateway:
         self.relay = Relay(broker, self.id, settings.keep_alive_seconds)
         self.no_worker = NoWorkerMonitor(broker, self.relay, settings.no_worker_seconds)
         self.heartbeat = Heartbeat(broker, self._describe)
+        self._gate = PriorityGate()
         self._name = default_name()
         self._bounds = Bounds(settings.queue_max_jobs, settings.queue_max_bytes)
         self._abandoned: asyncio.Queue[str] = asyncio.Queue()
@@ -41,6 +45,11 @@ class Gateway:
         await together(
             self._keep_beating(), self._keep_aborting(), self.relay.run(self.models.changed), self.models.keep_warm()
         )
+
+    async def prepare(self, request: AnyRequest, tenant: str) -> Submission:
+        """Make a request's jobs. Requests take turns, or none of a burst would reach Redis until all were tokenized."""
+        await self._gate.enter(PRIORITIES.index(request.priority))
+        return await prepare(request, tenant, self.settings, self.models, self.media)
 
     async def submit(self, submission: Submission, named: bool) -> str:
         """The uid that the request's id now names."""

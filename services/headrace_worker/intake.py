@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import HeartbeatReply, Lease, LeaseTransfer, Missed, Queued, Revoked, Streamed
+from headrace.event_loop import PriorityGate
 from headrace.lanes import Lane, serves
 from headrace.messages import PRIORITIES, Member, Move
 from headrace.service import Heartbeat, together
@@ -22,7 +23,6 @@ from headrace_worker.journal import Journal, JournalWriter
 from headrace_worker.meters import Meters
 from headrace_worker.migration.migrator import Migrator
 from headrace_worker.policy import Quotas, plan
-from headrace_worker.priority_gate import PriorityGate
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from unittest.mock import AsyncMock
 import pytest
 
 from headrace.broker import Unavailable
+from headrace.event_loop import PriorityGate
 from headrace.lanes import Lane
 from headrace.messages import Job, Member
 from headrace.settings.worker import WorkerSettings
 from headrace_worker.intake import Hung, Intake
-from headrace_worker.priority_gate import PriorityGate
 from rig.queueing import LANE, member, outlive, settle, state, submit, take, write
 from rig.scripted import ScriptedEngine, answered, job
 from rig.stack import redis_program, until
@@ -260,11 +260,11 @@ async def test_a_tenant_beyond_its_rate_waits_and_others_do_not(broker, start, l
     assert [(queue.lane, queue.waiting) for queue in (await broker.survey()).queues] == [(lane, 2)]
 
 
-async def test_the_turnstile_lets_higher_work_overtake_but_not_for_ever():
-    turnstile, order = PriorityGate(), []
+async def test_the_gate_lets_higher_work_overtake_but_not_for_ever():
+    gate, order = PriorityGate(), []
 
     async def enter(name, priority):
-        await turnstile.enter(priority)
+        await gate.enter(priority)
         order.append(name)
 
     tasks = [asyncio.create_task(enter(*job)) for job in [("gone", 0), ("low", 2), *[("normal", 1)] * 300]]

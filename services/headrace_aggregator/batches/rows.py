@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from headrace.batches import Batch
 from headrace.broker.records import Submission
+from headrace.event_loop import SMALL, computed
 from headrace.media.store import MediaStore
 from headrace.observability.tracing import Span
 from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
@@ -16,7 +17,6 @@ from headrace.protocols.openai.requests import parse
 from headrace.requests.errors import ApiError, invalid, shown
 from headrace.requests.jobs import prepare
 from headrace.requests.models import Models
-from headrace.requests.offload import SMALL, computed
 from headrace.requests.tasks import derived_seed
 from headrace.settings.gateway import GatewaySettings
 from headrace_aggregator.batches.input import Row

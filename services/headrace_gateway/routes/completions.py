@@ -9,13 +9,12 @@ from fastapi import APIRouter, Request, Response
 
 from headrace.broker import Unavailable
 from headrace.broker.records import State, Watch
+from headrace.event_loop import SMALL, computed
 from headrace.files import Writer
 from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
 from headrace.protocols.openai.reply import CompletionReply
 from headrace.protocols.openai.requests import parse, parse_form
 from headrace.requests.errors import ApiError, unsupported
-from headrace.requests.jobs import prepare
-from headrace.requests.offload import SMALL, computed
 from headrace.requests.request import AnyRequest
 from headrace_gateway.answer.formats import Completion, Receipt, Transcript
 from headrace_gateway.delivery import deliver_stream, deliver_whole
@@ -63,7 +62,7 @@ async def submit(request: Request) -> Response:
         id, status = known.request.id, known.status
         warning = None if known.answer else await gateway.no_worker.of([known.request.uid])
     else:
-        submission = await prepare(parsed, tenant, gateway.settings, gateway.models, gateway.media)
+        submission = await gateway.prepare(parsed, tenant)
         warning = await gateway.no_worker.on(lane for lane, _ in submission.jobs)
         await gateway.submit(submission, named=parsed.name is not None)
         id, status = submission.request.id, "queued"
@@ -91,7 +90,7 @@ async def _answer(gateway: Gateway, tenant: str, parsed: AnyRequest, last_event:
 
     known = await _known(gateway, tenant, parsed)
     if known is None:
-        submission = await prepare(parsed, tenant, gateway.settings, gateway.models, gateway.media)
+        submission = await gateway.prepare(parsed, tenant)
         submission = replace(submission, gateway=gateway.id, watch=watch, abort_on_disconnect=not named)
         uid, form = submission.request.uid, await CompletionReply.of(submission.request, gateway.models)
         with gateway.relay.follow(uid, watch, submission.request.outlines) as follower:

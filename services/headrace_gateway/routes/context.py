@@ -4,9 +4,9 @@ from typing import Annotated, TypeVar
 
 from fastapi import Query, Request
 
+from headrace.event_loop import SMALL, computed
 from headrace.protocols.parsing import fields_of, typed
 from headrace.requests.errors import ApiError
-from headrace.requests.offload import SMALL, computed
 from headrace.settings.common import NAME
 from headrace_gateway.gateway import Gateway
 

@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
+from headrace.event_loop import SMALL, computed
 from headrace.messages import Card
 from headrace.protocols.openai.bodies import DetokenizeBody, TokenizeBody
 from headrace.protocols.openai.requests import conversation_of
@@ -9,7 +10,6 @@ from headrace.requests.chat_template import render
 from headrace.requests.errors import invalid
 from headrace.requests.media import Attachments
 from headrace.requests.models import ServedModel, check_ids, need_tokenizer
-from headrace.requests.offload import SMALL, computed
 from headrace_gateway.answer import formats
 from headrace_gateway.answer.formats import Json, ModelList, Text, Tokens
 from headrace_gateway.gateway import Gateway

@@ -35,11 +35,19 @@ class Detokenizer:
         self._context = len(self._window)  # tokens of the window that were there when it last ended on a character
         self._read = len(text)  # characters of the window already taken
 
-    def add(self, token: int, may_stop: bool = True) -> str:
-        """The text that this token releases. A character that is never completed is dropped."""
-        if len(self._window) == self._context and (piece := self._piece(token)):  # as below, without decoding
-            self._window, self._context, self._read = [token], 1, len(piece)
-            return self.stops.release(piece, may_stop)
+    def add(self, tokens: Sequence[int], may_stop: bool = True) -> list[str]:
+        """The text that each of these tokens releases. A character that is never completed is dropped."""
+        texts = list(map(self._piece, tokens))
+        if texts and all(texts) and len(self._window) == self._context:  # all are whole characters
+            self._window, self._context, self._read = [tokens[-1]], 1, len(texts[-1])
+        elif len(tokens) > 1:
+            half = len(tokens) // 2
+            return self.add(tokens[:half], may_stop) + self.add(tokens[half:], may_stop)
+        else:
+            texts = list(map(self._decode_next, tokens))
+        return [self.stops.release(text, may_stop) for text in texts] if self.stops.strings else texts
+
+    def _decode_next(self, token: int) -> str:
         window = self._window
         window.append(token)
         text = self._decode(window)
@@ -53,7 +61,7 @@ class Detokenizer:
             if len(window) - self._context >= _LONGEST_WAIT:  # a run of tokens that spell nothing
                 del window[self._context :]
                 self._read = len(self._decode(window))
-        return self.stops.release(fresh, may_stop)
+        return fresh
 
 
 class Stops:
@@ -61,7 +69,7 @@ class Stops:
 
     def __init__(self, stop: Sequence[str], inclusive: bool = False) -> None:
         self._inclusive = inclusive
-        self._stop = [text for text in stop if text]
+        self.strings = [text for text in stop if text]
         self._held = ""
         self.stopped = False
 
@@ -70,16 +78,14 @@ class Stops:
         return rest
 
     def release(self, fresh: str, may_stop: bool = True) -> str:
-        if not self._stop:
-            return fresh
         text = self._held + fresh
         # The stop string that is complete first wins, so that the cut does not depend on token boundaries.
-        found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at) for stop in self.strings if (at := text.find(stop)) >= 0]
         if found and may_stop:
             self.stopped, self._held = True, ""
             end, start = min(found)
             return text[: end if self._inclusive else start]
-        cut = min(_start_of_prefix(text, stop) for stop in self._stop)
+        cut = min(_start_of_prefix(text, stop) for stop in self.strings)
         self._held = text[cut:]
         return text[:cut]
 

@@ -60,7 +60,7 @@ class SequenceGroup:
         self.urgent(self)
 
     def take_chunks(self) -> list[Chunk]:
-        return [sequence.take_chunk() for sequence in self.sequences if sequence.unsent_texts]
+        return [sequence.take_chunk() for sequence in self.sequences if sequence.has_news]
 
 
 class Sequence(SequenceState):
@@ -68,7 +68,8 @@ class Sequence(SequenceState):
 
     __slots__ = (
         *("group", "choice", "prompt_length", "generated", "limit", "finished", "row", "forks", "lookup", "sampler"),
-        *("unsent_texts", "_unsent_logprobs", "_sent", "_finish", "_ends", "_unspoken", "_min_tokens", "_detokenizer"),
+        *("has_news", "_texts", "_logprobs", "_sent", "_finish", "_ends", "_unspoken", "_min_tokens", "_detokenizer"),
+        "_has_stops",
     )
 
     def __init__(
@@ -90,9 +91,10 @@ class Sequence(SequenceState):
         self.row: int | None = None  # in the runner's tables, while the scheduler has it
         self.forks: list[Sequence] = []  # the choices that start from its pages once it has computed the prompt
         self.lookup: Lookup | None = None  # only if it speculates
-        self.unsent_texts: list[str] = []
-        self._unsent_logprobs: list[Logprob] = []
+        self.has_news = False  # for its next chunk
         self._sent = self.generated
+        self._texts: list[str] = []  # of the tokens after those that were sent, as far as they are detokenized
+        self._logprobs: list[Logprob] = []
         self._finish: Finish | None = None
 
         # A grammar that is complete allows nothing but the end, so there `ignore_eos` cannot hold.
@@ -102,9 +104,10 @@ class Sequence(SequenceState):
         self._min_tokens = sampling.min_tokens
         self.sampler = Sampler(sampling, generation.prompt, (generation.call, choice), grammars, self._ends)
         stops = Stops(sampling.stop, sampling.include_stop_str_in_output)
+        self._has_stops = bool(sampling.stop)
         self._detokenizer = Detokenizer(tokenizer, generation.prompt, stops, sampling.keep_special)
         for position, token in enumerate(self.tokens[self.prompt_length :]):
-            self._detokenizer.add(token, position >= self._min_tokens)
+            self._detokenizer.add([token], position >= self._min_tokens)
 
     def next_draw(self) -> Draw | None:
         """How to choose the next token. None if a constraint cannot be met, which fails this group alone."""
@@ -119,37 +122,44 @@ class Sequence(SequenceState):
         if self.pending:
             self.pending = False
             self.tokens.pop()
+        self.has_news = True
         if self.generated >= self.limit:  # no token was asked for, as when only the prompt is scored
-            return self._end("", "length")
+            self._texts.append("")
+            return self._end("length")
         self.tokens.append(token)
-        self.generated += 1
+        self.generated = generated = self.generated + 1
         if logprob:
-            self._unsent_logprobs.append(logprob)
-        text = "" if token in self._unspoken else self._detokenizer.add(token, self.generated > self._min_tokens)
-        if token in self._ends or self._detokenizer.stops.stopped:
-            return self._end(text, "stop")
-        if self.generated >= self.limit:
-            return self._end(text, "length")
-        self.unsent_texts.append(text)
-        if self.generated == 1:
+            self._logprobs.append(logprob)
+        if self._has_stops:  # other text is not needed before its chunk, and costs less in bulk
+            self._detokenize()
+        if token in self._ends or (self._has_stops and self._detokenizer.stops.stopped):
+            self._end("stop")
+        elif generated >= self.limit:
+            self._end("length")
+        elif generated == 1:
             self.group.urgent(self.group)
 
     def take_chunk(self) -> Chunk:
+        self._detokenize()
+        tokens = self.tokens[self.prompt_length + self._sent : self.prompt_length + self.generated]
         chunk = Chunk(
-            choice=self.choice,
-            tokens=self.tokens[self.prompt_length + self._sent : self.prompt_length + self.generated],
-            texts=self.unsent_texts,
-            logprobs=self._unsent_logprobs,
-            finish=self._finish,
+            choice=self.choice, tokens=tokens, texts=self._texts, logprobs=self._logprobs, finish=self._finish
         )
         if not self._sent:
             chunk.cached_tokens = self.group.cached_tokens
             chunk.prompt_logprobs = [] if self.choice else self.group.prompt_logprobs
-        self._sent, self.unsent_texts, self._unsent_logprobs = self.generated, [], []
+        self._sent, self._texts, self._logprobs, self.has_news = self.generated, [], [], False
         return chunk
 
-    def _end(self, text: str, finish: Finish) -> None:
-        self.unsent_texts.append(text + self._detokenizer.stops.flush())
+    def _detokenize(self) -> None:
+        tokens = self.tokens[self.prompt_length + self._sent + len(self._texts) : self.prompt_length + self.generated]
+        unspoken = bool(tokens) and tokens[-1] in self._unspoken  # which ends the choice, so only the last can be
+        self._texts += self._detokenizer.add(tokens[: len(tokens) - unspoken], self.generated > self._min_tokens)
+        self._texts += [""] * unspoken
+
+    def _end(self, finish: Finish) -> None:
+        self._detokenize()
+        self._texts[-1] += self._detokenizer.stops.flush()
         self._finish, self.finished = finish, True
         self.group.unfinished -= 1
         self.group.urgent(self.group)

@@ -52,7 +52,7 @@ class RedisClient:
     async def command(self, send: Callable[[Redis], Awaitable[T] | T]) -> Any:
         """Send what is safe to repeat. A pooled connection may date from before a restart, so it tries twice."""
         async with self._turns:
-            with cancellable(), _translated():
+            with _translated():
                 try:
                     return await send(self.redis)  # type: ignore[misc]
                 except (exceptions.ConnectionError, exceptions.ReadOnlyError):
@@ -128,16 +128,14 @@ class RedisClient:
             subscription = self.redis.pubsub()
             try:
                 with _translated():
-                    with cancellable():
-                        await subscription.subscribe(*(self.prefix + channel for channel in channels))
+                    await subscription.subscribe(*(self.prefix + channel for channel in channels))
                     pinged = False
                     while True:
                         message = await subscription.get_message(timeout=TIMEOUT)
                         if message is None:
                             if pinged:
                                 raise Unavailable("Redis stopped answering")
-                            with cancellable():
-                                await subscription.subscribe(self.prefix + "ping")  # every kind of server answers it
+                            await subscription.subscribe(self.prefix + "ping")  # every kind of server answers it
                         elif message["type"] == "message":
                             yield message["data"]
                         elif message["channel"] == (self.prefix + channels[-1]).encode():
@@ -167,19 +165,6 @@ async def persist(attempt: Callable[[], Awaitable[T]]) -> T:
             return await attempt()
         except Unavailable:
             await asyncio.sleep(next(pauses))
-
-
-@contextmanager
-def cancellable() -> Iterator[None]:
-    """redis-py sends under `asyncio.wait_for`, which on Python 3.11 drops a cancellation that comes as it finishes."""
-    task = asyncio.current_task()
-    assert task
-    before = task.cancelling()
-    try:
-        yield
-    finally:
-        if task.cancelling() > before:
-            raise asyncio.CancelledError
 
 
 @contextmanager

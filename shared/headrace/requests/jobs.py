@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.broker.records import Submission
+from headrace.event_loop import SMALL, computed
 from headrace.lanes import Lane
 from headrace.media.store import MediaStore
 from headrace.messages import Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
@@ -23,7 +24,6 @@ from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.grammar import calling_of, grammar_of
 from headrace.requests.media import Attachments, with_spans
 from headrace.requests.models import Models, by_engine, check_ids, need_tokenizer
-from headrace.requests.offload import SMALL, computed
 from headrace.requests.prompts import Prompt, prompts_of, text_task
 from headrace.requests.request import (
     AnyRequest,

@@ -42,7 +42,7 @@ def test_draws_have_the_distribution_that_transformers_samples(filters, warpers)
 def test_streamed_text_is_the_text_up_to_its_first_stop_string(text, stops):
     detokenizer, pieces = Detokenizer(TOKENIZER, TOKENIZER.encode("so:"), Stops(stops), False), []
     for token in TOKENIZER.encode(text):
-        pieces.append(detokenizer.add(token))
+        pieces += detokenizer.add([token])
         if detokenizer.stops.stopped:
             break
     found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
@@ -54,9 +54,9 @@ SOME_TOKENS = st.lists(st.sampled_from([0, EOS, *TOKENIZER.encode("a é水🌊")
 
 
 @settings(derandomize=True, deadline=None, max_examples=500)
-@given(SOME_TOKENS, SOME_TOKENS, st.booleans())
-def test_a_table_of_pieces_gives_what_decoding_does_even_for_broken_bytes(prompt, tokens, keep_special):
+@given(SOME_TOKENS, SOME_TOKENS, st.integers(0, 40), st.booleans())
+def test_a_table_of_pieces_gives_what_decoding_does_even_for_broken_bytes(prompt, tokens, cut, keep_special):
     assert TOKENIZER.is_byte_level
     quick, slow = (Detokenizer(TOKENIZER, prompt, Stops(()), keep_special) for _ in range(2))
     slow._piece = lambda token: ""
-    assert [quick.add(token) for token in tokens] == [slow.add(token) for token in tokens]
+    assert quick.add(tokens[:cut]) + quick.add(tokens[cut:]) == [slow.add([token])[0] for token in tokens]

@@ -13,7 +13,7 @@ are exact, and their work hides behind the forward pass.
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from headrace.messages import MediaKind
 from headrace_worker.engine.loop import Command, EngineCore
@@ -88,26 +88,33 @@ class PagedCore(EngineCore):
 
     def _launch(self, plan: Plan[Sequence]) -> _Launched:
         proposals = self._speculator.propose(plan)
-        spans = []
-        for sequence, count in plan.counts.items():
-            assert sequence.row is not None
-            start, end, length = sequence.computed, sequence.computed + count, len(sequence.tokens)
-            first_output = length - 1 if sequence.scored_from is None else sequence.scored_from
-            outputs, pending = max(0, end - first_output), sequence.pending and end == length
-            span = Span(sequence.row, sequence.tokens[start:end], start, sequence.pages, outputs, pending)
-            if proposals and sequence in proposals:
-                span.tokens = [*span.tokens, *proposals[sequence].tokens]
-                span.outputs = len(span.tokens)
-            if self._embeddings and (embeddings := self._embeddings.get(sequence.group)):
-                span.embeddings = [embeddings[token] for token in span.tokens if token < 0]
-                span.tokens = [max(token, EMBEDDED) for token in span.tokens]
-            spans.append(span)
+        spans = [
+            Span(cast(int, it.row), it.tokens[-1:], it.computed, it.pages, 1, it.pending)
+            if it.generated and it.computed + 1 == len(it.tokens) and it not in proposals
+            else self._span_of(it, count, proposals.get(it))
+            for it, count in plan.counts.items()
+        ]
         if not self.busy:
             self._connector.before_step(plan)
         began = time.perf_counter()
         step = self.runner.launch(spans)
         self.counts["computed_tokens"] += sum(plan.counts.values())
         return _Launched(step, plan.counts, spans, proposals, began)
+
+    def _span_of(self, sequence: Sequence, count: int, proposal: Proposal | None) -> Span:
+        """The span of a sequence that does more than decode one token."""
+        assert sequence.row is not None
+        start, end, length = sequence.computed, sequence.computed + count, len(sequence.tokens)
+        first_output = length - 1 if sequence.scored_from is None else sequence.scored_from
+        outputs, pending = max(0, end - first_output), sequence.pending and end == length
+        span = Span(sequence.row, sequence.tokens[start:end], start, sequence.pages, outputs, pending)
+        if proposal:
+            span.tokens = [*span.tokens, *proposal.tokens]
+            span.outputs = len(span.tokens)
+        if embeddings := self._embeddings.get(sequence.group):
+            span.embeddings = [embeddings[token] for token in span.tokens if token < 0]
+            span.tokens = [max(token, EMBEDDED) for token in span.tokens]
+        return span
 
     def _sample(self, launched: _Launched) -> None:
         """Queue a draw for each sequence whose last token the step computes. The step is then in flight."""
@@ -132,7 +139,7 @@ class PagedCore(EngineCore):
         if launched is None:
             return
         sampled, now = launched.step.collect(), time.perf_counter()
-        tokens = sum(len(span.tokens) for span in launched.spans)
+        tokens = sum([len(span.tokens) for span in launched.spans])
         self._speculator.cost.observe(tokens, now - max(launched.began, self._collected_at))
         self._collected_at = now
         while sampled:

@@ -9,7 +9,7 @@ its oldest sequence gets pages in the end.
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from itertools import count, filterfalse, groupby
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
@@ -152,14 +152,12 @@ class Scheduler(Generic[S]):
         expected = [priority for priority, step in self._last_seen.items() if self._steps - step < _WARY_STEPS]
 
         # Running sequences get their pages before anything is planned, so that no victim is ever in the plan.
-        for sequence in self.sequences:
-            if len(sequence.tokens) > len(sequence.pages) * PAGE:
-                self._grow(sequence)
+        for sequence in [it for it in self.sequences if len(it.tokens) > len(it.pages) * PAGE]:
+            self._grow(sequence)
         self._blocked = None
-        for sequence in self.sequences:
-            if sequence.moved:
-                sequence.moved = False
-                self._admit(sequence, plan, preempting=False)
+        for sequence in filter(attrgetter("moved"), self.sequences):
+            sequence.moved = False
+            self._admit(sequence, plan, preempting=False)
         for group in classes:
             if self._overdue(group[0]) and not group[0].pages:
                 self._admit(group[0], plan)
@@ -172,7 +170,7 @@ class Scheduler(Generic[S]):
                 # Keep lower work in a step small: it delays the first token of any more urgent request that arrives.
                 allowed = min(allowed, slice_ if prompt_above else max(slice_, budget // 2 - used))
             plan.spare = allowed = min(allowed, budget - used)
-            prompt_above |= self._serve([it for it in group if not it.paused], plan)
+            prompt_above |= self._serve(list(filterfalse(attrgetter("paused"), group)), plan)
             used += allowed - plan.spare
         for group in classes[1:]:
             group[0].waited += not group[0].pages
@@ -196,7 +194,7 @@ class Scheduler(Generic[S]):
         streams = [it for it in group if it.pages and it.computed + 1 == len(it.tokens)][: plan.spare]
         plan.counts.update(dict.fromkeys(streams, 1))
         plan.spare = spare = plan.spare - len(streams)
-        for sequence in [it for it in group if it not in plan.counts]:
+        for sequence in filterfalse(plan.counts.__contains__, group):
             if not plan.spare:
                 break
             if not (sequence.pages or self._admit(sequence, plan)):

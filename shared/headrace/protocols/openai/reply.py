@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
+from headrace.event_loop import computed
 from headrace.messages import Logprob, Request, Result, Status, Usage, encode
 from headrace.protocols.openai.errors import error_body
 from headrace.protocols.openai.logprobs import Spelling, characters_in, for_chat, for_completion, spelling_of
@@ -12,7 +13,6 @@ from headrace.registry import tasks_needing
 from headrace.requests.errors import NO_RETRY, ApiError
 from headrace.requests.events import ChoiceReader, End, Event, Logprobs, Reasoning, Start, Text, ToolCall, details_of
 from headrace.requests.models import Models
-from headrace.requests.offload import computed
 from headrace.requests.shape import Shape, shape_of
 
 Json = dict[str, Any]
