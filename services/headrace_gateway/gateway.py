@@ -7,6 +7,7 @@ from functools import partial
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.connection import TIMEOUT
 from headrace.broker.records import Bounds, Submission
+from headrace.broker.redis_client import CONNECTIONS
 from headrace.event_loop import PriorityGate
 from headrace.files import FileStore
 from headrace.media.store import MediaStore
@@ -35,7 +36,7 @@ class Gateway:
         self.relay = Relay(broker, self.id, settings.keep_alive_seconds)
         self.no_worker = NoWorkerMonitor(broker, self.relay, settings.no_worker_seconds)
         self.heartbeat = Heartbeat(broker, self._describe)
-        self._gate = PriorityGate()
+        self._gate = PriorityGate(CONNECTIONS)  # so many are then submitted at once, and share an fsync
         self._name = default_name()
         self._bounds = Bounds(settings.queue_max_jobs, settings.queue_max_bytes)
         self._abandoned: asyncio.Queue[str] = asyncio.Queue()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -57,6 +57,7 @@ class Intake:
         self._running: Counter[Lane] = Counter()  # those jobs by lane
         self._suspect: Journal | None = None  # the one among them that was given to run alone
         self._migrator = Migrator(broker, settings, member, engine, self._take_over, self._drop)
+        self._queued: deque[Queued] = deque()  # notices that the backlog has yet to count
         self._stir = asyncio.Event()
         self._latest: Lane | None = None  # of its own lanes with no rate limit, the one that it last took from
         self._has_served = asyncio.Event()
@@ -90,6 +91,9 @@ class Intake:
     async def _take(self) -> None:
         await self._migrator.before_taking()
         async with self._asking:
+            while self._queued:  # only now, or the reply to an earlier take could wipe out these counts
+                notice = self._queued.popleft()
+                self._backlog.add(notice.lane, notice.waiting)
             wanted = self._plan()
             if not wanted:
                 return
@@ -171,9 +175,8 @@ class Intake:
         async for notices in self._broker.notices(self._member.id, "wake"):
             for notice in notices:
                 if isinstance(notice, Queued):
-                    async with self._asking:  # or an older reply could wipe out this count
-                        self._backlog.add(notice.lane, notice.waiting)
-                    self._wake_if_needed()
+                    self._queued.append(notice)
+                    self._stir.set()
                 elif isinstance(notice, Revoked) and notice.ref in self._held:
                     self._drop(self._held[notice.ref].journal.lease)
                 elif isinstance(notice, Streamed) and notice.ref in self._held:

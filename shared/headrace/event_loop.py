@@ -19,9 +19,10 @@ async def computed(work: Callable[[], T], *, long: bool) -> T:
 
 
 class PriorityGate:
-    """Lets one caller through in each turn of the event loop, so that sockets are served between their computations."""
+    """Lets `width` callers through in a turn of the event loop, so that sockets are served between their work."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 1) -> None:
+        self._width = width
         self._line: list[tuple[int, int, asyncio.Future[None]]] = []
         self._arrivals = count()
 
@@ -29,14 +30,15 @@ class PriorityGate:
         """Wait for a turn. Lower goes first."""
         loop, arrival = asyncio.get_running_loop(), next(self._arrivals)
         if not self._line:
-            loop.call_soon(self._let_one_in)
+            loop.call_soon(self._let_in)
         turn = loop.create_future()
         heapq.heappush(self._line, (arrival + priority * _HEAD_START, arrival, turn))
         await turn
 
-    def _let_one_in(self) -> None:
-        *_, turn = heapq.heappop(self._line)
-        if not turn.cancelled():
-            turn.set_result(None)
+    def _let_in(self) -> None:
+        for _ in range(min(self._width, len(self._line))):
+            turn = heapq.heappop(self._line)[-1]
+            if not turn.cancelled():
+                turn.set_result(None)
         if self._line:
-            asyncio.get_running_loop().call_soon(self._let_one_in)
+            asyncio.get_running_loop().call_soon(self._let_in)
