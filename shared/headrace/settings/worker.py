@@ -95,7 +95,7 @@ class WorkerSettings(BackgroundSettings, StoreSettings):
     stream_hold_ms: float = Field(
         250,
         ge=0,
-        description="The longest that tokens wait to be stored and sent together. Few streams on free cores do not.",
+        description="The longest that tokens wait to be stored and sent together. The wait grows with the load.",
     )
     hang_seconds: float = Field(60, gt=0, description="An engine that makes no progress for this long has hung.")
     adopt_seconds: float = Field(
