@@ -27,6 +27,7 @@ from headrace_worker.policy import Quotas, plan
 log = logging.getLogger(__name__)
 
 _ROOM_WITHOUT_MODEL = 128
+_BETWEEN_TAKES_SECONDS = 0.005
 
 
 class Hung(Exception):
@@ -87,6 +88,8 @@ class Intake:
             await self._stir.wait()
             self._stir.clear()
             await persist(self._take)
+            if self._engine and self._held:  # newcomers wait for its next step anyway, so they may as well share a take
+                await asyncio.sleep(_BETWEEN_TAKES_SECONDS)
 
     async def _take(self) -> None:
         await self._migrator.before_taking()

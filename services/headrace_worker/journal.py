@@ -102,7 +102,8 @@ class Journal:
         if self.lease.alone or (visible and self.streamed and chunk.finish):
             self._seal(key)  # a suspect's tokens never wait: the first clears it, and the last marks where it kills
         elif not (visible and self.streamed):
-            if not self._empty:  # the timeline and the metrics tell when the first token came
+            # A lease's first token goes at once: the timeline tells when it came, and it counts as progress in a crash.
+            if self._sealed or self.stored > len(self.lease.journal):
                 return self._due(self, False)
             self._seal(key)
         elif len(entry.tokens) < self._interval:

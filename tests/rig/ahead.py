@@ -66,6 +66,9 @@ class _Step:
         self._runner = runner
 
     def sample(self, requests):
+        rows = [row for *_, row in requests if row is not None]
+        assert len(rows) == len(set(rows)), "on a device, two draws for one row would race"
+
         def draw():
             self.inner.sample(requests)
             self._sampled = self.inner.collect()

@@ -83,6 +83,7 @@ def test_an_accent_may_lie_where_a_read_ends(load, offset: int, encoding: str) -
     [
         (f"水\n{ASCII}".encode() + b"th\xe9\n", "line 3002: it is not valid utf-8"),
         (b"th\xe9\n" + "café\n".encode(), "line 2: it is neither UTF-8 nor Windows-1252"),
+        *((b"th\xe9\n" + it.encode(), "line 2: it is neither UTF-8") for it in ("École à 5 €\n", "水\n", "Да\n")),
         ("Hello\nΚαλημέρα\n".encode("cp1253"), "line 2: it is neither UTF-8 nor Windows-1252"),
         ("这是一个测试文件\n".encode("gbk"), "line 1: it is neither UTF-8 nor Windows-1252"),
         ("日本語、テキスト\n".encode("cp932"), "line 1: it is not valid cp1252"),

@@ -116,6 +116,13 @@ async def test_tokens_to_an_entry(task, more, sizes):
     assert [len(entry.tokens) for entry in write.entries] == sizes
 
 
+async def test_a_job_that_nobody_streams_stores_progress_at_once_under_a_new_lease():
+    it = job(max_tokens=20)
+    past = (await answered(it, "completion", ScriptedEngine())).entries[:3]
+    write = await answered(it, "completion", ScriptedEngine(), past, streamed=False, unread_chunks=99)
+    assert [len(entry.tokens) for entry in write.entries] == [1, 16]
+
+
 async def test_chunks_of_any_size_are_stored_in_whole_stream_intervals():
     it = job(max_tokens=50, logprobs=0)
     *entries, last = (await answered(it, "completion", ScriptedEngine(shuffle=1), stream_interval=2)).entries

@@ -87,6 +87,7 @@ class Generation:
     said: Mapping[int, str] = field(default_factory=dict)  # the text that came with `so_far`
     job: str = ""  # by this name its pages are moved
     attachments: Sequence[Attachment] = ()  # their spans say which tokens of the prompt they stand for
+    is_streamed: Callable[[], bool] = field(default=lambda: True, compare=False)  # a client is reading it by now
 
     @property
     def choices(self) -> Mapping[int, Sequence[int]]:

@@ -81,6 +81,25 @@ class EngineCore(ABC):
         return {**self.counts.copy(), **work}
 
 
+class _Pace:
+    """Spaces flushes so that they take no more than `spare_cores`, and at most `hold_seconds` apart."""
+
+    def __init__(self, hold_seconds: float, spare_cores: float) -> None:
+        self.sequences = 0
+        self._hold_seconds, self._spare_cores = hold_seconds, spare_cores
+        self._asked_at = self._flushed_at = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Ask after each step. False while another like it would still end within the time that tokens may wait."""
+        cost = _FLUSH_SECONDS + _FLUSH_SECONDS_A_SEQUENCE * self.sequences
+        now = time.monotonic()
+        step, self._asked_at = now - self._asked_at, now
+        if now - self._flushed_at + step < min(self._hold_seconds, cost / self._spare_cores):
+            return False
+        self._flushed_at = now
+        return True
+
+
 class EngineLoop:
     capabilities: Final = ("generate",)
 
@@ -95,7 +114,6 @@ class EngineLoop:
         """Tokens wait for others, at most `hold_seconds`, so that sending them takes no more than `spare_cores`."""
         self.card, self.tokenizer, self.core = card, tokenizer, core
         self.setup: dict[str, Any] = {}  # how it was loaded, for `headrace doctor`
-        self._hold_seconds, self._spare_cores = hold_seconds, spare_cores
         self._grammars = Grammars(card, tokenizer)
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self.connector = core.connect(lambda command: self._commands.put([command]))
@@ -107,8 +125,8 @@ class EngineLoop:
         self._waiting: dict[SequenceGroup, None] = {}  # the core does not have them
         self._urgent: dict[SequenceGroup, None] = {}
         self._suspects: dict[SequenceGroup, None] = {}  # of making steps fail, so they run one at a time
-        self._sequences = 0
-        self._exchanged_at = self._flushed_at = 0.0
+        self._streamed: dict[SequenceGroup, None] = {}  # they have a pace of their own, which bulk work cannot slow
+        self._pace, self._streams_pace = _Pace(hold_seconds, spare_cores), _Pace(hold_seconds, spare_cores)
         self._idle, self._closing = True, False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -174,30 +192,37 @@ class EngineLoop:
         """Obey the commands that have come, and send the tokens that are due and the end of each group that is over."""
         while not self._commands.empty():
             _obey(self._commands.get())
-        due = list(self._groups.values() if self._flush_is_due() else self._urgent)
-        self._urgent.clear()
         outputs: _OutputBatch = []
-        for group in due:
+        for group in self._due():
+            try:
+                chunks = group.take_chunks()
+            except Exception as error:  # in detokenizing, which fails this group alone
+                chunks = []
+                group.end(_for_client(error))
             end = None if group.unfinished else group.error or StopAsyncIteration()
-            if (chunks := group.take_chunks()) or end:
+            if chunks or end:
                 outputs.append((group.inbox, chunks, end))
             if end:
                 self._forget(group)
+        self._urgent.clear()
         self._deliver(outputs)
 
     def _in_mid_step(self) -> None:
         self._exchange()
         self._admit()
 
-    def _flush_is_due(self) -> bool:
-        """False while another step like the last would still end within the time that tokens may wait."""
-        cost = _FLUSH_SECONDS + _FLUSH_SECONDS_A_SEQUENCE * self._sequences
-        now = time.monotonic()
-        step, self._exchanged_at = now - self._exchanged_at, now
-        if now - self._flushed_at + step < min(self._hold_seconds, cost / self._spare_cores):
-            return False
-        self._flushed_at = now
-        return True
+    def _due(self) -> dict[SequenceGroup, None]:
+        due = self._urgent | self._streamed if self._streams_pace.is_due() else self._urgent.copy()
+        for group in self._groups.values() if self._pace.is_due() else ():
+            self._note_if_streamed(group)  # a reader may have come since it started
+            if group not in self._streamed:
+                due[group] = None
+        return due
+
+    def _note_if_streamed(self, group: SequenceGroup) -> None:
+        if group not in self._streamed and group.generation.is_streamed():
+            self._streamed[group] = None
+            self._streams_pace.sequences += len(group.sequences)
 
     def _deliver(self, outputs: _OutputBatch) -> None:
         def deliver() -> None:
@@ -213,7 +238,8 @@ class EngineLoop:
         except Exception as error:
             return self._deliver([(inbox, [], _for_client(error))])
         self._groups[inbox], self._waiting[group] = group, None
-        self._sequences += len(group.sequences)
+        self._pace.sequences += len(group.sequences)
+        self._note_if_streamed(group)
 
     def _abort(self, inbox: Inbox) -> None:
         if inbox in self._groups:
@@ -233,7 +259,10 @@ class EngineLoop:
     def _forget(self, group: SequenceGroup) -> None:
         del self._groups[group.inbox]
         self._suspects.pop(group, None)
-        self._sequences -= len(group.sequences)
+        self._pace.sequences -= len(group.sequences)
+        if group in self._streamed:
+            del self._streamed[group]
+            self._streams_pace.sequences -= len(group.sequences)
         if group in self._waiting:
             del self._waiting[group]
         else:

@@ -18,6 +18,8 @@ class TaskError(Exception):
 class Journal(Protocol):
     """Where a job's tokens are kept, without the Redis behind it."""
 
+    streamed: bool
+
     def replay(self, call: int) -> Iterable[Chunk]: ...
     def add(self, call: int, chunk: Chunk, visible: bool) -> None: ...
     def charge(self, read: int) -> None: ...
@@ -97,6 +99,7 @@ class TaskContext:
             *(prompt, sampling, self._calls, None, self._priority, self._salt, self._speculate),
             job=self._job,
             attachments=attachments or self.attachments,
+            is_streamed=lambda: visible and self._journal.streamed,
         )
         self._calls += 1
         return Call(cast(Generator, self._engine), self._journal, generation, visible, self._operation)

@@ -30,7 +30,7 @@ class Text:
         is_guess = encoding == "cp1252" and not source.encoding
         try:
             for number, piece in self._pieces("strict"):
-                if is_guess and _MOJIBAKE.search(piece):
+                if is_guess and not piece.isascii() and (_MOJIBAKE.search(piece) or _is_utf8(piece)):
                     raise source.error(f"it is neither UTF-8 nor Windows-1252; {_REMEDY}, such as cp1251", number)
         except UnicodeError as error:
             line = next((number for number, piece in self._pieces("replace") if "\ufffd" in piece), None)
@@ -57,6 +57,10 @@ class Text:
             while piece := file.readline(_PIECE):
                 yield number, piece
                 number += piece.endswith("\n")
+
+
+def _is_utf8(read_as_cp1252: str) -> bool:
+    return "\ufffd" not in read_as_cp1252.encode("cp1252").decode(errors="replace")
 
 
 def _detect(path: Path) -> str | None:

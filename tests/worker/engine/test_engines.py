@@ -4,15 +4,17 @@ import asyncio
 import json
 import re
 import threading
-import time
 from dataclasses import dataclass
 from typing import Any
 
 import llguidance
 import pytest
 import torch
+from msgspec.structs import replace
 
 from headrace.messages import Sampling
+from headrace_worker.engine import loop
+from headrace_worker.engine.detokenizer import Detokenizer
 from headrace_worker.engine.interface import EngineError, Generation
 from headrace_worker.engine.sampling.draw import Draw, draw, key_for
 from rig.tiny import EOS, VOCAB_SIZE, tiny_decoder, tiny_model
@@ -331,8 +333,33 @@ async def test_a_failed_step_logs_no_text(subject, before_each_pass, caplog):
 
 @pytest.mark.parametrize(("spare_cores", "sizes"), [(1e9, [1] * 12), (1e-9, [1, 11])], ids=["room", "no room"])
 async def test_tokens_wait_for_others_only_if_the_cores_have_no_room(subject, monkeypatch, spare_cores, sizes):
-    monkeypatch.setattr(subject.engine, "_hold_seconds", 1e6)
-    monkeypatch.setattr(subject.engine, "_spare_cores", spare_cores)
-    monkeypatch.setattr(subject.engine, "_flushed_at", time.monotonic())
+    monkeypatch.setattr(subject.engine, "_streams_pace", loop._Pace(1e6, spare_cores))
     chunks = subject.engine.generate(Generation(PROMPT, Sampling(max_tokens=12, ignore_eos=True)))
     assert [len(chunk.tokens) async for chunk in chunks] == sizes
+
+
+async def test_work_that_nobody_streams_does_not_hold_up_a_stream(subject, monkeypatch):
+    monkeypatch.setattr(loop, "_FLUSH_SECONDS", -1e6)  # so that one sequence costs nothing, and two a great deal
+    monkeypatch.setattr(loop, "_FLUSH_SECONDS_A_SEQUENCE", 1e6)
+    for pace in ("_pace", "_streams_pace"):
+        monkeypatch.setattr(subject.engine, pace, loop._Pace(1e6, 1))
+    sampling = Sampling(max_tokens=12, ignore_eos=True)
+    unread = subject.engine.generate(Generation(PROMPT[:5], replace(sampling, n=2), is_streamed=lambda: False))
+    read = subject.engine.generate(Generation(PROMPT[:5], sampling))
+    assert [len(chunk.tokens) async for chunk in read] == [1] * 12
+    assert [len(chunk.tokens) async for chunk in unread] == [1, 1, 11, 11]
+
+
+async def test_a_failure_in_detokenizing_fails_only_its_generation(subject, monkeypatch):
+    add, doomed = Detokenizer.add, 77
+
+    def failing(self, tokens, *rest):
+        if doomed in tokens:
+            raise MemoryError
+        return add(self, tokens, *rest)
+
+    monkeypatch.setattr(Detokenizer, "add", failing)
+    bad, good = subject.start(logit_bias={doomed: 100}), subject.start(logit_bias={doomed + 1: 100})
+    with pytest.raises(EngineError, match="ran out of memory"):
+        await collect(bad)
+    assert len(await collect(good)) == 12

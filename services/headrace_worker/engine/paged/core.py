@@ -167,12 +167,12 @@ class PagedCore(EngineCore):
 
     def _request_token(self, launched: _Launched, sequence: Sequence, output: int) -> None:
         if draw := sequence.next_draw():
+            if sequence.generated + 1 >= sequence.limit:  # whatever that token is, it is the last
+                self._retire(sequence)  # first, since another draw of this step may be given its row
             launched.requests.append((output, draw, sequence.row))
             launched.owners.append(sequence)
             sequence.tokens.append(0)
             sequence.pending = True
-            if sequence.generated + 1 >= sequence.limit:  # whatever that token is, it is the last
-                self._retire(sequence)
 
     def _score_prompt(self, launched: _Launched, sequence: Sequence, first: int, output: int) -> int:
         """Ask for the logprobs of the prompt's tokens that the step reaches. Returns how many outputs that takes."""
