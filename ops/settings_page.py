@@ -6,10 +6,16 @@ from typing import Literal, get_args, get_origin
 from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
-from headrace.settings.background import AggregatorSettings, ControllerSettings
-from headrace.settings.common import BackgroundSettings, CommonSettings, FileSettings, StoreSettings
+from headrace.settings.common import (
+    AggregatorSettings,
+    BackgroundSettings,
+    CommonSettings,
+    ControllerSettings,
+    FileSettings,
+    ServeSettings,
+    StoreSettings,
+)
 from headrace.settings.gateway import GatewaySettings
-from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.arguments import flag
 

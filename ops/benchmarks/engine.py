@@ -20,8 +20,9 @@ import torch
 import transformers
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
-from headrace_worker.engine.backends.cuda.choice import runner_for
-from headrace_worker.engine.backends.torch.device import precision, release_memory
+from headrace_worker.engine.backends.torch.pretrained import precision, release_memory
+from headrace_worker.engine.backends.torch.runner import TorchRunner
+from headrace_worker.engine.loading.factory import with_kernels
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE, Span
 from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
@@ -84,7 +85,8 @@ def headrace(decoder: Any, options: argparse.Namespace) -> Iterator[tuple[str, G
                     scheduler.remove(sequence)
         return made
 
-    with closing(runner_for(decoder)) as model:
+    portable = TorchRunner(decoder)
+    with closing(with_kernels(portable) if portable.device.type == "cuda" else portable) as model:
         model.allocate(cache_tokens(options) // PAGE)
         yield f"Headrace ({model.name})", generate
 

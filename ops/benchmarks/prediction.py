@@ -28,8 +28,7 @@ from driver import chunk_times, open_url
 from headrace_cli.plan.inputs import read_trace
 from headrace_planner.cluster import ROLES, Cluster, simulate
 from headrace_planner.device import Device
-from headrace_planner.simulation import Outcome, percentile
-from headrace_planner.trace import Arrival
+from headrace_planner.simulation import Arrival, Outcome, percentile
 from rig.stack import HEADRACE, MODEL, RedisServer, Stack, clean_environment, flags, free_port, wait_for
 
 WORKER = {"model": MODEL, "threads": 1, "kv_cache_mb": 512, "batch_max_size": 8}

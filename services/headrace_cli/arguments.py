@@ -16,7 +16,7 @@ from headrace_cli.failure import Exit, Failure
 _CLIENT_SETTINGS = ("url", "api_key")
 _PREFIX = "HEADRACE_"
 _LINK = re.compile(rf"{_PREFIX}(\w+_)?PORT=(tcp|udp|sctp)://\S+:\d+")
-_SERVICES = ("serve", "gateway", "worker", "aggregator", "controller")
+_SETTINGS = ("common:Serve", "gateway:Gateway", "worker:Worker", "common:Aggregator", "common:Controller")
 
 
 class Parser(ArgumentParser):
@@ -119,8 +119,8 @@ def _given() -> set[str]:
 def _known() -> set[str]:
     names = {*_CLIENT_SETTINGS, "api_keys"}  # the plain install cannot list the rest; this one looks like api_key
     with suppress(ModuleNotFoundError):
-        for service in _SERVICES:
-            names.update(resolve_name(f"headrace.settings.{service}:{service.title()}Settings").model_fields)
+        for kind in _SETTINGS:
+            names.update(resolve_name(f"headrace.settings.{kind}Settings").model_fields)
     return names
 
 

@@ -66,8 +66,4 @@ def missing_packages() -> dict[str, list[str]]:
 
 
 def _is_installed(package: str) -> bool:
-    try:
-        metadata.distribution(package)
-    except metadata.PackageNotFoundError:
-        return False
-    return True
+    return any(metadata.distributions(name=package))

@@ -5,10 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from headrace.registry import TASKS
-from headrace.settings.background import AggregatorSettings, ControllerSettings
-from headrace.settings.common import CommonSettings, StoreSettings
+from headrace.settings.common import (
+    AggregatorSettings,
+    CommonSettings,
+    ControllerSettings,
+    ServeSettings,
+    StoreSettings,
+)
 from headrace.settings.gateway import GatewaySettings
-from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings
 from headrace.tables.errors import MissingExtra, needs_extra
 from headrace_cli.failure import Exit, Failure

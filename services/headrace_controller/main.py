@@ -9,11 +9,10 @@ from msgspec.structs import replace
 
 from headrace.broker import Broker, Unavailable
 from headrace.broker.records import HeartbeatReply
-from headrace.fleet import Order, Wanted
-from headrace.messages import Load, Member
+from headrace.messages import Load, Member, Order, Wanted
 from headrace.observability.logs import configure_logs
 from headrace.service import Heartbeat, answer_probes, check_redis, default_name, new_id, run_until_signal, together
-from headrace.settings.background import ControllerSettings
+from headrace.settings.common import ControllerSettings
 from headrace_controller.demand import unserved
 from headrace_controller.policy import Policy
 

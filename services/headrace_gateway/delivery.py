@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from headrace.broker import Full, Unavailable
 from headrace.protocols import Reply
-from headrace.protocols.openai.errors import error_body
-from headrace.protocols.openai.reply import failure
+from headrace.protocols.openai.reply import error_body, failure
 from headrace.requests.errors import EXPECTED, as_api_error
 from headrace_gateway.answer.audio import audio_reply
 from headrace_gateway.answer.position import SHORT

@@ -10,10 +10,10 @@ from headrace.broker.records import Bounds, Submission
 from headrace.broker.redis_client import CONNECTIONS
 from headrace.event_loop import PriorityGate
 from headrace.files import FileStore
-from headrace.media.store import MediaStore
 from headrace.messages import PRIORITIES, Member
 from headrace.requests.errors import ApiError
 from headrace.requests.jobs import prepare
+from headrace.requests.media import MediaStore
 from headrace.requests.models import Models
 from headrace.requests.request import AnyRequest
 from headrace.service import Heartbeat, check_redis, default_name, new_id, together

@@ -14,9 +14,8 @@ from prometheus_client.utils import floatToGoString
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.broker.records import Bounds, Survey
-from headrace.fleet import Wanted
 from headrace.lanes import adopters_of, workers_for
-from headrace.messages import Load, Member
+from headrace.messages import Load, Member, Wanted
 from headrace.observability.metrics import catalog
 from headrace.observability.metrics.catalog import METRICS, REDIS_UP, VALUES, Metric
 from headrace.observability.metrics.counts import Counts, Distribution, Labels, Totals

@@ -10,8 +10,7 @@ from headrace.messages import Role
 from headrace_controller.policy import Policy
 from headrace_planner.device import Device
 from headrace_planner.engine import Job
-from headrace_planner.simulation import Outcome
-from headrace_planner.trace import Arrival, Unplannable
+from headrace_planner.simulation import Arrival, Outcome, Unplannable
 from headrace_planner.worker import RANK, Worker, World
 from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.engine.paged.scheduler import SequenceState

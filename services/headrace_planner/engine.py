@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from headrace_planner.device import Device
-from headrace_planner.simulation import Clock, Outcome
-from headrace_planner.trace import Arrival
+from headrace_planner.simulation import Arrival, Clock, Outcome
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState

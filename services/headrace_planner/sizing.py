@@ -9,8 +9,7 @@ from typing import NamedTuple
 from headrace.messages import Role
 from headrace_planner.cluster import ROLES, Cluster, Layout, simulate
 from headrace_planner.device import Device
-from headrace_planner.simulation import percentile
-from headrace_planner.trace import Arrival, rate_of
+from headrace_planner.simulation import Arrival, percentile, rate_of
 from headrace_worker.engine.paged.runner import PAGE
 
 _PRECISION = 0.03  # of a pool's size; chance moves the answer by as much

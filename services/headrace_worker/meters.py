@@ -39,9 +39,9 @@ class Meters:
     def read(self, figures: Mapping[str, Any]) -> None:
         """Count what an engine has done since the last time."""
         running = {series: figures[figure] for figure, series in self._series.items() if figure in figures}
-        for source, guesses in figures.get("speculation", {}).items():
-            running[catalog.DRAFT_TOKENS.series(self._model, source)] = guesses["proposed"]
-            running[catalog.ACCEPTED_DRAFT_TOKENS.series(self._model, source)] = guesses["accepted"]
+        for source, drafts in figures.get("speculation", {}).items():
+            running[catalog.DRAFT_TOKENS.series(self._model, source)] = drafts["proposed"]
+            running[catalog.ACCEPTED_DRAFT_TOKENS.series(self._model, source)] = drafts["accepted"]
         for series, amount in running.items():
             if growth := self._growth(series, amount):
                 self._counts.new[series] += growth

@@ -91,12 +91,8 @@ def _turns(
 
     def claim(tenant: str, order: int) -> tuple[bool, float, int, str]:
         served = max(backlog[lane].served for lane in lanes[tenant])
-        return (
-            late.isdisjoint(lanes[tenant]),
-            served + jobs[tenant] * _JOB_TOKENS / quotas.weight(tenant),
-            order,
-            tenant,
-        )
+        expected = served + jobs[tenant] * _JOB_TOKENS / quotas.weight(tenant)
+        return late.isdisjoint(lanes[tenant]), expected, order, tenant
 
     claims = sorted(claim(tenant, order) for order, tenant in enumerate(lanes))
     while claims:

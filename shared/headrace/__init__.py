@@ -3,10 +3,23 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from headrace.client.errors import ApiError, HeadraceError, StillRunning, Unreachable
-from headrace.client.options import Message, Options, Prompt
+from headrace.client.calls import Message, Options, Prompt
 from headrace.client.parts import image, recording, user, video
-from headrace.client.replies import Answer, Choice, Chunk, Event, Listed, Segment, Status, Transcript, Usage
+from headrace.client.replies import (
+    Answer,
+    ApiError,
+    Choice,
+    Chunk,
+    Event,
+    HeadraceError,
+    Listed,
+    Segment,
+    Status,
+    StillRunning,
+    Transcript,
+    Unreachable,
+    Usage,
+)
 from headrace.client.sound import Sound
 
 if TYPE_CHECKING:

@@ -6,9 +6,8 @@ from msgspec.structs import replace
 from headrace.broker.records import State
 from headrace.messages import Choice, Damaged, Outline, Request, Result, Usage
 from headrace.requests.errors import as_api_error
-from headrace.settings.background import AggregatorSettings
-from headrace_aggregator.assembly import assemble
-from headrace_aggregator.main import Aggregator
+from headrace.settings.common import AggregatorSettings
+from headrace_aggregator.main import Aggregator, assemble
 from rig.queueing import come_due, entry, finish, leftovers, outlive, settle, state, submit, take, write
 from rig.stack import until
 

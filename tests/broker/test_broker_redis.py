@@ -9,7 +9,7 @@ from headrace.broker import Full, Unavailable
 from headrace.broker.durability import weaknesses
 from headrace.broker.records import Missed
 from headrace.service import CannotStart, check_redis
-from headrace.settings.background import AggregatorSettings
+from headrace.settings.common import AggregatorSettings
 from headrace_aggregator.main import Aggregator
 from rig.queueing import LANE, connect, finish, leftovers, member, outlive, settle, state, submit, take, write
 from rig.stack import until

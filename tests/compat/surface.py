@@ -29,11 +29,11 @@ from headrace.messages import FORMAT
 from headrace.observability.metrics.catalog import METRICS
 from headrace_cli.failure import Exit
 from headrace_cli.main import COMMANDS
-from headrace_gateway.app import ROUTERS
+from headrace_gateway.main import ROUTERS
 from headrace_gateway.openapi import document
 
 PINNED = Path(__file__).with_name("surface.json")
-_STORED = ("headrace.messages", "headrace.batches", "headrace.fleet", "headrace.requests.shape")
+_STORED = ("headrace.messages", "headrace.batches", "headrace.messages", "headrace.requests.request")
 _PINNED_AS = {"VisionConfig": "Sight", "AudioConfig": "Hearing"}  # a record does not store the name of its class
 
 Names = Iterator[tuple[str, str]]  # each behind what it belongs to

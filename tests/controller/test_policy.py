@@ -11,7 +11,7 @@ from headrace.messages import Load, Role
 from headrace_controller.demand import unserved
 from headrace_controller.migration import Migration
 from headrace_controller.policy import Decision, Policy
-from headrace_worker.migration.placement import Candidate, destination, migrants
+from headrace_worker.migration.peers import Candidate, destination, migrants
 
 JOB_PAGES = 10
 

@@ -9,8 +9,7 @@ import httpx
 import pytest
 
 from headrace.broker import Broker
-from headrace.settings.background import AggregatorSettings
-from headrace.settings.common import CommonSettings
+from headrace.settings.common import AggregatorSettings, CommonSettings
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.worker import WorkerSettings
 from headrace_aggregator.main import Aggregator

@@ -12,7 +12,7 @@ from headrace.broker.records import Settled, State, Wrote
 from headrace.messages import FORMAT, Choice, Entry, Logprob, Outline, Request, Result
 from headrace.protocols.openai.reply import CompletionReply
 from headrace.requests.events import ChoiceReader, End, Reasoning, Text, ToolCall
-from headrace.requests.shape import Echo, Shape
+from headrace.requests.request import Echo, Shape
 from headrace_gateway.answer.position import Position
 from headrace_gateway.answer.stream import Gap, Stream
 

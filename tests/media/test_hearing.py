@@ -10,7 +10,7 @@ import transformers
 from headrace import recording, user
 from headrace.media import HEARING_RATE
 from headrace.media.sound import decode_sound
-from headrace_worker.engine.loading.inspection.miniature import randomise
+from headrace_worker.engine.loading.inspection.parity_check import randomise
 from media.test_seeing import answers, asking, scores
 from rig.sounds import sound_file, tone
 from rig.tiny import tiny_decoder, tiny_tokenizer

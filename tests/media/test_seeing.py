@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3ImageProcessorPil
 
 from headrace import image, user
-from headrace.media.tiles import cut, grid_of
+from headrace.media.pictures import cut, grid_of
 from headrace.messages import Sampling, Tiling, VisionConfig
 from headrace.protocols.openai.requests import parse
 from headrace.requests.chat_template import render

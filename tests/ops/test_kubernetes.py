@@ -9,13 +9,13 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from headrace.fleet import Wanted
+from headrace.messages import Wanted
 from headrace.registry import text_tasks
 from headrace_cli import services
 from headrace_cli.arguments import variable
 from headrace_cli.main import main
 from headrace_cli.operate import command
-from headrace_gateway.answer.formats import Overview
+from headrace_gateway.openapi import Overview
 from rig.stack import clean_environment
 
 FOLDER = Path(__file__).parents[2] / "ops" / "kubernetes"

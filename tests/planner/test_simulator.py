@@ -11,12 +11,9 @@ from msgspec.structs import replace
 
 from headrace_planner import cluster, engine
 from headrace_planner.cluster import Cluster, Layout, simulate
-from headrace_planner.datasheets import SHAPES, derive
-from headrace_planner.device import Costs, Device
-from headrace_planner.measure import measure
-from headrace_planner.simulation import percentile
+from headrace_planner.device import SHAPES, Costs, Device, derive, measure_costs
+from headrace_planner.simulation import Arrival, busiest, percentile, rate_of
 from headrace_planner.sizing import Goals, Latency, attempt, size
-from headrace_planner.trace import Arrival, busiest, rate_of
 from headrace_planner.worker import World
 from headrace_worker.engine.paged.runner import Span
 
@@ -124,6 +121,6 @@ def test_measuring_recovers_a_known_cost_despite_a_stall() -> None:
         return SimpleNamespace(logits=lambda index: None)
 
     model = SimpleNamespace(pages=1000, launch=step, copy_page=lambda source, target: None)
-    found = measure(model, 128, rounds=3, clock=lambda: sum(elapsed))
+    found = measure_costs(model, 128, rounds=3, clock=lambda: sum(elapsed))
     for spans in ([(900, 1)] * 20, [(2000, 100), (30, 1)], [(0, 3)]):
         assert found.of(spans) == pytest.approx(truth.of(spans), rel=0.01)

@@ -54,7 +54,7 @@ def tiny_seeing_model(folder: Path, architecture: str) -> Path:
     import torch
     import transformers
 
-    from headrace_worker.engine.loading.inspection.miniature import randomise
+    from headrace_worker.engine.loading.inspection.parity_check import randomise
     from rig.tiny import tiny_decoder, tiny_tokenizer
 
     tokenizer = tiny_tokenizer()

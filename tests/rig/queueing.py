@@ -9,7 +9,7 @@ from headrace.broker import Broker
 from headrace.broker.records import Bounds, Lease, Missed, Notice, State, Submission, Write
 from headrace.lanes import Lane
 from headrace.messages import FORMAT, Choice, Entry, Job, Member, Outline, Request, Result, Usage
-from headrace.settings.background import AggregatorSettings
+from headrace.settings.common import AggregatorSettings
 from headrace_aggregator.main import Aggregator
 
 LANE = Lane("completion", 1, "scripted", "r1", "normal", "acme")

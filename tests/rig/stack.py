@@ -19,7 +19,7 @@ from urllib.parse import quote
 import httpx
 import redis
 
-from headrace_cli.serve.watchdog import WatchedProcess
+from headrace_cli.serve.supervisor import WatchedProcess
 
 T = TypeVar("T")
 

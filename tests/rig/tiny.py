@@ -7,7 +7,7 @@ import tokenizers
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from headrace_worker.engine.loading.inspection.miniature import randomise
+from headrace_worker.engine.loading.inspection.parity_check import randomise
 
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 EOS = 2

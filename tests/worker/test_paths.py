@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from headrace.routing.graphs import GraphProblem, read_graph
 from headrace_worker.tasks import paths
-from headrace_worker.tasks.graph_answer import answer
+from headrace_worker.tasks.graph import answer
 from headrace_worker.tasks.paths import TooMuchWork, solve
 
 EDGES = "A->B 0.1, B->C 0.2, A->C 4."

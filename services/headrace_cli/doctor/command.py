@@ -1,4 +1,4 @@
-"""Decides what to examine, and prints the findings."""
+"""Decides what to check, and prints the findings."""
 
 import json
 import os
@@ -37,7 +37,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 def doctor(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     options = _parse(parser, arguments)
-    subjects, findings = _examine(options)
+    subjects, findings = _diagnose(options)
     if options.json:
         print(json.dumps({"checked": subjects, "findings": [asdict(finding) for finding in findings]}))
     else:
@@ -71,7 +71,7 @@ def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
     return options
 
 
-def _examine(options: Namespace) -> tuple[list[str], list[Finding]]:
+def _diagnose(options: Namespace) -> tuple[list[str], list[Finding]]:
     """Choose what to check from the flags and variables. Return what was checked, and the findings."""
     from headrace_cli.doctor import deployment, machine
 
@@ -86,7 +86,7 @@ def _examine(options: Namespace) -> tuple[list[str], list[Finding]]:
         found = None if here else deployment.local(options.api_key)
     if found and not here:
         return [found.subject], found.findings
-    own = machine.examine(alone=not found)
+    own = machine.diagnose(alone=not found)
     if found:
         return [found.subject, "this machine"], found.findings + own
     return ["this machine" if here else "this machine, since no `headrace serve` was found running"], own

@@ -55,7 +55,7 @@ def local(api_key: str | None) -> Found | None:
     with suppress(HeadraceError):
         return _ask(_local_url(), api_key)
     with suppress(ModuleNotFoundError, OSError), socket.socket(socket.AF_UNIX) as probe:
-        from headrace.settings.serve import ServeSettings
+        from headrace.settings.common import ServeSettings
         from headrace_cli.flags import load
         from headrace_cli.serve.private_redis import SOCKET
 

@@ -14,7 +14,7 @@ from headrace_cli import host
 from headrace_cli.arguments import unknown_variables
 
 
-def examine(alone: bool) -> list[Finding]:
+def diagnose(alone: bool) -> list[Finding]:
     """Check this machine. `alone` means that it is to run all of `headrace serve`, and not just a worker."""
     missing, model = host.missing_packages(), os.environ.get("HEADRACE_MODEL")
     if model and missing["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
@@ -68,7 +68,7 @@ def _processor() -> Iterator[Finding]:
 
 def _model() -> Iterator[Finding]:
     from headrace.observability.diagnosis.workers import check_cache, check_host, check_path
-    from headrace.settings.serve import ServeSettings
+    from headrace.settings.common import ServeSettings
     from headrace.settings.worker import WorkerSettings
     from headrace_cli.flags import load
     from headrace_worker.engine.interface import EngineConfig, LoadError

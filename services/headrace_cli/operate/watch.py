@@ -4,23 +4,33 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from itertools import chain
 from typing import TypeVar
 
 from rich.console import Group
 from rich.live import Live
+from rich.text import Text
 
 from headrace import ApiError, Client, HeadraceError
-from headrace_cli.operate.frame import frame
-from headrace_cli.operate.history import History
-from headrace_cli.operate.report import duration, fetch
-from headrace_cli.terminal import UNLIMITED, Output, show
+from headrace_cli.operate import report
+from headrace_cli.operate.report import History, Point, Snapshot, duration, fetch
+from headrace_cli.terminal import UNLIMITED, Output, Row, literal, show, table
 
 T = TypeVar("T")
 
 _RESIZE_SECONDS = 0.2  # between checks of the terminal's size
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+_MAX_SPARKLINE = 60
+_BAR = 8
+_LATENCIES = {
+    "interactive_first_token_seconds": "First token",
+    "token_gap_seconds": "Token gap",
+    "queue_wait_seconds": "Queue wait",
+}
 
 
 def watch(client: Client, seconds: float, as_json: bool) -> None:
@@ -96,3 +106,115 @@ def _poll(read: Callable[[], T]) -> Iterator[tuple[T, str]]:
                 raise
             outage = f"no news for {duration(time.monotonic() - read_at)}: {error}"
         yield latest, outage
+
+
+@dataclass
+class _Section:
+    title: str
+    rows: list[Row]
+    optional: Sequence[str] = ()  # the columns to drop, in this order, when the terminal is narrow
+    hidden: int = 0  # the rows that are not shown
+
+    @property
+    def height(self) -> int:
+        return 2 + bool(self.rows) + len(self.rows)
+
+    def lines(self, width: int) -> list[Text]:
+        if not self.rows:
+            return [Text(), literal(f"{self.title}: {self.hidden or 'none'}", "bold")]
+        rows = self.rows
+        for column in self.optional:
+            if max(line.cell_len for line in table(rows)) <= width:
+                break
+            rows = [_without(row, column) for row in rows]
+        title = self.title + f" ({len(rows)} of {len(rows) + self.hidden})" * bool(self.hidden)
+        return [Text(), literal(title, "bold"), *table(rows, width)]
+
+
+def frame(title: str, outage: str, snapshot: Snapshot, history: History, width: int, height: int) -> list[Text]:
+    """Fit the status into this size. During an `outage`, the snapshot is the last one received."""
+    overview = snapshot.overview
+    lines = [literal(title, "bold")]
+    lines += [literal(f"! {it}", "bold yellow") for it in ([outage] if outage else report.warnings(overview))]
+    lines += map(literal, ["", *_figures(overview, list(history.points), width)])
+
+    queues = [_without(report.queue_row(queue), "revision") for queue in overview["queues"]]
+    letters = [report.letter_row(letter) for letter in overview["dead_letters"]]
+    sections = [
+        _Section("Workers", [_worker(it) for it in overview["workers"]], ("tasks", "model", "sequences")),
+        _Section("Queues", queues, ("model",)),
+        _Section("Batches", [_batch(it, history) for it in snapshot.batches], ("age", "failed", "tenant")),
+        _Section("Dead letters", letters, ("reason",), overview["dead_letter_count"] - len(letters)),
+    ]
+    while len(lines) + sum(it.height for it in sections) > height and any(it.rows for it in sections):
+        longest = max(reversed(sections), key=lambda it: len(it.rows))
+        if len(longest.rows) == 1 and len(lines) + sum(it.height - 1 for it in sections) <= height:
+            break  # drop the blank lines before a section's last row
+        longest.rows, longest.hidden = longest.rows[:-1], longest.hidden + 1
+    lines += [line for section in sections for line in section.lines(width)]
+    if len(lines) > height:
+        lines = [line for line in lines if line][:height]
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return lines
+
+
+def _figures(overview: Row, points: list[Point], width: int) -> list[str]:
+    queues = overview["queues"]
+    jobs = f"{sum(it['running'] for it in queues):,} running, {sum(it['waiting'] for it in queues):,} waiting"
+    if not points:
+        return [f"{'Jobs':<13}{jobs}", *(f"{name:<13}measuring" for name in ("Throughput", *_LATENCIES.values()))]
+
+    def line(name: str, figures: str, values: Sequence[float | None]) -> str:
+        start = f"{name:<13}{figures:<32} "
+        return (start + _sparkline(values, min(width - len(start), _MAX_SPARKLINE))).rstrip()
+
+    now, moves = points[-1], overview["handovers"] + overview["migrations"]
+    events = f"{overview['totals']['takeovers']:,.0f} takeovers, {moves:,} moves"
+    tokens = f"{_rate(now.rates['completion_tokens'])} tokens/s out, {_rate(now.rates['prompt_tokens'])} in"
+    lines = [f"{'Jobs':<13}{jobs}, {_rate(now.rates['jobs'])} done/s; {events}"]
+    lines.append(line("Throughput", tokens, [it.rates["completion_tokens"] for it in points]))
+    for key, name in _LATENCIES.items():
+        figures = f"p50 {_latency(now.medians[key]):<9}p95 {_latency(now.tails[key])}"
+        lines.append(line(name, figures, [it.medians[key] for it in points]))
+    return lines
+
+
+def _worker(worker: Row) -> Row:
+    row, use = report.worker_row(worker), report.kv_use(worker)
+    jobs, places = row["jobs"], row["places"]
+    return {name: row[name] for name in ("name", "model", "tasks", "role", "state")} | {
+        "batch": f"{_bar(jobs / places)} {jobs}/{places}" if places and worker["model"] else jobs,
+        "sequences": row["sequences"],
+        "kv": "" if use is None else f"{_bar(use)} {row['kv']}",
+    }
+
+
+def _without(row: Row, column: str) -> Row:
+    return {name: value for name, value in row.items() if name != column}
+
+
+def _batch(batch: Row, history: History) -> Row:
+    row, share, left = report.batch_row(batch), report.progress(batch), history.seconds_left(batch)
+    done = "" if share is None else f"{_bar(share)} {row['done']}"
+    return row | {"done": done, "left": report.duration(left) if left else ""}
+
+
+def _sparkline(values: Sequence[float | None], room: int) -> str:
+    values = values[-room:] if room > 0 else []
+    top = max(filter(None, values), default=1)
+    return "".join(" " if it is None else _LEVELS[round((len(_LEVELS) - 1) * it / top)] for it in values)
+
+
+def _bar(share: float) -> str:
+    return ("█" * round(_BAR * min(share, 1))).ljust(_BAR, "░")
+
+
+def _rate(value: float) -> str:
+    return f"{value:.1f}" if 0 < value < 9.95 else f"{value:,.0f}"
+
+
+def _latency(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{_rate(1000 * seconds)} ms" if seconds < 0.9995 else f"{_rate(seconds)} s"

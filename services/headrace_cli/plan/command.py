@@ -15,10 +15,9 @@ from headrace_cli.failure import Failure
 from headrace_cli.plan.inputs import DEFAULT_MODEL, FIGURES, read_device, read_trace
 from headrace_cli.terminal import show, table
 from headrace_planner.cluster import ROLES, Cluster, Layout
-from headrace_planner.datasheets import GPUS, SHAPES
-from headrace_planner.device import Device
+from headrace_planner.device import GPUS, SHAPES, Device
+from headrace_planner.simulation import Arrival, Unplannable, busiest, rate_of
 from headrace_planner.sizing import Goals, Latency, Trial, attempt, size
-from headrace_planner.trace import Arrival, Unplannable, busiest, rate_of
 
 _LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)  # of the planned rate
 _PICTURES = (".svg", ".png", ".pdf")

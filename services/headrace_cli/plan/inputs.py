@@ -14,9 +14,8 @@ from headrace.tables import formats
 from headrace.tables.cells import folded
 from headrace.tables.errors import InputError
 from headrace.tables.table import InputFile, Row, Table
-from headrace_planner.datasheets import GPUS, SHAPES, Shape, derive
-from headrace_planner.device import Device
-from headrace_planner.trace import Arrival
+from headrace_planner.device import GPUS, SHAPES, Device, Shape, derive
+from headrace_planner.simulation import Arrival
 
 T = TypeVar("T")
 

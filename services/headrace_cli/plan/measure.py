@@ -20,9 +20,8 @@ _SERVICES_SECONDS = 0.002  # what the journal, Redis and a gateway add to a step
 def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     export_flags(parser, arguments, WorkerSettings, without=WorkerSettings.model_fields.keys() - _FLAGS)
     settings = load(WorkerSettings).model_copy(update={"engine": "paged"})
-    from headrace_planner import measure as timing
-    from headrace_planner.device import Device
-    from headrace_planner.trace import Unplannable
+    from headrace_planner.device import Device, measure_costs
+    from headrace_planner.simulation import Unplannable
     from headrace_worker.engine.interface import EngineConfig, LoadError
     from headrace_worker.engine.loading.factory import load_engine
 
@@ -31,7 +30,7 @@ def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:
         assert engine.connector
         model = engine.connector.runner
         step_tokens = settings.step_tokens or model.step_tokens
-        costs = timing.measure(model, step_tokens, _ROUNDS)
+        costs = measure_costs(model, step_tokens, _ROUNDS)
     except (LoadError, Unplannable) as error:
         raise Failure(str(error), Exit.CANNOT_START) from error
     device = Device(

@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headrace.settings.common import ServeSettings
 from headrace.settings.gateway import GatewaySettings
-from headrace.settings.serve import ServeSettings
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.arguments import flag, variable, variables
 from headrace_cli.failure import PERMANENT, Exit, Failure
@@ -24,7 +24,7 @@ from headrace_cli.run.batches import Batches, connected
 from headrace_cli.run.options import Options
 from headrace_cli.run.progress import Progress
 from headrace_cli.serve.private_redis import find_server
-from headrace_cli.serve.watchdog import WatchedProcess, stop_all
+from headrace_cli.serve.supervisor import WatchedProcess, stop_all
 
 # These variables are meant for a deployment. With them, this stack would join it or collide with it.
 _NOT_INHERITED = (

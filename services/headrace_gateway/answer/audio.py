@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from headrace.messages import Choice, Status
 from headrace.requests.errors import NO_RETRY, ApiError
-from headrace_gateway.answer.formats import Json
+from headrace_gateway.openapi import Json
 from headrace_gateway.wire import json_response
 
 _TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}  # any other goes by its own name

@@ -16,12 +16,10 @@ from headrace.broker.batch_store import BatchState
 from headrace.observability import tracing
 from headrace.protocols.parsing import REQUEST_ID
 from headrace.requests.errors import NO_RETRY, ApiError, invalid, shown
-from headrace.settings.common import listed
+from headrace.settings.common import listed, refusal_reason
 from headrace.settings.gateway import FOR_ROWS
-from headrace.settings.hosts import refusal_reason
-from headrace_gateway.answer.formats import Json
 from headrace_gateway.gateway import Gateway
-from headrace_gateway.openapi import described
+from headrace_gateway.openapi import Json, described
 from headrace_gateway.routes.context import Tenants, admit, oversee, read_as
 from headrace_gateway.routes.files import Identified, Listing, found_file, listing, no_file
 from headrace_gateway.wire import json_response

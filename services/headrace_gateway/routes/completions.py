@@ -16,10 +16,9 @@ from headrace.protocols.openai.reply import CompletionReply
 from headrace.protocols.openai.requests import parse, parse_form
 from headrace.requests.errors import ApiError, unsupported
 from headrace.requests.request import AnyRequest
-from headrace_gateway.answer.formats import Completion, Receipt, Transcript
 from headrace_gateway.delivery import deliver_stream, deliver_whole
 from headrace_gateway.gateway import Gateway
-from headrace_gateway.openapi import described
+from headrace_gateway.openapi import Completion, Receipt, Transcript, described
 from headrace_gateway.relay import Follower
 from headrace_gateway.routes.context import admit, read
 from headrace_gateway.upload import boundary_of, read_form

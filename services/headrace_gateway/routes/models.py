@@ -10,10 +10,8 @@ from headrace.requests.chat_template import render
 from headrace.requests.errors import invalid
 from headrace.requests.media import Attachments
 from headrace.requests.models import ServedModel, check_ids, need_tokenizer
-from headrace_gateway.answer import formats
-from headrace_gateway.answer.formats import Json, ModelList, Text, Tokens
 from headrace_gateway.gateway import Gateway
-from headrace_gateway.openapi import described
+from headrace_gateway.openapi import Json, Model, ModelList, Text, Tokens, described
 from headrace_gateway.routes.context import admit, read_as
 from headrace_gateway.wire import json_response
 
@@ -29,7 +27,7 @@ async def list_models(request: Request) -> Response:
     return json_response({"object": "list", "data": [_model(card) for card in ordered]})
 
 
-@router.get("/v1/models/{model:path}", **described(formats.Model))
+@router.get("/v1/models/{model:path}", **described(Model))
 async def get_model(request: Request, model: str) -> Response:
     gateway, _ = admit(request)
     return json_response(_model(await gateway.models.card(model)))
@@ -86,5 +84,5 @@ async def _with_tokenizer(gateway: Gateway, name: str | None) -> ServedModel:
     return model
 
 
-def _model(card: Card) -> formats.Model:
+def _model(card: Card) -> Model:
     return {"id": card.model, "object": "model", "created": 0, "owned_by": "headrace", "max_model_len": card.context}

@@ -8,20 +8,18 @@ from msgspec.structs import fields
 
 from headrace.broker import Unavailable
 from headrace.broker.records import Bounds
-from headrace.fleet import Wanted
 from headrace.lanes import workers_for
-from headrace.messages import Card, Load, Member
+from headrace.messages import Card, Load, Member, Wanted
 from headrace.observability.diagnosis.findings import Finding
 from headrace.observability.diagnosis.gathering import diagnose
 from headrace.observability.metrics import catalog
 from headrace.observability.metrics.counts import Totals
 from headrace.registry import text_tasks
 from headrace.requests.errors import RETRY_SOON, ApiError, shown
-from headrace_gateway.answer import formats
-from headrace_gateway.answer.formats import Json, Overview
+from headrace_gateway import openapi
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.metrics import Gauges, exposition, outage
-from headrace_gateway.openapi import described
+from headrace_gateway.openapi import Json, Overview, described
 from headrace_gateway.routes.context import gateway_of
 from headrace_gateway.wire import json_response
 
@@ -177,7 +175,7 @@ def _record(record: Member | Card | Wanted) -> Json:
     return {it.encode_name: getattr(record, it.name) for it in public}
 
 
-def _summary(totals: Totals) -> formats.Totals:
+def _summary(totals: Totals) -> openapi.Totals:
     """Pick the totals that /v1/status shows."""
     return {
         "time": totals.time,

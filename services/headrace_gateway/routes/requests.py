@@ -1,27 +1,67 @@
 """The routes for requests that have been accepted: list, read, stream, trace and abort."""
 
 import asyncio
-from typing import Annotated
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypedDict
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from headrace.broker.records import State
+from headrace.broker.records import Event, State
 from headrace.messages import Status
 from headrace.protocols.openai.bodies import AbortBody
-from headrace.protocols.openai.reply import CompletionReply
+from headrace.protocols.openai.reply import CompletionReply, usage
 from headrace.protocols.parsing import is_request_id
 from headrace.requests.errors import ApiError, shown
-from headrace_gateway.answer.formats import Outcome, Page, Receipt
-from headrace_gateway.answer.timeline import Timeline, timeline_of
+from headrace.requests.request import shape_of
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
-from headrace_gateway.openapi import described
+from headrace_gateway.openapi import Json, Outcome, Page, Receipt, described
 from headrace_gateway.routes.batches import outcome_of, own_batch
 from headrace_gateway.routes.context import Tenant, Tenants, admit, oversee, read_as, switched_off
 from headrace_gateway.wire import Exchange, Wire, json_response
 
 router = APIRouter(tags=["requests"])
+
+
+class Moment(TypedDict):
+    """One event of a timeline. Later releases may add kinds."""
+
+    time: float
+    kind: str
+    job: int | None
+    worker: str | None
+
+
+class Timeline(TypedDict):
+    object: Literal["timeline"]
+    id: str
+    tenant: str
+    status: Status
+    created: float
+    model: str
+    tasks: dict[str, int]
+    usage: Json | None
+    warning: str | None
+    events: list[Moment]
+
+
+def timeline_of(state: State, events: Sequence[Event], warning: str | None) -> Timeline:
+    """Say what happened to a request, and when. It has no prompt or answer, so an operator may read any tenant's."""
+    request = state.request
+    return {
+        "object": "timeline",
+        "id": request.id,
+        "tenant": request.tenant,
+        "status": state.status,
+        "created": request.created,
+        "model": shape_of(request).model,
+        "tasks": dict(Counter(outline.task for outline in request.outlines)),
+        "usage": usage(state.answer.usage) if state.answer else None,
+        "warning": warning,
+        "events": [{"time": it.time, "kind": it.kind, "job": it.job, "worker": it.worker or None} for it in events],
+    }
 
 
 @router.get("/v1/requests", **described(Page))
@@ -127,7 +167,7 @@ async def _abort(gateway: Gateway, tenant: str, id: str) -> Response:
 
 
 async def _found(gateway: Gateway, tenant: str, id: str) -> State:
-    """Another tenant's request is as unknown as one that never was."""
+    """Find the tenant's request, or raise a 404. Another tenant's is as unknown as one that never was."""
     state = await gateway.broker.find(tenant, id) if is_request_id(id) else None
     if state is None:
         message = f"there is no request {shown(id)}; a finished one is kept only for a while"

@@ -8,17 +8,21 @@ import logging
 import time
 from collections import abc
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import AutoProcessor, GenerationConfig
 
+from headrace.media import HEARING_RATE
 from headrace.messages import Card
 from headrace_worker.engine.backends.parity import disagreement, sample_sequences
-from headrace_worker.engine.backends.torch.device import release_memory
+from headrace_worker.engine.backends.torch.pretrained import release_memory
 from headrace_worker.engine.interface import Attachment
 from headrace_worker.engine.loop import Command, EngineCore
+from headrace_worker.engine.media.embedder import tiles_of
 from headrace_worker.engine.sampling.draw import Floats, choose, logprob_of
 from headrace_worker.engine.sequence import Sequence, SequenceGroup
 
@@ -32,13 +36,43 @@ _TURN, _TURNS = 16, 16  # steps in a turn, and turns in a round; each lower prio
 
 # Takes one step's logits, and returns each row's next token, or None to end the call.
 _Chooser = Callable[[Floats], list[int] | None]
-# Takes each row's files and the padded tokens, and returns more arguments for `generate`.
-_Media = Callable[[abc.Sequence[abc.Sequence[Attachment]], Tensor], dict[str, Any]]
+
+
+class Processed:
+    """Prepares pictures and sound with the model's own processor."""
+
+    def __init__(self, folder: Path, card: Card, *, trust_remote_code: bool) -> None:
+        self._vision, self._audio_config = card.vision, card.audio
+        self._processor: Any = AutoProcessor.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, local_files_only=True
+        )
+
+    def __call__(self, rows: abc.Sequence[abc.Sequence[Attachment]], tokens: Tensor) -> dict[str, Any]:
+        """What `generate` needs beside the tokens, given each row's files. A row with sound comes alone."""
+        vision, texts = self._vision, [""] * len(rows)
+        given: dict[str, Any] = {}
+        pictures = [[it for it in row if it.media.kind == "image"] for row in rows]
+        if vision and any(pictures):
+            given["images"] = [[tile for it in row for tile in tiles_of(vision, it)] for row in pictures]
+            given |= {"do_resize": False, "do_image_splitting": False} if vision.tiling else {}
+            texts = [vision.placeholder * len(row) for row in given["images"]]
+        sounds = [np.frombuffer(it.data, "<i2") / np.float32(32768) for it in rows[0] if it.media.kind == "audio"]
+        if self._audio_config and sounds:
+            given |= {"audio": sounds, "sampling_rate": HEARING_RATE}
+            texts[0] += self._audio_config.placeholder * len(sounds)
+        inputs = self._processor(text=texts, padding=True, return_tensors="pt", **given)
+        # Some models want their pictures' tokens marked, and ours differ from those of the text just made up.
+        marks = (tokens == (vision.token if vision else -1)).long()
+        return {
+            name: marks if name.endswith("token_type_ids") else value
+            for name, value in inputs.to(tokens.device).items()
+            if name not in ("input_ids", "attention_mask")
+        }
 
 
 class WindowedCore(EngineCore):
     def __init__(
-        self, card: Card, decoder: Any, room: int, media: _Media | None = None, batch_pictures: bool = False
+        self, card: Card, decoder: Any, room: int, media: Processed | None = None, batch_pictures: bool = False
     ) -> None:
         """`room` is how many tokens, padding included, one call may hold."""
         super().__init__()
@@ -198,9 +232,8 @@ def token_bytes(decoder: Any) -> int:
     config = decoder.config.get_text_config(decoder=True)
     hidden = decoder.get_input_embeddings().embedding_dim
     heads = getattr(config, "num_attention_heads", None) or 1
-    width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", 0) or hidden // heads
-    )
+    head_dim = getattr(config, "head_dim", 0) or hidden // heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * head_dim
     return int(2 * getattr(config, "num_hidden_layers", 1) * width * decoder.dtype.itemsize)
 
 

@@ -16,8 +16,7 @@ from headrace.observability.logs import about
 from headrace.settings.worker import WorkerSettings
 from headrace_worker.engine.interface import Engine
 from headrace_worker.journal import Journal
-from headrace_worker.migration.peers import Peers, compatibility_key
-from headrace_worker.migration.placement import Candidate, destination, migrants, places_for
+from headrace_worker.migration.peers import Candidate, Peers, compatibility_key, destination, migrants, places_for
 from headrace_worker.migration.receiver import Receiver, TakeOver
 from headrace_worker.migration.sender import Declined, Sender
 from headrace_worker.migration.wire import FAILURES, Channel, Open

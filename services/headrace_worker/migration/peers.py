@@ -1,12 +1,13 @@
-"""A worker's view of those that it can send jobs to."""
+"""A worker's view of its peers, and the pure functions that choose which jobs it sends, and to which peer."""
 
 import hashlib
 import ipaddress
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,9 +16,12 @@ from headrace.messages import Card, Endpoint, Load, Member, Role
 
 _SHUNNED_SECONDS = 5.0  # after a move to it failed; by then a dead one has all but lost its lease
 
+_SETTLING_SECONDS = 10.0  # a job that has just come is not sent on, unless its worker drains
+_PREFERENCE = {"decode": 0, "mixed": 1, "prefill": 2}
+
 
 def compatibility_key(card: Card, layout: str, endpoint: Endpoint) -> str:
-    """A loopback address means nothing on another host."""
+    """Digest what workers must share to exchange pages. One that listens on loopback matches only its own host."""
     local = endpoint.host == "localhost"
     with suppress(ValueError):
         local = ipaddress.ip_address(endpoint.host).is_loopback
@@ -52,7 +56,7 @@ class Peers:
         )
 
     def loads(self, lane: Lane) -> dict[str, Load]:
-        """Of those that could run a job of this lane."""
+        """Return the loads of the peers that could run a job of this lane, counting the jobs just sent to them."""
         return {
             peer: replace(load, jobs=load.jobs + self._sent[peer], sequences=load.sequences + self._sent[peer])
             for peer, load in self._loads.items()
@@ -64,3 +68,39 @@ class Peers:
 
     def shun(self, peer: str) -> None:
         self._shunned_until[peer] = time.monotonic() + _SHUNNED_SECONDS
+
+
+class Candidate(NamedTuple):
+    ref: str
+    priority: int  # lower goes first
+    tokens: int
+    arrived: float | None = None  # when it moved here
+
+
+def places_for(load: Load, draining: bool) -> int:
+    """Count the jobs that a peer may hold: double for a `draining` sender, whose jobs would otherwise queue again."""
+    return 0 if load.draining else load.places * (2 if draining else 1)
+
+
+def destination(peers: Mapping[str, Load], draining: bool) -> str | None:
+    """Choose the peer that a job moves to: among those with room, the one with the shortest queue in tokens.
+
+    Decode workers are preferred to mixed ones. Prefill workers come last, and only for a worker that is draining.
+    """
+    open_ = {
+        peer: load
+        for peer, load in peers.items()
+        if load.jobs < places_for(load, draining) and not load.pages_awaited and (draining or load.role != "prefill")
+    }
+
+    def queue(peer: str) -> tuple[int, int]:
+        load = open_[peer]
+        return _PREFERENCE[load.role], load.prompt_tokens + load.sequences
+
+    return min(open_, key=queue, default=None)
+
+
+def migrants(candidates: Iterable[Candidate], jobs: int, now: float) -> list[str]:
+    """Choose the jobs to move: the least urgent, and among those the shortest, which are the cheapest to copy."""
+    settled = [it for it in candidates if it.arrived is None or now - it.arrived >= _SETTLING_SECONDS]
+    return [it.ref for it in sorted(settled, key=lambda it: (-it.priority, it.tokens))[:jobs]]

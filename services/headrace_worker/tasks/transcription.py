@@ -99,8 +99,8 @@ class _Listener:
             self.usage += sample.usage
             text = self._text(sample.tokens).strip().encode()
             written = [it.logprob for it in sample.logprobs if not self._end < it.token < self._zero]
-            odds, ratio = math.exp(sample.logprobs[0].top[0][1]), len(text) / len(zlib.compress(text))
-            tries.append(_Heard(sample, temperature, sum(written) / len(written), ratio, odds))
+            no_speech, ratio = math.exp(sample.logprobs[0].top[0][1]), len(text) / len(zlib.compress(text))
+            tries.append(_Heard(sample, temperature, sum(written) / len(written), ratio, no_speech))
             if tries[-1].is_good:
                 return tries[-1]
         return max(tries, key=lambda it: (it.compression_ratio <= _LOOPING, it.avg_logprob))

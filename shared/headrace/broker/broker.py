@@ -29,7 +29,6 @@ from headrace.broker.records import (
     Write,
 )
 from headrace.broker.redis_client import Argument, Full, RedisClient, Unavailable
-from headrace.fleet import Order
 from headrace.lanes import Lane, Waiting, lane_named
 from headrace.messages import (
     Card,
@@ -38,6 +37,7 @@ from headrace.messages import (
     Job,
     Member,
     Move,
+    Order,
     Request,
     Result,
     Stage,

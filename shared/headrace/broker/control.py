@@ -6,8 +6,7 @@ from typing import TypedDict
 
 from headrace.broker import replies
 from headrace.broker.redis_client import Argument, RedisClient
-from headrace.fleet import Order, Wanted
-from headrace.messages import Member, encode
+from headrace.messages import Member, Order, Wanted, encode
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from headrace.fleet import Order
 from headrace.lanes import Lane, Waiting
-from headrace.messages import Entry, Job, Request, Result, Stage, Status
+from headrace.messages import Entry, Job, Order, Request, Result, Stage, Status
 
 # A gateway that is waiting hears only that a request settled; one that is reading hears its text too.
 Watch = Literal["waiting", "reading"]

@@ -1,20 +1,66 @@
-"""The HTTP calls that the client makes. Every one is safe to repeat."""
+"""The HTTP calls that the client makes, and their options. Every one is safe to repeat."""
 
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypedDict
 from urllib.parse import quote
 
-from headrace.client.errors import StillRunning
-from headrace.client.options import Options, Prompt, SpeechOptions, TranscriptionOptions
 from headrace.client.parts import Source, url_or_bytes
-from headrace.client.replies import Answer, Status
+from headrace.client.replies import Answer, Status, StillRunning
 from headrace.client.sound import Sound
+from headrace.media import SpeechFormat
 
 _LONGEST_WAIT = 20.0  # seconds for one call: well inside our read timeout, and that of most proxies
 _PAGE = 100
+
+Message = Mapping[str, Any]  # as in OpenAI's chat format: {"role": "user", "content": "..."}
+Prompt = str | Sequence[str] | Sequence[Message]
+
+
+class Routing(TypedDict, total=False):
+    request_id: str
+    model: str
+    priority: Literal["high", "normal", "low"]
+    deadline_seconds: float
+
+
+class TranscriptionOptions(Routing, total=False):
+    language: str
+    prompt: str
+    temperature: float
+
+
+class SpeechOptions(Routing, total=False):
+    voice: str
+    response_format: SpeechFormat
+    speed: float
+
+
+class Options(Routing, total=False):
+    """The request's fields, under their HTTP names. Those left out take the gateway's defaults."""
+
+    task: str
+    max_tokens: int
+    n: int
+    seed: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    response_format: Mapping[str, Any]
+    method: Literal["vote", "score"]
+    samples: int
+    refine: bool
+    modalities: Sequence[Literal["text", "audio"]]
+    audio: Mapping[str, str]  # voice and format
+    extra: Mapping[str, Any]  # any other fields, sent as they are
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from headrace.client.calls import Call
-from headrace.client.errors import ApiError, HeadraceError, Unreachable
+from headrace.client.replies import ApiError, HeadraceError, Unreachable
 
 log = logging.getLogger("headrace.client")
 

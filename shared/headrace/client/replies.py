@@ -1,16 +1,41 @@
-"""What the client returns, read from OpenAI's formats. `raw` has whatever is not picked out."""
+"""What the client returns and raises, read from OpenAI's formats. `raw` has whatever is not picked out."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from headrace.client.errors import HeadraceError
 from headrace.client.sound import Sound, read_sound
 
 Json = Mapping[str, Any]
 Status = Literal["queued", "running", "completed", "failed", "aborted", "expired"]
 
 UNFINISHED = ("queued", "running")
+
+
+class HeadraceError(Exception):
+    """The base of the client's errors. `request_id` names the request that the call was about, if any."""
+
+    def __init__(self, message: str, request_id: str | None = None) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
+class ApiError(HeadraceError):
+    """The gateway refused, or stayed too busy for as long as the client keeps trying."""
+
+    def __init__(self, message: str, request_id: str | None = None, status: int = 0, code: str | None = None) -> None:
+        super().__init__(message, request_id)
+        self.status = status
+        self.code = code
+
+
+class Unreachable(HeadraceError):
+    """No gateway answered in time. A submission may have been accepted: send it again under `request_id`."""
+
+
+class StillRunning(HeadraceError, TimeoutError):
+    """A wait ran out. The request goes on, and can be waited for again."""
 
 
 @dataclass(frozen=True)
@@ -156,3 +181,47 @@ def _text(choice: Json, chat_field: str) -> str:
 def _error(choice: Json) -> str | None:
     error = choice.get("error")
     return error.get("message") if isinstance(error, Mapping) else error
+
+
+class Events:
+    """Parses a stream. An event counts only once it is whole, so one that was cut short is simply sent again."""
+
+    def __init__(self, request_id: str, warn: Callable[[str], None]) -> None:
+        self.done = False
+        self._warn = warn
+        self._request_id = request_id
+        self._last_id = b""
+        self._line = bytearray()
+        self._data: list[bytes] = []
+        self._id = b""
+
+    def connect(self) -> dict[str, str]:
+        """Drop any partial event, and return the headers that continue the stream on a new connection."""
+        self._line, self._data, self._id = bytearray(), [], self._last_id
+        return {"Last-Event-ID": self._last_id.decode()} if self._last_id else {}
+
+    def feed(self, data: bytes) -> Iterator[Chunk]:
+        # Bytes, since splitting text into lines would also split at a U+2028 inside the JSON.
+        first, *rest = data.split(b"\n")
+        self._line += first
+        for following in rest:
+            line, self._line = bytes(self._line).removesuffix(b"\r"), bytearray(following)
+            name, _, value = line.partition(b":")
+            if not line:
+                yield from self._dispatch()
+            elif name == b"data":
+                self._data.append(value.removeprefix(b" "))
+            elif name == b"id":
+                self._id = value.removeprefix(b" ")
+            elif not name and b" " in value.strip():  # a comment of several words is a warning; a keep-alive has one
+                self._warn(value.strip().decode(errors="replace"))
+
+    def _dispatch(self) -> list[Chunk]:
+        data, self._data, self._last_id = b"\n".join(self._data), [], self._id
+        self.done = self.done or data == b"[DONE]"
+        if self.done or not data:
+            return []
+        event = json.loads(data)
+        if error := event.get("error"):
+            raise ApiError(error["message"], self._request_id, 200, error.get("code"))
+        return read_chunks(event)

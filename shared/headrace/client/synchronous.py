@@ -7,11 +7,10 @@ from typing import Any, Self, Unpack
 import httpx
 
 from headrace.client import calls, replies
-from headrace.client.events import Events
+from headrace.client.calls import Options, Prompt, SpeechOptions, TranscriptionOptions
 from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways, Warnings
-from headrace.client.options import Options, Prompt, SpeechOptions, TranscriptionOptions
 from headrace.client.parts import Source
-from headrace.client.replies import Answer, Chunk, Event, Listed, Status, Transcript
+from headrace.client.replies import Answer, Chunk, Event, Events, Listed, Status, Transcript
 from headrace.client.sound import Sound
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import binascii
-import ssl
 from collections.abc import Sequence
 from functools import cache
 from urllib.parse import unquote_to_bytes
@@ -10,11 +9,13 @@ from urllib.parse import unquote_to_bytes
 import httpx
 
 from headrace.media import BadMedia, TooLarge
-from headrace.settings.hosts import refusal_reason
+from headrace.settings.common import refusal_reason
 
 _REDIRECTS = 5
 _SECONDS = 30  # for a whole download
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+
+_certificates = cache(httpx.create_ssl_context)
 
 
 async def receive(url: str, hosts: Sequence[str], most_bytes: int) -> bytes:
@@ -80,8 +81,3 @@ async def _download(url: str, hosts: Sequence[str], most_bytes: int) -> bytes:
 
 def _unfetched(why: str) -> BadMedia:
     return BadMedia(f"it could not be fetched: {why}", "media_not_fetched")
-
-
-@cache
-def _certificates() -> ssl.SSLContext:
-    return httpx.create_ssl_context()

@@ -9,7 +9,7 @@ from typing import Protocol
 from headrace.messages import Request, Result, Status, Usage
 from headrace.requests.errors import ApiError
 from headrace.requests.events import Event
-from headrace.requests.shape import Shape
+from headrace.requests.request import Shape
 
 
 class ChoiceWriter(Protocol):

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.media import Attachments, Insert
-from headrace.requests.request import ChatRequest, Json, Message, Tool, ToolCall
-from headrace.requests.shape import Thinking
+from headrace.requests.request import ChatRequest, Json, Message, Thinking, Tool, ToolCall
 from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END, TemplateError, Tokenizer
 
 _RESERVED_VARIABLES = ("messages", "tools", "self", "add_generation_prompt")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from headrace.messages import Choice, Finish, Logprob
-from headrace.requests.shape import Calls, Thinking
+from headrace.requests.request import Calls, Thinking
 from headrace.tokenizer import CALL, THINK, THINK_END
 
 # The grammar fixes a call's framing to the byte.

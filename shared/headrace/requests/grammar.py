@@ -11,8 +11,7 @@ import llguidance
 from headrace.requests.chat_template import template_has_tools
 from headrace.requests.checker import Checker
 from headrace.requests.errors import invalid, unsupported
-from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Tool
-from headrace.requests.shape import Thinking
+from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Thinking, Tool
 from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END, Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
@@ -34,11 +33,8 @@ class Calling(NamedTuple):
 
 def calling_of(request: ChatRequest, tokenizer: Tokenizer) -> Calling | None:
     """Check the tool choice against the tools. None if the reply can call nothing."""
-    tools, choice, param = (
-        {tool.name: tool for tool in request.tools},
-        request.tool_choice,
-        request.param("tool_choice"),
-    )
+    tools = {tool.name: tool for tool in request.tools}
+    choice, param = request.tool_choice, request.param("tool_choice")
     if len(tools) < len(request.tools):
         raise invalid(request.param("tools"), "two tools have the same name; give each its own")
     names = dict.fromkeys(tools if choice.names is None else choice.names)

@@ -15,14 +15,13 @@ from msgspec.structs import replace
 from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed
 from headrace.lanes import Lane
-from headrace.media.store import MediaStore
 from headrace.messages import Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
 from headrace.observability import tracing
 from headrace.registry import TASKS, ChatOptions, Options, Task
 from headrace.requests.chat_template import render
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.grammar import calling_of, grammar_of
-from headrace.requests.media import Attachments, with_spans
+from headrace.requests.media import Attachments, MediaStore, with_spans
 from headrace.requests.models import Models, by_engine, check_ids, need_tokenizer
 from headrace.requests.prompts import Prompt, prompts_of, text_task
 from headrace.requests.request import (
@@ -30,12 +29,12 @@ from headrace.requests.request import (
     BaseRequest,
     ChatRequest,
     CompletionRequest,
+    Echo,
     Message,
     SpeechRequest,
     TextRequest,
     TranscriptionRequest,
 )
-from headrace.requests.shape import Echo
 from headrace.service import new_id
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
@@ -269,10 +268,8 @@ class JobBuilder(Generic[R]):
     def refuse_vast(self, prompt: Prompt, text: str) -> None:
         """Refuse a text whose beginning alone is far too long, since tokenizing megabytes takes seconds."""
         enough = max(16 * self._max_prompt_tokens, 1 << 17)  # characters; tokens average about four
-        if (
-            len(text) > 2 * enough
-            and (count := len(self.tokenizer.encode(text[:enough]))) > 2 * self._max_prompt_tokens
-        ):
+        count = len(self.tokenizer.encode(text[:enough])) if len(text) > 2 * enough else 0
+        if count > 2 * self._max_prompt_tokens:
             raise self._too_long(prompt, f"more than {count}")
 
     def max_tokens(

@@ -1,23 +1,26 @@
-"""Receives and decodes a request's media, and finds the prompt tokens that stand for them."""
+"""Receives, decodes and stores a request's media, and finds the prompt tokens that stand for them."""
 
 import asyncio
 import hashlib
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import TypeVar
 
 from msgspec.structs import replace
 
+from headrace.broker.batch_store import BatchStore
+from headrace.files import FileStore, Missing
 from headrace.media import HEARING_RATE, BadMedia
 from headrace.media.sources import from_base64, receive
 from headrace.messages import AudioConfig, Card, Media, MediaKind, VisionConfig
 from headrace.requests.errors import ApiError, invalid
 from headrace.requests.models import Models
 from headrace.requests.request import ChatRequest, Json, MediaPart
+from headrace.service import new_id
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
 
@@ -135,6 +138,29 @@ class Attachments:
         )
 
 
+class MediaStore:
+    """Keeps media in the file store, by tenant and hash, for as long as a request claims them."""
+
+    def __init__(self, batch_store: BatchStore, files: FileStore) -> None:
+        self._batch_store = batch_store
+        self._files = files
+
+    async def keep(self, media: Media, data: bytes, tenant: str, uid: str) -> Media:
+        """Store the bytes, and return `media` with its `file`. Call it just before the request `uid` is submitted."""
+        contents = f"media/tenant={tenant}/{media.digest}"
+        if known := await self._batch_store.claim_media(uid, contents):
+            with suppress(Missing):  # a store that lost the file gets it again
+                await self._files.read(known, len(data) - 1, len(data))
+                return replace(media, file=known)
+        # A fresh name, so that nobody writes a file that another reads or is about to remove.
+        name = f"{contents}.{new_id()}"
+        await self._batch_store.claim_media(uid, contents, name)
+        async with self._files.writing(name) as file:
+            await file.write(data)
+        await self._batch_store.share_media(contents, name)
+        return replace(media, file=name)
+
+
 def with_spans(inserts: Sequence[Insert], tokens: Sequence[int], param: str) -> list[Media]:
     """Each insert's media, with the runs of prompt tokens that its embeddings replace."""
     places = {token: [at for at, it in enumerate(tokens) if it == token] for token in {it.token for it in inserts}}
@@ -169,8 +195,7 @@ def _media(kind: MediaKind, data: bytes, options: Json | None = None) -> Media:
 
 
 def _picture(data: bytes, vision: VisionConfig, low_detail: bool, max_pixels: int) -> Insert:
-    from headrace.media.pictures import decode_picture
-    from headrace.media.tiles import grid_of, text_of
+    from headrace.media.pictures import decode_picture, grid_of, text_of
 
     grid = grid_of(vision, decode_picture(data, max_pixels).size, low_detail)
     media, count = _media("image", data, {"grid": list(grid)}), (grid[0] * grid[1] + 1) * vision.tokens

@@ -1,15 +1,14 @@
-"""Settings that several services share, and the checks of their values."""
+"""The settings that services share, and those of the aggregator, the controller and `headrace serve`."""
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
 from pydantic import AliasChoices, Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
-
-from headrace.settings.hosts import check_host
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NAME = r"[A-Za-z0-9_.-]{1,64}"  # of a tenant or a namespace
@@ -20,6 +19,10 @@ _REDIS_URL = re.compile(
     rf"|rediss?\+sentinel://{_LOGIN}{_HOST}(,{_HOST})*/[^/?#]+(/\d*)?"
     rf"|unix://{_LOGIN}/[^?#]+)(\?.*)?"
 )
+
+# A host that webhooks or media fetches may reach. It is narrower than in a URL, so no parser finds another in it.
+_ALLOWED_HOST = r"(?P<host>[a-z0-9][a-z0-9._-]*|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?"
+_ALLOWED_URL = re.compile(rf"(?P<scheme>https?)://{_ALLOWED_HOST}(?:[/?][!-~]*)?", re.IGNORECASE | re.ASCII)
 
 
 def data_home() -> Path:
@@ -101,8 +104,23 @@ def host_name(value: str) -> str:
 
 def host_list(value: str) -> str:
     for entry in listed(value):
-        check_host(entry)
+        match = re.fullmatch(_ALLOWED_HOST, entry, re.IGNORECASE | re.ASCII)
+        if not match or int(match["port"] or 0) > 65535:
+            raise ValueError(f"{entry!r} must be HOST or HOST:PORT, with no scheme, path or wildcard")
     return value
+
+
+def refusal_reason(url: str, hosts: Iterable[str], flag: str = "--webhook-hosts") -> str | None:
+    """Say why nothing may be sent to this URL, or return None. An entry with no port allows only the default one."""
+    match = _ALLOWED_URL.fullmatch(url)
+    if match is None:
+        return "it must be an http or https URL in ASCII, with no user name or password"
+    host, usual = match["host"].lower(), 443 if match["scheme"].lower() == "https" else 80
+    port = int(match["port"] or usual)
+    names = [f"{host}:{port}", *([host] if port == usual else [])]
+    if {entry.lower() for entry in hosts}.isdisjoint(names):
+        return f"the operator has not allowed {names[-1]} ({flag})"
+    return None
 
 
 def folder_path(value: Path | None) -> Path | None:
@@ -130,3 +148,47 @@ class FileSettings(StoreSettings):
     )
 
     _well_formed_webhook_hosts = field_validator("webhook_hosts")(host_list)
+
+
+class AggregatorSettings(BackgroundSettings, FileSettings):
+    retention_seconds: float = Field(
+        86_400, gt=0, allow_inf_nan=False, description="How long a finished request is kept."
+    )
+    feed_jobs: int = Field(
+        2048, ge=1, description="The most prompts of one batch to keep queued. Keep it above what all workers run."
+    )
+
+
+class ControllerSettings(BackgroundSettings):
+    migration: bool = Field(True, description="Move running jobs from crowded workers to free ones.")
+
+
+class ServeSettings(CommonSettings):
+    """`headrace serve` also takes the settings of the services that it starts."""
+
+    model: str = Field(DEFAULT_MODEL, description="A Hugging Face model name, or a folder.")
+    workers: str = Field(
+        "1",
+        coerce_numbers_to_str=True,
+        description="Model workers, among which the cores are divided: N, or MIN:MAX to follow the load.",
+    )
+    data_dir: Path = Field(
+        default_factory=data_home,
+        description="Where the private Redis keeps the queue, beside files/. Default: ~/.local/share/headrace.",
+    )
+    redis_url: str = Field("", repr=False, description="The Redis to use. Default: a private one, in --data-dir.")
+
+    @field_validator("workers")
+    @classmethod
+    def _number_or_range(cls, value: str) -> str:
+        match = re.fullmatch(r"(\d{1,4})(?::(\d{1,4}))?", value.strip(), re.ASCII)
+        if match is None:
+            raise ValueError("it must be a number of workers, or MIN:MAX as in 1:4")
+        if match[2] and not 1 <= int(match[1]) <= int(match[2]):
+            raise ValueError("MIN must be from 1 to MAX; gateways learn of a model only from a running worker")
+        return value
+
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        least, _, most = self.workers.partition(":")
+        return int(least), int(most or least)

@@ -10,10 +10,10 @@ import pytest
 from headrace.batches import Batch, File, content_of
 from headrace.broker import Unavailable
 from headrace.files import FileStore
-from headrace.settings.background import AggregatorSettings
+from headrace.settings.common import AggregatorSettings
 from headrace.settings.gateway import FOR_ROWS, GatewaySettings
-from headrace_aggregator.batches import input, lines
-from headrace_aggregator.batches import rows as row_requests
+from headrace_aggregator.batches import driver as driving
+from headrace_aggregator.batches import input, output
 from headrace_aggregator.batches.driver import Driver
 from headrace_aggregator.main import Aggregator
 from rig.batching import Api, graph_row, ids_of, jsonl, solves, text_of, toy_row
@@ -166,8 +166,8 @@ async def test_an_unforeseen_error_fails_its_row_alone(broker, tmp_path, monkeyp
         real, calls = getattr(module, name), count()
         monkeypatch.setattr(module, name, lambda *arguments: real(*arguments) if next(calls) else 1 / 0)
 
-    failing(row_requests, "prepare")
-    failing(lines.CompletionReply, "completion")
+    failing(driving, "prepare")
+    failing(output.CompletionReply, "completion")
     settings = AggregatorSettings(data_dir=tmp_path)
     store = FileStore(settings)
     batch, driver = await created(broker, store, jsonl(map(graph_row, range(3)))), Driver(broker, store, feed_jobs=8)

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import openai
 import pytest
 
-from headrace.settings.hosts import check_host, refusal_reason
+from headrace.settings.common import host_list, refusal_reason
 from rig.batching import graph_row
 
 SECRET = "whsec_" + base64.b64encode(b"twenty-four random bytes").decode()
@@ -67,4 +67,4 @@ def test_only_the_very_host_and_port_are_allowed(url, allowed):
 @pytest.mark.parametrize("entry", ["https://hooks.example", "*.example", "hooks.example:70000"])
 def test_an_entry_that_could_never_match_is_refused(entry):
     with pytest.raises(ValueError, match="HOST or HOST:PORT"):
-        check_host(entry)
+        host_list(entry)

@@ -17,9 +17,8 @@ from rich.cells import cell_len as width
 
 from headrace import Client
 from headrace_cli.failure import Exit
-from headrace_cli.operate.frame import frame
-from headrace_cli.operate.history import COUNTERS, HISTOGRAMS, History
-from headrace_cli.operate.report import Snapshot, fetch
+from headrace_cli.operate.report import COUNTERS, HISTOGRAMS, History, Snapshot, fetch
+from headrace_cli.operate.watch import frame
 from rig.stack import HEADRACE, Process, Stack, clean_environment, wait_for
 
 GRAPH = "Edges: A -> B: 1. What is the shortest path from A to B?"

@@ -9,7 +9,7 @@ import pytest
 from headrace_cli.failure import Exit
 from headrace_cli.main import main
 from headrace_cli.plan.inputs import read_device, read_trace
-from headrace_planner.trace import Arrival
+from headrace_planner.simulation import Arrival
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 TRACE = HEADER + "".join(f"{at / 4},{200 + 97 * at},{10 + at}\n" for at in range(40))

@@ -9,10 +9,10 @@ import pytest
 from pydantic import ValidationError
 
 from headrace.broker.control import Drain, Overview
-from headrace.fleet import Wanted
-from headrace.settings.serve import ServeSettings
+from headrace.messages import Wanted
+from headrace.settings.common import ServeSettings
 from headrace_cli.failure import Exit
-from headrace_cli.serve.scaler import Scaler
+from headrace_cli.serve.launch import Scaler
 from headrace_cli.serve.supervisor import Child, Supervisor
 from rig.stack import until
 

@@ -9,9 +9,9 @@ from llvmlite import binding
 from safetensors.torch import load_file, save_file
 
 from headrace_worker.engine.backends.cpu.compiler import Compiled, _compile
+from headrace_worker.engine.backends.cpu.forward import KernelLogits
 from headrace_worker.engine.backends.cpu.kernels.ir import Code
 from headrace_worker.engine.backends.cpu.kernels.target import targets
-from headrace_worker.engine.backends.cpu.logits import KernelLogits
 from headrace_worker.engine.backends.cpu.runner import CpuRunner
 from headrace_worker.engine.backends.cpu.team import team_for
 from headrace_worker.engine.backends.parity import disagreement
@@ -108,7 +108,7 @@ def test_a_file_that_is_cut_short_is_named(logits_of, weights, tmp_path):
 def test_the_draw_is_the_reference_draw(cache_dir):
     chance, rows, size = np.random.default_rng(0), 600, 1000
     logits = KernelLogits(team_for(targets()[0], 2, cache_dir), rows, size, 1024)
-    logits.block.floats[:] = -np.inf
+    logits.buffer.floats[:] = -np.inf
     draws = []
     for row in range(rows):
         values = chance.normal(0, chance.choice([0.1, 3, 12]), size)

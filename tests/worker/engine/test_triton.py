@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from headrace_worker.engine.backends.cuda.choice import with_kernels
 from headrace_worker.engine.backends.parity import PAGES, disagreement, parity_logits, sample_sequences
-from headrace_worker.engine.backends.torch.hook import Layer
+from headrace_worker.engine.backends.torch.attention import Layer
 from headrace_worker.engine.backends.torch.runner import LayerSample, TorchRunner
+from headrace_worker.engine.loading.factory import with_kernels
 from headrace_worker.engine.loading.inspection.parity_check import plain_logits
 from headrace_worker.engine.paged.runner import Span
 from headrace_worker.engine.sampling.draw import Draw, draw, key_for
@@ -20,7 +20,8 @@ from rig.tiny import VOCAB_SIZE, tiny_decoder
 
 pytest.importorskip("triton")
 
-from headrace_worker.engine.backends.cuda import attention, check, sampling
+from headrace_worker.engine.backends.cuda import attention, sampling
+from headrace_worker.engine.backends.cuda import runner as cuda_runner
 from headrace_worker.engine.backends.cuda.runner import CudaRunner
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -47,7 +48,7 @@ def _few_splits(monkeypatch):
 def test_attention_agrees_with_the_reference(heads, kv_heads, key, value, layer, dtype):
     shapes = ((heads, key), (kv_heads, key), (kv_heads, value))
     sample = LayerSample(*(torch.empty(shape, dtype=dtype, device=DEVICE) for shape in shapes), layer)
-    assert check.attention_error(sample) < check.TOLERANCE[dtype]
+    assert cuda_runner.attention_error(sample) < cuda_runner.TOLERANCE[dtype]
 
 
 def test_draws_on_the_device_are_the_hosts():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from headrace.broker.records import LeaseTransfer
-from headrace.fleet import Order, Wanted
+from headrace.messages import Order, Wanted
 from rig.queueing import finish, member, outlive, submit, take, write
 
 

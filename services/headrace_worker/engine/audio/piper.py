@@ -18,7 +18,7 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 from headrace.messages import Card, Vocabulary
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.interface import EngineConfig, EngineError, LoadError, one_line
-from headrace_worker.engine.loading.cache import digest_of, file_digest
+from headrace_worker.engine.loading.checkpoint import digest_of, file_digest
 from headrace_worker.engine.loading.host import usable_cores
 
 T = TypeVar("T")

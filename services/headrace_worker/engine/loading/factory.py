@@ -4,21 +4,24 @@ import logging
 import os
 from contextlib import ExitStack
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from headrace.messages import Card, MediaKind
 from headrace.observability.diagnosis.workers import Setup
 from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
-from headrace_worker.engine.loading.cache import digest_of
+from headrace_worker.engine.loading.checkpoint import digest_of
 from headrace_worker.engine.loading.host import free_memory, usable_cores
 from headrace_worker.engine.loading.selection import Selection, Source
 from headrace_worker.engine.loading.sizing import MB, pages_for, setup_of, weight_bytes
 from headrace_worker.engine.loop import SPARE_CORES, EngineCore, EngineLoop
-from headrace_worker.engine.media.embedder import Encoder
+from headrace_worker.engine.media.embedder import Encoder, VisionEncoder
 from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.engine.paged.runner import PAGE, ModelRunner
+
+if TYPE_CHECKING:
+    from headrace_worker.engine.backends.torch.runner import TorchRunner
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +72,10 @@ class _Factory:
             card = self._card(target, "paged", min(chosen.context, pages * PAGE), fingerprints[0])
             log.info(
                 "%s runs on %s (%s, threads: %d), with a context of %d tokens and a KV cache of %d (%d MB)",
-                *(card.model, self._chosen.device, runners[0].name, self._chosen.threads),
+                *(card.model, chosen.device, runners[0].name, chosen.threads),
                 *(card.context, pages * PAGE, pages * page_bytes // MB),
             )
-            grows = self._chosen.device == "cpu" and not self._config.kv_cache_mb
+            grows = chosen.device == "cpu" and not self._config.kv_cache_mb
             cached = max(_CACHED_BYTES // page_bytes, _CACHED_TOKENS // PAGE) if grows else None
             core = PagedCore(
                 runners[0], runners[1] if chosen.draft else None, self._config.step_tokens, cached, encoders
@@ -81,26 +84,21 @@ class _Factory:
         return card, core, self._setup(runners[0].name, pages, page_bytes, card)
 
     def _windowed(self) -> tuple[Card, EngineCore, Setup]:
-        from headrace_worker.engine.windowed import WindowedCore, token_bytes
+        from headrace_worker.engine.windowed import Processed, WindowedCore, token_bytes
 
         target = self._chosen.target
         decoder = self._decoder(target)
         page_bytes = PAGE * token_bytes(decoder)
         room = PAGE * self._pages(page_bytes)
         card = self._card(target, "windowed", min(target.info.context, room), "")
-        media = None
-        if card.vision or card.audio:
-            from headrace_worker.engine.media.processed import Processed
-
-            media = Processed(target.checkpoint.folder, card, trust_remote_code=self._config.trust_remote_code)
+        folder, trusted = target.checkpoint.folder, self._config.trust_remote_code
+        media = Processed(folder, card, trust_remote_code=trusted) if card.vision or card.audio else None
         core = WindowedCore(card, decoder, room, media, self._config.batch_allow_vision)
         return card, core, self._setup("windowed", room // PAGE, page_bytes, card)
 
     def _runner(self, source: Source, encoders: dict[MediaKind, Encoder] | None) -> tuple[ModelRunner, str]:
         """Load a runner, with its fingerprint where equal bytes are promised. Its encoders join `encoders`."""
         vision, tower = source.info.vision, source.info.tower
-        if tower:
-            from headrace_worker.engine.media.vision import VisionEncoder  # it needs the media extra
         if source.forward == "kernels":
             from headrace_worker.engine.backends.cpu.runner import CpuRunner
 
@@ -120,17 +118,17 @@ class _Factory:
             # The shape counts too: its rotary frequencies come from torch, whose last bit may differ between hosts.
             seeing = (tower, version("pillow")) if tower else ()
             return runner, digest_of(source.checkpoint.revision, source.info.shape, runner.fingerprint, *seeing)[:16]
-        from headrace_worker.engine.backends.cuda.choice import runner_for
+        from headrace_worker.engine.backends.torch.pretrained import PortableTower, decoder_of
+        from headrace_worker.engine.backends.torch.runner import TorchRunner
 
         os.environ.setdefault("TRITON_CACHE_DIR", str(self._chosen.cache_dir / "triton"))
         decoder = self._decoder(source)
         if vision and tower:
-            from headrace_worker.engine.backends.torch.tower import PortableTower, decoder_of
-
             if encoders is not None:
                 encoders["image"] = VisionEncoder(vision, tower, PortableTower(decoder))
             decoder = decoder_of(decoder)
-        return runner_for(decoder), ""
+        portable = TorchRunner(decoder)
+        return with_kernels(portable) if portable.device.type == "cuda" else portable, ""
 
     def _decoder(self, source: Source) -> Any:
         from headrace_worker.engine.backends.torch.pretrained import load_decoder
@@ -155,7 +153,7 @@ class _Factory:
     def _free_bytes(self) -> int:
         if self._chosen.device == "cpu":  # weights that are mapped from a file still count as free memory
             return min(free_memory(), self._free_at_start - self._weight_bytes)
-        from headrace_worker.engine.backends.torch.device import free_device_memory
+        from headrace_worker.engine.backends.torch.pretrained import free_device_memory
 
         free = free_device_memory(self._chosen.device)
         return min(free, free_memory()) if self._chosen.device == "mps" else free
@@ -176,3 +174,16 @@ class _Factory:
             vision=source.info.vision,
             audio=source.info.audio,
         )
+
+
+def with_kernels(portable: "TorchRunner") -> ModelRunner:
+    """Give a runner the Triton kernels, or return it as it is if they fail their check on its device."""
+    try:
+        # Triton may be missing, or lack the C compiler that it needs.
+        from headrace_worker.engine.backends.cuda.runner import CudaRunner, check_kernels
+
+        check_kernels(portable)
+    except Exception as error:
+        log.warning("the Triton kernels cannot be used (%s); using the slower portable path", one_line(error))
+        return portable
+    return CudaRunner(portable)

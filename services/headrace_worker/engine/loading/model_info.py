@@ -14,8 +14,7 @@ from msgspec import Struct
 
 from headrace.messages import AudioConfig, VisionConfig, Vocabulary
 from headrace_worker.engine.interface import LoadError
-from headrace_worker.engine.loading.cache import digest_of, disk_cached, file_digest
-from headrace_worker.engine.loading.checkpoint import DESCRIPTIONS, Checkpoint
+from headrace_worker.engine.loading.checkpoint import DESCRIPTIONS, Checkpoint, digest_of, disk_cached, file_digest
 from headrace_worker.engine.models.config import LlamaShape, VisionShape
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.interface import EngineConfig, LoadError
-from headrace_worker.engine.loading.cache import default_cache_dir
-from headrace_worker.engine.loading.checkpoint import Checkpoint, locate
+from headrace_worker.engine.loading.checkpoint import Checkpoint, default_cache_dir, locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
 from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, ForwardPass, ModelInfo, model_info_of
 

@@ -1,4 +1,4 @@
-"""Gets groups their media's embeddings: from a cache, or from an encoder that works in slices between steps.
+"""Supplies the embeddings of prompts' media: from a cache, or from an encoder that works in slices between steps.
 
 Encoding shares the engine's thread, since a second pool of threads would fight the forward pass for the same cores.
 Only decoding files happens on another.
@@ -8,7 +8,7 @@ import hashlib
 import json
 import time
 from collections import OrderedDict
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import islice
@@ -17,8 +17,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from headrace.media import BadMedia
-from headrace.messages import MediaKind
+from headrace.messages import MediaKind, VisionConfig
 from headrace_worker.engine.interface import Attachment, EngineError, Generation
+from headrace_worker.engine.models.config import VisionShape
 from headrace_worker.engine.sampling.draw import Floats
 from headrace_worker.engine.sequence import SequenceGroup
 
@@ -37,6 +38,29 @@ class Encoder(Protocol):
 
     def encode(self, part: Any) -> Encoding:
         """Yields every few milliseconds, and returns one row for each token. Only the latest call may go on."""
+
+
+class VisionEncoder:
+    """Encodes a picture tile by tile, through a model's vision tower."""
+
+    def __init__(self, vision: VisionConfig, shape: VisionShape, tower: Callable[[Floats], Encoding]) -> None:
+        """`tower` takes one tile's pixels, by channel, row and column."""
+        self._vision = vision
+        self._tower = tower
+        self._mean, self._spread = (np.array(it, np.float32)[:, None, None] for it in (shape.mean, shape.spread))
+
+    def parts(self, attachment: Attachment) -> list[Any]:
+        return tiles_of(self._vision, attachment)
+
+    def encode(self, part: Any) -> Encoding:
+        return self._tower((np.asarray(part).transpose(2, 0, 1) - self._mean) / self._spread)
+
+
+def tiles_of(vision: VisionConfig, attachment: Attachment) -> list[Any]:
+    from headrace.media.pictures import cut, decode_picture  # it needs the media extra
+
+    rows, columns = attachment.media.options["grid"]
+    return cut(vision, decode_picture(attachment.data), (rows, columns))
 
 
 @dataclass(eq=False)
@@ -134,7 +158,7 @@ class Embedder:
         return True
 
     def _advance(self) -> bool:
-        """True if that finished a file."""
+        """Run the current encoding up to its next yield. Returns True if that finished a file."""
         assert self._current
         self.advances += 1
         file, encoding = self._current
@@ -157,7 +181,7 @@ class Embedder:
 
 
 def tokens_of(generation: Generation) -> list[int]:
-    """Its prompt, with a negative token for each embedding that is made from the file's hash.
+    """Return the prompt with a negative token, made from the file's hash, in the place of each embedding.
 
     So whatever compares or hashes tokens tells one picture from another, and needs no embedding for that.
     """
@@ -170,7 +194,7 @@ def tokens_of(generation: Generation) -> list[int]:
 
 
 def _name_of(attachment: Attachment, salt: str) -> bytes:
-    """With the salt, a hit's speed says nothing of another tenant's files."""
+    """Make a file's cache key. It has the salt, so that a hit's speed says nothing of another tenant's files."""
     media = attachment.media
     return json.dumps([salt, media.kind, media.digest, media.options], sort_keys=True).encode()
 

@@ -3,14 +3,23 @@
 import json
 import math
 from collections.abc import Sequence
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace_worker.engine.backends.cpu.kernels.fixed import StorageFormat
 from headrace_worker.engine.interface import LoadError
+
+
+class StorageFormat(IntEnum):
+    """How a checkpoint holds its numbers."""
+
+    BF16 = 0
+    F16 = 1
+    F32 = 2
+
 
 _RAW = {StorageFormat.BF16: "<u2", StorageFormat.F16: "<f2", StorageFormat.F32: "<f4"}
 
@@ -49,8 +58,6 @@ class WeightFiles:
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         values, stored = self.raw(name, *shape)
-        return (
-            (values.astype(np.uint32) << 16).view(np.float32)
-            if stored == StorageFormat.BF16
-            else values.astype(np.float32)
-        )
+        if stored == StorageFormat.BF16:
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32)

@@ -108,9 +108,9 @@ class RemoteEngine:
 
     async def _stream(self, attempt: Attempt, give: Deliver) -> None:
         if not attempt.over:
-            async with aclosing(self._server.stream(attempt.route, attempt.body)) as chunks:
-                async for chunk in chunks:
-                    give(attempt.read(chunk))
+            async with aclosing(self._server.stream(attempt.route, attempt.body)) as events:
+                async for event in events:
+                    give(attempt.read(event))
                     if attempt.over:
                         break
         give(attempt.end())

@@ -9,11 +9,9 @@ from headrace.tokenizer import THINK, THINK_END
 from headrace_worker.engine.detokenizer import Stops
 from headrace_worker.engine.interface import UNNAMED, EngineError, Generation
 from headrace_worker.engine.remote import stand_in
-from headrace_worker.engine.remote.chunks import Chunk as Event
-from headrace_worker.engine.remote.chunks import Counts, Piece
 from headrace_worker.engine.remote.dialects import Json
 from headrace_worker.engine.remote.discovery import Upstream
-from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Failure
+from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Counts, Event, Failure, Piece
 
 _MOST_STOPS = 4  # OpenAI's limit
 _CONTEXT = 4  # tokens; some tokenizers spell a token by what precedes it

@@ -1,4 +1,4 @@
-"""One request at a time to the upstream server, and what its failure means. The key stays in this file."""
+"""Sends a request to the upstream server, and reads its events or what its failure means. The key stays here."""
 
 import math
 import time
@@ -9,9 +9,10 @@ from typing import Any
 
 import httpx
 import msgspec
+from msgspec import Struct
 
+from headrace.messages import Logprob
 from headrace_worker.engine.interface import EngineConfig
-from headrace_worker.engine.remote.chunks import Chunk, Counts, chunks_in
 from headrace_worker.engine.remote.dialects import Json
 
 COMPLETIONS, CHAT = "completions", "chat/completions"
@@ -22,6 +23,101 @@ _BUSY = (408, 429, 502, 503, 504, 529)
 _REFUSED = (400, 413, 422)
 _LONGEST_ERROR, _LONGEST_LISTING = 1 << 16, 1 << 24  # bytes
 _QUOTED = 400  # characters of the server's own message
+
+_LONGEST_LINE = 16 << 20
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity, so servers write null or this
+
+
+class Message(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class Scored(Struct):
+    id: int | None = None
+    logprob: float | None = None
+    top_logprobs: list["Scored"] | None = None
+
+
+class Logprobs(Struct):
+    content: list[Scored] | None = None  # llama.cpp's form; the rest is vLLM's, with tokens spelled token_id:N
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+
+class Piece(Struct):
+    text: str | None = None
+    delta: Message | None = None
+    token_ids: list[int] | None = None
+    logprobs: Logprobs | None = None
+    finish_reason: str | None = None
+
+    @property
+    def content(self) -> str:
+        return (self.delta.content if self.delta else self.text) or ""
+
+    @property
+    def thought(self) -> str:
+        return (self.delta.reasoning_content or self.delta.reasoning or "") if self.delta else ""
+
+    def scores(self, alternatives: int) -> list[Logprob]:
+        """Return each token's logprob, with so many alternatives. Raises ValueError where they lack token ids."""
+        found = self.logprobs or Logprobs()
+        rows = [
+            (it.id, it.logprob, [(top.id, top.logprob) for top in it.top_logprobs or ()]) for it in found.content or ()
+        ] or [
+            (_id(token), value, [(_id(other), its) for other, its in (top or {}).items()])
+            for token, value, top in zip(
+                found.tokens or (), found.token_logprobs or (), found.top_logprobs or (), strict=True
+            )
+        ]
+        return [
+            Logprob(*_pair(id, value), sorted((_pair(*it) for it in top), key=lambda it: -it[1])[:alternatives])
+            for id, value, top in rows
+        ]
+
+
+class Details(Struct):
+    cached_tokens: int | None = None
+
+
+class Counts(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: Details | None = None
+
+
+class Event(Struct):
+    choices: list[Piece] | None = None
+    usage: Counts | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(Event).decode
+
+
+async def events_in(stream: AsyncIterator[bytes]) -> AsyncIterator[Event]:
+    """Parse server-sent events, or raise ValueError. httpx's own lines will not do: they also end at U+2028."""
+    rest = b""
+    async for data in stream:
+        *lines, rest = (rest + data).split(b"\n")
+        if len(rest) > _LONGEST_LINE:
+            raise ValueError("a line has no end")
+        for line in lines:
+            if line.startswith(b"data:") and (payload := line[5:].strip()) not in (b"", b"[DONE]"):
+                yield _decode(payload)
+
+
+def _id(token: str) -> int | None:
+    return int(token.removeprefix("token_id:")) if token.startswith("token_id:") else None
+
+
+def _pair(id: int | None, logprob: float | None) -> tuple[int, float]:
+    if id is None:
+        raise ValueError("a logprob has no token id")
+    return id, _LEAST_LOGPROB if logprob is None else logprob
 
 
 class Failure(Exception):
@@ -62,23 +158,23 @@ class Server:
                 return []
             raise
 
-    async def stream(self, route: str, body: Json) -> AsyncGenerator[Chunk]:
+    async def stream(self, route: str, body: Json) -> AsyncGenerator[Event]:
         """Stream a reply. Closing the generator hangs up, which is how a server learns of an abort."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         async with self._open("POST", route, body) as response:
-            async for chunk in chunks_in(response.aiter_bytes()):
-                if chunk.error:
-                    code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
-                    raise self._failure(code if isinstance(code, int) else 500, chunk.error)
-                yield chunk
+            async for event in events_in(response.aiter_bytes()):
+                if event.error:
+                    code = event.error.get("code") if isinstance(event.error, dict) else None
+                    raise self._failure(code if isinstance(code, int) else 500, event.error)
+                yield event
 
     async def trial(self, route: str, body: Json) -> Counts:
         """Ask for one token, to see whether the server works. Returns the usage that it reports."""
         counts, finished = Counts(), False
-        async with aclosing(self.stream(route, body | {"max_tokens": 1})) as chunks:
-            async for chunk in chunks:
-                counts = chunk.usage or counts
-                finished |= any(piece.finish_reason in ("stop", "length") for piece in chunk.choices or ())
+        async with aclosing(self.stream(route, body | {"max_tokens": 1})) as events:
+            async for event in events:
+                counts = event.usage or counts
+                finished |= any(piece.finish_reason in ("stop", "length") for piece in event.choices or ())
         if not finished:
             raise Failure("the upstream server's reply broke off")
         return counts

@@ -76,7 +76,7 @@ def for_completion(
 
 
 def characters_in(raw: bytes) -> int:
-    """Those that begin in it."""
+    """Count the characters that begin in these bytes of UTF-8."""
     return sum(byte & 0xC0 != 0x80 for byte in raw)
 
 

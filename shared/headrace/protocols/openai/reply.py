@@ -1,4 +1,4 @@
-"""Writes neutral events as OpenAI's completion objects. A whole answer is one long piece of its stream."""
+"""Writes neutral events and errors as OpenAI's objects. A whole answer is one long piece of its stream."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,17 +7,18 @@ from typing import Any, Self
 
 from headrace.event_loop import computed
 from headrace.messages import Logprob, Request, Result, Status, Usage, encode
-from headrace.protocols.openai.errors import error_body
 from headrace.protocols.openai.logprobs import Spelling, characters_in, for_chat, for_completion, spelling_of
 from headrace.registry import tasks_needing
 from headrace.requests.errors import NO_RETRY, ApiError
 from headrace.requests.events import ChoiceReader, End, Event, Logprobs, Reasoning, Start, Text, ToolCall, details_of
 from headrace.requests.models import Models
-from headrace.requests.shape import Shape, shape_of
+from headrace.requests.request import Shape, shape_of
 
 Json = dict[str, Any]
 
 _FEW_LOGPROBS = 256  # more take long enough to write that they would hold up the event loop
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class CompletionReply:
@@ -105,7 +106,7 @@ class _Choice:
         return fields | details
 
     def _message(self, events: Sequence[Event], text: str, details: Json, whole: bool) -> Json:
-        """It takes the speech out of `details`, since in a chat that belongs to the message."""
+        """Build a chat's message or delta. Speech moves out of `details` and into it."""
         request = self._reply.request
         message: Json = {"role": "assistant", "content": ""} if isinstance(events[0], Start) else {}
         if reasoning := "".join(it.text for it in events if isinstance(it, Reasoning)):
@@ -159,3 +160,8 @@ def failure(answer: Result) -> ApiError:
     first = answer.choices[0]
     status = 422 if first.task in tasks_needing(None) else 500  # with no engine, only the prompt can be at fault
     return ApiError(status, f"prompt 0 failed: {first.error}", code="generation_failed", headers=NO_RETRY)
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}

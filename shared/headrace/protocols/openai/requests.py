@@ -13,8 +13,7 @@ from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, 
 from headrace.protocols.parsing import fields_of, name_and_digest, too_deep, typed
 from headrace.requests import request as neutral
 from headrace.requests.errors import invalid, shown, unsupported
-from headrace.requests.request import AnyRequest, Json
-from headrace.requests.shape import Shape
+from headrace.requests.request import AnyRequest, Json, Shape
 
 _KIND_BY_FIELD: dict[str, type[AnyBody]] = {
     "messages": ChatBody,

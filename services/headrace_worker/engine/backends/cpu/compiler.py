@@ -9,21 +9,22 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from headrace_worker.engine.backends.cpu.kernels import attention, dispatch, draw, fixed, linear, norm
+from headrace_worker.engine.backends.cpu.kernels import attention, dispatch, draw, fixed, linear
 from headrace_worker.engine.backends.cpu.kernels.target import Target
 
 log = logging.getLogger(__name__)
 
 _KERNELS = (
-    *(fixed.pack, fixed.embed, fixed.quantise, linear.linear, norm.layer_norm),
+    *(fixed.pack, fixed.embed, fixed.quantise, linear.linear, fixed.layer_norm),
     *(attention.rotate_and_store, attention.attend, draw.draw_rows),
 )
 
 
 @cache
 def source_digest() -> str:
-    here = Path(__file__)
-    sources = [*sorted(here.parent.glob("kernels/*.py")), here.parents[2] / "sampling" / "draw.py", here]
+    here, engine = Path(__file__), Path(__file__).parents[2]
+    imported = engine / "sampling" / "draw.py", engine / "models" / "weights.py"  # the kernels use their constants
+    sources = [*sorted(here.parent.glob("kernels/*.py")), *imported, here]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
 
 
@@ -66,7 +67,7 @@ def _compile(target: Target, machine: Any) -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
-    """None if it is missing or damaged."""
+    """Read a cached object file. Returns None if it is missing or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:

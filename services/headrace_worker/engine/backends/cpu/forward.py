@@ -1,24 +1,58 @@
-"""The Llama family's forward pass, as a table of ops."""
+"""The Llama family's forward pass, as a table of ops, and the draw from its logits."""
+
+import math
+from array import array
+from collections.abc import Sequence
 
 from headrace_worker.engine.backends.cpu.cache import Cache
-from headrace_worker.engine.backends.cpu.kernels.attention import attend, rotate_and_store
+from headrace_worker.engine.backends.cpu.kernels.draw import RECORD, draw_rows
 from headrace_worker.engine.backends.cpu.kernels.fixed import embed
 from headrace_worker.engine.backends.cpu.kernels.linear import Ending
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Op
-from headrace_worker.engine.backends.cpu.logits import KernelLogits
-from headrace_worker.engine.backends.cpu.projection import Place, Projection, Rows
 from headrace_worker.engine.backends.cpu.team import Program, Team
-from headrace_worker.engine.backends.cpu.weights import Layer, Matrix, Weights
+from headrace_worker.engine.backends.cpu.weights import Layer, Matrix, Projection, Rows, Weights
 from headrace_worker.engine.models.config import LlamaShape
+from headrace_worker.engine.paged.runner import HostStep
+from headrace_worker.engine.sampling.draw import Draw, draw
+
+_CLEAR = 1e-3  # far more than the kernel's arithmetic can differ from numpy's
+
+
+class KernelLogits(HostStep):
+    def __init__(self, team: Team, rows: int, vocab_size: int, width: int) -> None:
+        self.buffer = Rows(rows, width)
+        super().__init__(self.buffer.floats[:, :vocab_size])
+        address, pitch = self.buffer.at()
+        self._team = team
+        self._program = Program(team, [draw_rows.op(Batch.ROWS, logits=address, pitch=pitch, width=width)])
+
+    def draw(self, outputs: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        """Draw with the kernel. Where its winner is close or may be filtered out, numpy's `draw` decides."""
+        records = array("B")
+        for row, how in zip(outputs, draws, strict=True):
+            records.frombytes(RECORD.pack(row, how.temperature, how.key, how.top_k > 0 or how.top_p < 1, 0, 0, 0, 0, 0))
+        self._team.run(self._program, len(outputs), 0, 0, 0, records.buffer_info()[0])
+        tokens = []
+        for (row, _, _, _, token, lead, score, likelier, share), how in zip(
+            RECORD.iter_unpack(records), draws, strict=True
+        ):
+            sure = not how.temperature or (
+                lead > _CLEAR
+                and (not how.min_p or score > math.log(how.min_p) + _CLEAR)
+                and (not how.top_k or likelier + 1 < how.top_k)
+                and (how.top_p >= 1 or not likelier or (not how.top_k and share < how.top_p - _CLEAR))
+            )
+            tokens.append(token if sure else draw(self.logits(row), how))
+        return tokens
 
 
 class Forward:
-    """With buffers for up to `rows` tokens."""
+    """The program of one step, with buffers for up to `rows` tokens."""
 
     def __init__(self, shape: LlamaShape, weights: Weights, cache: Cache, team: Team, rows: int) -> None:
         self.rows = rows
         self.logits = KernelLogits(team, rows, shape.vocab_size, weights.vocabulary.padded)
-        self._shape, self._weights, self._cache = shape, weights, cache
+        self._weights, self._cache = weights, cache
         widths = (weights.hidden.padded, weights.layers[0].qkv.rows, weights.queries.padded, weights.inner.padded)
         self.stream, self._qkv, self._attended, self._inner = (Rows(rows, width) for width in widths)
         self._projection = Projection(rows, max(widths), weights.ones, shape.hidden, shape.norm_eps)
@@ -39,54 +73,23 @@ class Forward:
         for index, layer in enumerate(weights.layers):
             ops += self._layer(index, layer)
             self.layer_ends.append(len(ops))
-        ops += self._project(Batch.OUTPUTS, self.stream, weights.final_gains, weights.output, Ending.STORE, self.logits)
+        logits = self.logits.buffer
+        ops += self._project(Batch.OUTPUTS, self.stream, weights.final_gains, weights.output, Ending.STORE, logits)
         self.program = Program(team, ops)
 
     def _layer(self, index: int, layer: Layer) -> list[Op]:
-        shape, cache = self._shape, self._cache
         # Once the last layer has stored its keys, only the rows whose logits are wanted matter.
-        last = index == len(shape.windows) - 1
+        last = index == len(self._weights.layers) - 1
         rows, tiles = (Batch.OUTPUTS, Batch.OUTPUT_TILES) if last else (Batch.ROWS, Batch.TILES)
-        common = {
-            "qkv": self._qkv.block.address,
-            "pitch": self._qkv.pitch,
-            "width": cache.width,
-            "cache": cache.layer(index),
-            "page_bytes": cache.page_bytes,
-        }
         return [
             *self._project(Batch.ROWS, self.stream, layer.attention_gains, layer.qkv, Ending.STORE, self._qkv),
-            rotate_and_store.op(
-                Batch.ROWS,
-                heads=shape.heads,
-                kv_heads=shape.kv_heads,
-                head_dim=shape.head_dim,
-                gains=layer.head_gains,
-                eps=float(shape.norm_eps),
-                angles=cache.angles.address,
-                **common,
-            ),
-            attend.op(
-                tiles,
-                each=shape.kv_heads,
-                group=shape.heads // shape.kv_heads,
-                scale=shape.head_dim**-0.5,
-                window=shape.windows[index] or 2**30,
-                length=0,
-                scratch=cache.scratch.address,
-                scratch_pitch=cache.scratch_pitch,
-                out=self._attended.block.address,
-                out_pitch=self._attended.pitch,
-                **common,
-            ),
-            *self._project(rows, self._attended, None, layer.out, Ending.ADD, self.stream),
+            self._cache.store_op(index, self._qkv.at(), layer.head_gains),
+            self._cache.attend_op(index, tiles, self._qkv.at(), self._attended.at()),
+            *self._project(rows, self._attended, 0, layer.out, Ending.ADD, self.stream),
             *self._project(rows, self.stream, layer.mlp_gains, layer.gate_up, Ending.SWIGLU, self._inner),
-            *self._project(rows, self._inner, None, layer.down, Ending.ADD, self.stream),
+            *self._project(rows, self._inner, 0, layer.down, Ending.ADD, self.stream),
         ]
 
-    def _project(
-        self, rows: Batch, source: Rows, gains: int | None, matrix: Matrix, ending: Ending, out: Rows | KernelLogits
-    ) -> list[Op]:
-        """A linear layer; with `gains`, behind an RMSNorm."""
-        place = Place(out.block.address, out.pitch)
-        return self._projection.ops(rows, source.at(), matrix, ending, place, gains or 0)
+    def _project(self, rows: Batch, source: Rows, gains: int, matrix: Matrix, ending: Ending, out: Rows) -> list[Op]:
+        """Make the ops of a linear layer. Unless `gains` is 0, an RMSNorm comes first."""
+        return self._projection.ops(rows, source.at(), matrix, ending, out.at(), gains)

@@ -1,18 +1,49 @@
-"""The threads that run ops. A process has one team, so that a draft and its target never compete for a core."""
+"""The threads that run ops, and their memory. A process has one team, so a draft and its target share the cores."""
 
 import ctypes
+import errno
+import mmap
 import os
 import threading
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace_worker.engine.backends.cpu.compiler import Compiled
 from headrace_worker.engine.backends.cpu.kernels.dispatch import LINE, Control
 from headrace_worker.engine.backends.cpu.kernels.ops import OP_WORDS, Op
 from headrace_worker.engine.backends.cpu.kernels.target import Target
-from headrace_worker.engine.backends.cpu.memory import Block
+
+_HUGE = 2 << 20
+
+
+class Block:
+    """Zeroed, aligned memory. It is resident only where it is touched, in huge pages if the system has them."""
+
+    def __init__(self, size: int) -> None:
+        alignment = _HUGE if size >= _HUGE else 1
+        try:
+            self._map = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise MemoryError(f"cannot map {size >> 20} MB") if error.errno == errno.ENOMEM else error from error
+        with suppress(AttributeError, OSError):
+            self._map.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(self._map, np.uint8)
+        skipped = -whole.ctypes.data % alignment
+        self.bytes = whole[skipped : skipped + size]
+        self.address: int = self.bytes.ctypes.data
+
+    @property
+    def floats(self) -> NDArray[np.float32]:
+        return self.bytes.view(np.float32)
+
+    def discard(self) -> None:
+        self._map.madvise(mmap.MADV_DONTNEED)
 
 
 class Team:
@@ -33,7 +64,7 @@ class Team:
         return self._control[Control.PROGRESS]
 
     def run(self, program: "Program", *batch: int) -> None:
-        """`batch` is the fields of `Batch`, in order. The GIL is released meanwhile."""
+        """Run a program on all threads, with the GIL released. `batch` is the fields of `Batch`, in order."""
         fields, control = array("q", batch), self._control
         with self._turn:
             control[Control.OPS], control[Control.LENGTH] = program.table.buffer_info()[0], program.length

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headrace_worker.engine.backends.cpu.cache import Cache
-from headrace_worker.engine.backends.cpu.kernels.attention import attend, rotate_and_store
+from headrace_worker.engine.backends.cpu.kernels.fixed import layer_norm
 from headrace_worker.engine.backends.cpu.kernels.linear import Ending
-from headrace_worker.engine.backends.cpu.kernels.norm import layer_norm
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Op
-from headrace_worker.engine.backends.cpu.projection import Place, Projection, Rows
 from headrace_worker.engine.backends.cpu.team import Program, Team
-from headrace_worker.engine.backends.cpu.weights import Axis, Matrix, Packed, heads_axis
+from headrace_worker.engine.backends.cpu.weights import Axis, Matrix, Packed, Place, Projection, Rows, heads_axis
 from headrace_worker.engine.media.embedder import Encoding
 from headrace_worker.engine.models.config import VisionShape
 from headrace_worker.engine.models.weights import WeightFiles
@@ -86,15 +84,12 @@ class CpuTower:
         self._table = array("i", range(pages))
 
         chunks = [range(first, min(first + _CHUNK, patches)) for first in range(0, patches, _CHUNK)]
-        passes = [
-            [
-                self._project(self._pixels.at(it[0]), weights.patches, Ending.ADD, self._stream.at(it[0]))
-                for it in chunks
-            ]
-        ]
+        starts = [chunk.start for chunk in chunks]
+        places = [(self._pixels.at(it), self._stream.at(it)) for it in starts]
+        passes = [[self._project(pixels, weights.patches, Ending.ADD, stream) for pixels, stream in places]]
         for layer in weights.layers:
-            passes += [[self._store_keys(layer, it[0]) for it in chunks], [self._attend(layer, it[0]) for it in chunks]]
-        passes.append([[self._norm(weights.last_norm, it[0], self._normed.at(it[0]))] for it in chunks])
+            passes += [[self._store_keys(layer, it) for it in starts], [self._attend(layer, it) for it in starts]]
+        passes.append([[self._norm(weights.last_norm, it, self._normed.at(it))] for it in starts])
         self._passes = [[Program(team, ops) for ops in each] for each in passes]
         self._batches = [_lists(chunk) for chunk in chunks]
         self._connect = Program(
@@ -119,53 +114,21 @@ class CpuTower:
         return self._result.floats[:, : shape.text_hidden].copy()
 
     def _store_keys(self, layer: _Layer, first: int) -> list[Op]:
-        shape = self._shape
         return [
             self._norm(layer.first_norm, first, self._normed.at()),
             *self._project(self._normed.at(), layer.qkv, Ending.STORE, self._qkv.at(first)),
-            rotate_and_store.op(
-                Batch.ROWS,
-                heads=shape.heads,
-                kv_heads=shape.heads,
-                head_dim=shape.attention.head_dim,
-                gains=0,
-                eps=0.0,
-                angles=self._cache.angles.address,
-                **self._keys(first),
-            ),
+            self._cache.store_op(0, self._qkv.at(first)),
         ]
 
     def _attend(self, layer: _Layer, first: int) -> list[Op]:
-        shape, stream = self._shape, self._stream.at(first)
+        stream = self._stream.at(first)
         return [
-            attend.op(
-                Batch.TILES,
-                each=shape.heads,
-                group=1,
-                scale=shape.attention.head_dim**-0.5,
-                window=2**30,
-                length=shape.side**2,
-                scratch=self._cache.scratch.address,
-                scratch_pitch=self._cache.scratch_pitch,
-                out=self._attended.block.address,
-                out_pitch=self._attended.pitch,
-                **self._keys(first),
-            ),
+            self._cache.attend_op(0, Batch.TILES, self._qkv.at(first), self._attended.at(), self._shape.side**2),
             *self._project(self._attended.at(), layer.out, Ending.ADD, stream),
             self._norm(layer.second_norm, first, self._normed.at()),
             *self._project(self._normed.at(), layer.up, Ending.GELU, self._inner.at()),
             *self._project(self._inner.at(), layer.down, Ending.ADD, stream),
         ]
-
-    def _keys(self, first: int) -> dict[str, int]:
-        cache, (qkv, pitch) = self._cache, self._qkv.at(first)
-        return {
-            "qkv": qkv,
-            "pitch": pitch,
-            "width": cache.width,
-            "cache": cache.layer(0),
-            "page_bytes": cache.page_bytes,
-        }
 
     def _norm(self, norm: _Norm, first: int, out: Place) -> Op:
         source, size, eps = self._stream.at(first).address, self._shape.hidden, float(self._shape.norm_eps)
@@ -178,6 +141,6 @@ class CpuTower:
 
 
 def _lists(chunk: range) -> "tuple[array[int], array[int]]":
-    """Its Batch.ROW_LIST and Batch.TILE_LIST."""
+    """Make the Batch.ROW_LIST and Batch.TILE_LIST of a chunk of patches."""
     tiles = ((first, min(_TILE, len(chunk) - first)) for first in range(0, len(chunk), _TILE))
     return array("i", (it for at in chunk for it in (0, at, 0))), array("i", (it for tile in tiles for it in tile))

@@ -1,4 +1,4 @@
-"""A files's weights, padded and packed for the kernels."""
+"""A checkpoint's weights, padded and packed for the kernels, and the ops that multiply buffers of rows by them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pack
+from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pack, quantise
 from headrace_worker.engine.backends.cpu.kernels.ir import LANES
-from headrace_worker.engine.backends.cpu.kernels.ops import Batch
-from headrace_worker.engine.backends.cpu.memory import Block
-from headrace_worker.engine.backends.cpu.team import Program, Team
+from headrace_worker.engine.backends.cpu.kernels.linear import Ending, linear
+from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Op
+from headrace_worker.engine.backends.cpu.team import Block, Program, Team
 from headrace_worker.engine.models.config import LlamaShape
 from headrace_worker.engine.models.weights import WeightFiles
 
@@ -44,7 +44,7 @@ class Axis(NamedTuple):
 
 
 def heads_axis(shape: LlamaShape, heads: int) -> Axis:
-    """The two halves that rotate against each other are whole vectors."""
+    """Lay out attention heads so that the two halves of each, which RoPE rotates together, are whole vectors."""
     return Axis(shape.head_dim // 2, 2 * heads, LANES)
 
 
@@ -79,7 +79,7 @@ class Packed:
         self.ones = self._vector(np.ones(widest, np.float32))
 
     def _matrix(self, columns: Axis, *parts: tuple[str, Axis]) -> Matrix:
-        """The parts' rows, one part behind the other."""
+        """Pack these tensors into one matrix, with each one's rows after those of the one before."""
         rows, width = sum(axis.padded for _, axis in parts), columns.padded
         row_bytes = width // GROUP * GROUP_BYTES[self._eight_bit] // LANES
         units, bias, strips = (self._take(rows * size) for size in (4, 4, row_bytes))
@@ -152,3 +152,59 @@ class Weights(Packed):
             self._matrix(self.hidden, (f"{mlp}.gate_proj", self.inner), (f"{mlp}.up_proj", self.inner)),
             self._matrix(self.inner, (f"{mlp}.down_proj", self.hidden)),
         )
+
+
+class Place(NamedTuple):
+    address: int
+    pitch: int
+
+
+class Rows:
+    def __init__(self, rows: int, width: int) -> None:
+        self.pitch = width * 4 + 64  # not a power of two, or a tile's rows would share one set of the cache
+        self.block = Block(rows * self.pitch)
+        self.floats: NDArray[np.float32] = self.block.floats.reshape(rows, -1)
+
+    def at(self, row: int = 0) -> Place:
+        return Place(self.block.address + row * self.pitch, self.pitch)
+
+
+class Projection:
+    """A linear layer's buffers, for up to `rows` rows of `widest` columns. `ones` is the address of so many ones."""
+
+    def __init__(self, rows: int, widest: int, ones: int, norm_size: int = 0, norm_eps: float = 0) -> None:
+        self._integers, self._units = Block((rows + 1) * widest * 2), Block(rows * 4)
+        self._ones, self._norm_size, self._norm_eps = ones, norm_size, float(norm_eps)
+
+    def ops(self, rows: Batch, source: Place, matrix: Matrix, ending: Ending, out: Place, gains: int = 0) -> list[Op]:
+        """Make the ops that quantise rows and multiply them by a matrix. With `gains`, an RMSNorm comes first."""
+        half = matrix.rows // LANES // 2
+        return [
+            quantise.op(
+                rows,
+                source=source.address,
+                pitch=source.pitch,
+                width=matrix.width,
+                gains=gains or self._ones,
+                norm=self._norm_size if gains else 0,
+                eps=self._norm_eps,
+                out=self._integers.address,
+                units=self._units.address,
+            ),
+            linear.op(
+                rows,
+                cap=1,
+                each=half,
+                weights=matrix.strips,
+                weight_units=matrix.units,
+                bias=matrix.bias,
+                half=half,
+                groups=matrix.width // GROUP,
+                eight_bit=matrix.eight_bit,
+                inputs=self._integers.address,
+                input_units=self._units.address,
+                ending=ending,
+                out=out.address,
+                pitch=out.pitch,
+            ),
+        ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from headrace_worker.engine.backends.cuda import kernels
-from headrace_worker.engine.backends.torch.hook import Layer
+from headrace_worker.engine.backends.torch.attention import Layer
 from headrace_worker.engine.paged.runner import PAGE, PageTables, Span
 
 _SMALLEST = 16  # tl.dot takes no shorter side

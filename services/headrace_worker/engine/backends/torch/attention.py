@@ -1,18 +1,60 @@
-"""Paged attention in torch operations. It is also the reference for the Triton kernel."""
+"""Paged attention in torch operations, which is the Triton kernel's reference, and its hook into transformers."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
 
-from headrace_worker.engine.backends.torch.hook import Layer
+from headrace_worker.engine.interface import Unfit
 from headrace_worker.engine.paged.runner import PAGE, Span
 
 _MOST_GATHERED = 1 << 16  # keys copied out of the pool for one call
+
+IMPLEMENTATION = "headrace"
+
+
+class Layer(NamedTuple):
+    """What one layer asks of attention."""
+
+    scale: float
+    window: int  # how many positions a token sees, itself included; 0 for all
+    softcap: float  # 0 for none
+
+
+# Takes the step's queries, keys and values, each [tokens, heads, width], and returns the same layout.
+Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
+
+
+def _hook(
+    module: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    attend: Attend | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """The function that a transformers layer calls for attention. It passes the work on to `attend`."""
+    if attend is None:
+        raise Unfit("its layers do not pass keywords on to attention")
+    if attention_mask is not None:
+        raise Unfit("it makes an attention mask of its own")
+    if others.get("s_aux") is not None:
+        raise Unfit("it has attention sinks")
+    layer = Layer(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window or 0, softcap or 0.0)
+    return attend(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), layer)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _hook)
 
 
 class _Group(NamedTuple):

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace_worker.engine.backends.torch.attention import TorchAttention
-from headrace_worker.engine.backends.torch.device import release_memory
-from headrace_worker.engine.backends.torch.hook import IMPLEMENTATION, Attend, Layer
+from headrace_worker.engine.backends.torch.attention import IMPLEMENTATION, Attend, Layer, TorchAttention
+from headrace_worker.engine.backends.torch.pretrained import release_memory
 from headrace_worker.engine.interface import Unfit
 from headrace_worker.engine.paged.runner import PAGE, HostStep, Span, Step
 
@@ -112,9 +111,8 @@ class TorchRunner:
     @torch.inference_mode()
     def export_pages(self, pages: Sequence[int], layers: range) -> memoryview:
         index = torch.tensor(pages, device=self.device)
-        return (
-            torch.cat([slab.index_select(0, index) for slab in self._slabs(layers)], dim=1).cpu().numpy().ravel().data
-        )
+        rows = torch.cat([slab.index_select(0, index) for slab in self._slabs(layers)], dim=1)
+        return rows.cpu().numpy().ravel().data
 
     @torch.inference_mode()
     def import_pages(self, pages: Sequence[int], layers: range, data: bytes) -> None:

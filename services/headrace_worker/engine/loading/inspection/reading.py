@@ -74,9 +74,8 @@ def _config(request: InspectionRequest) -> Any:
         if "trust_remote_code" in str(error):
             raise LoadError("it comes with Python code of its own; pass --trust-remote-code to run that") from error
         raise
-    if not (_decodes_alone(config) or media.takes_pictures(config) or media.takes_sound(config)) or getattr(
-        config, "is_encoder_decoder", False
-    ):
+    decodes = _decodes_alone(config) or media.takes_pictures(config) or media.takes_sound(config)
+    if not decodes or getattr(config, "is_encoder_decoder", False):
         raise LoadError(f"a {config.model_type} model is not a decoder-only language model")
     return config
 

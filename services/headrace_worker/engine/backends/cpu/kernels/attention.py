@@ -8,7 +8,6 @@ depend on the tile that it is in.
 
 from typing import Any
 
-from headrace_worker.engine.backends.cpu.kernels.functions import exp
 from headrace_worker.engine.backends.cpu.kernels.ir import (
     FLOAT,
     FLOATS,
@@ -20,6 +19,7 @@ from headrace_worker.engine.backends.cpu.kernels.ir import (
     Code,
     Value,
     Variable,
+    exp,
 )
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Kernel, Task, as_float
 from headrace_worker.engine.backends.cpu.kernels.target import Target

@@ -2,8 +2,7 @@
 
 import struct
 
-from headrace_worker.engine.backends.cpu.kernels.functions import exp, log
-from headrace_worker.engine.backends.cpu.kernels.ir import FLOAT, FLOATS, INT, INTS, LANES, LONG, SHORT, Value
+from headrace_worker.engine.backends.cpu.kernels.ir import FLOAT, FLOATS, INT, INTS, LANES, LONG, SHORT, Value, exp, log
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Kernel, Task
 from headrace_worker.engine.sampling.draw import MIXERS, REACH
 

@@ -9,9 +9,7 @@ weights a group of 32 columns starts with a factor for each row, and factor time
 """
 
 from collections.abc import Callable
-from enum import IntEnum
 
-from headrace_worker.engine.backends.cpu.kernels.functions import nearest
 from headrace_worker.engine.backends.cpu.kernels.ir import (
     BYTE,
     FLOAT,
@@ -24,21 +22,15 @@ from headrace_worker.engine.backends.cpu.kernels.ir import (
     SHORTS,
     Code,
     Value,
+    nearest,
     vector,
 )
 from headrace_worker.engine.backends.cpu.kernels.ops import Kernel, Task, as_float
+from headrace_worker.engine.models.weights import StorageFormat
 
 GROUP = 32  # columns; every width is padded to a multiple
 GROUP_BYTES = {False: GROUP * LANES * 2, True: (GROUP + 2) * LANES}  # of a strip, by whether it has 8-bit weights
 _LENGTH = 46_340
-
-
-class StorageFormat(IntEnum):
-    """How a checkpoint holds its numbers."""
-
-    BF16 = 0
-    F16 = 1
-    F32 = 2
 
 
 def pitch_of(rows: Value) -> Value:
@@ -85,6 +77,30 @@ def quantise(
         code.store(out + place, nearest(read(column) * scale).to(SHORTS))
     root = code.math("sqrt", squares.value.total() / norm.to(FLOAT) + as_float(eps))
     code.store(units + row * 4, 1 / code.choose(norm > 0, scale * root, scale))
+
+
+@Kernel
+def layer_norm(
+    task: Task, source: Value, out: Value, pitch: Value, size: Value, gains: Value, bias: Value, eps: Value
+) -> None:
+    """LayerNorm of one row (`quantise` does RMSNorm). Rows, gains and bias are zero-padded to whole vectors."""
+    code = task.code
+    source, out = source + task.number * pitch, out + task.number * pitch
+    total, squares = code.variable(0, FLOATS), code.variable(0, FLOATS)
+    for column in code.range(0, size, LANES):
+        total.value += code.load(FLOATS, source + column * 4)
+    mean = total.value.total() / size.to(FLOAT)
+
+    def centred(column: Value) -> Value:
+        inside = code.constant(INTS, range(LANES)) < (size - column).to(INT)
+        return code.choose(inside, code.load(FLOATS, source + column * 4) - mean, 0)
+
+    for column in code.range(0, size, LANES):
+        squares.value = code.math("fma", centred(column), centred(column), squares.value)
+    scale = 1 / code.math("sqrt", squares.value.total() / size.to(FLOAT) + as_float(eps))
+    for column in code.range(0, size, LANES):
+        gain, shift = code.load(FLOATS, gains + column * 4), code.load(FLOATS, bias + column * 4)
+        code.store(out + column * 4, code.math("fma", centred(column) * scale, gain, shift))
 
 
 @Kernel

@@ -5,7 +5,6 @@ from enum import IntEnum
 from typing import Any
 
 from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pitch_of
-from headrace_worker.engine.backends.cpu.kernels.functions import exp
 from headrace_worker.engine.backends.cpu.kernels.ir import (
     BYTE,
     FLOAT,
@@ -17,6 +16,7 @@ from headrace_worker.engine.backends.cpu.kernels.ir import (
     VOID,
     Code,
     Value,
+    exp,
     vector,
 )
 from headrace_worker.engine.backends.cpu.kernels.ops import Kernel, Task
