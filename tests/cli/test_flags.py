@@ -8,6 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from headrace_cli import services
+from headrace_cli.arguments import unknown_variables
 from headrace_cli.failure import Exit
 from headrace_cli.main import COMMANDS
 
@@ -114,3 +115,10 @@ def test_a_mistake_is_one_line_that_names_it_and_no_secret(
     assert (outcome.code, started) == (Exit.BAD_SETTING, [])
     assert [word for word in words if word not in line] == []
     assert "s3cret" not in line
+
+
+def test_the_variables_of_every_service_are_known(monkeypatch: pytest.MonkeyPatch) -> None:
+    names = {f"HEADRACE_{name}" for name in ("WORKERS", "PORT", "THREADS", "FEED_JOBS", "MIGRATION")}
+    for name in names:
+        monkeypatch.setenv(name, "1")
+    assert names.isdisjoint(unknown_variables())
