@@ -161,7 +161,7 @@ class Attempt:
         return text + piece.content
 
     def _add_text(self, text: str) -> None:
-        released = self._stops.release(text)
+        released = self._stops.release(text) if self._stops.strings else text
         self._unsent += released[self._given :]
         self._given = max(self._given - len(released), 0)
 
