@@ -16,7 +16,8 @@ from headrace.observability.otlp import sending_traces
 from headrace.service import Heartbeat, answer_probes, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.common import AggregatorSettings, listed
 from headrace_aggregator.background import BackgroundJob, BackgroundJobs, Reschedule
-from headrace_aggregator.batches.driver import Driver, send_webhook
+from headrace_aggregator.batches.driver import Driver
+from headrace_aggregator.batches.webhook import send_webhook
 
 log = logging.getLogger(__name__)
 

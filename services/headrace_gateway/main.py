@@ -1,4 +1,4 @@
-"""The gateway process: its ASGI application, how an exception becomes a reply, and the server that runs it."""
+"""The gateway process: the server that runs the application."""
 
 import asyncio
 import gc
@@ -9,88 +9,23 @@ import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from importlib.metadata import version
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.broker import Broker
-from headrace.files import StoreError
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import sending_traces
-from headrace.protocols.openai.reply import error_body
-from headrace.requests.errors import EXPECTED, RETRY_SOON, ApiError, as_api_error, invalid, shown
 from headrace.service import CannotStart, run_until_signal, together
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
+from headrace_gateway.app import create_app
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.metrics import counting_replies
-from headrace_gateway.observed import observed
-from headrace_gateway.openapi import document
-from headrace_gateway.routes import batches, completions, dashboard, files, models, operations, requests
-from headrace_gateway.wire import json_response, with_server_send
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that it is never closed under a request
-
-ROUTERS = [module.router for module in (completions, requests, files, batches, models, operations, dashboard)]
-
-
-def create_app(gateway: Gateway) -> ASGIApp:
-    # FastAPI's documentation pages load scripts from another site.
-    app = FastAPI(title="Headrace", version=version("headrace"), docs_url=None, redoc_url=None, redirect_slashes=False)
-    app.state.gateway = gateway
-    app.openapi = cache(partial(document, app))  # type: ignore[method-assign]
-    for router in ROUTERS:
-        app.include_router(router)
-    for kind in (*EXPECTED, StoreError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_reply)
-
-    served = _without_tracebacks(app)
-    if origins := listed(gateway.settings.cors_origins):
-        exposed = ["X-Request-Id", "Retry-After"]
-        served = CORSMiddleware(served, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
-    return with_server_send(observed(served))
-
-
-async def _error_reply(request: Request, cause: Exception) -> Response:
-    match cause:
-        case HTTPException():
-            message = f"{request.method} {shown(request.scope['path'])}: {cause.detail.lower()}; see /openapi.json"
-            error = ApiError(cause.status_code, message, headers=cause.headers)
-        case RequestValidationError():
-            first = cause.errors()[0]
-            param = str(first["loc"][-1])
-            error = invalid(param, f"{param} is {shown(first.get('input'))}: {first['msg']}")
-        case StoreError():
-            log.warning("%s", cause)
-            error = ApiError(503, str(cause), code="file_store_failed", headers=RETRY_SOON)
-        case ClientDisconnect():
-            error = invalid(None, "the connection closed before the body was whole")
-        case _:
-            error = as_api_error(cause)
-    return json_response(error_body(error), error.status, error.headers)
-
-
-def _without_tracebacks(app: ASGIApp) -> ASGIApp:
-    """Wrap an app to log only the type of an exception. The server would log its text, which may quote a prompt."""
-
-    async def quiet(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await app(scope, receive, send)
-        except Exception as error:
-            log.error("%s %r failed with %s", scope.get("method"), scope["path"], type(error).__name__)
-            log.debug("the cause of that failure", exc_info=True)
-
-    return quiet
 
 
 class _Server(uvicorn.Server):

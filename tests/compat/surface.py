@@ -29,7 +29,7 @@ from headrace.messages import FORMAT
 from headrace.observability.metrics.catalog import METRICS
 from headrace_cli.failure import Exit
 from headrace_cli.main import COMMANDS
-from headrace_gateway.main import ROUTERS
+from headrace_gateway.app import ROUTERS
 from headrace_gateway.openapi import document
 
 PINNED = Path(__file__).with_name("surface.json")

@@ -1,36 +1,22 @@
 """Takes a batch from validation to its end, in short steps. Any aggregator can take the next, or repeat the last."""
 
-import asyncio
-import dataclasses
 import logging
 import time
-from collections.abc import Sequence
 from functools import lru_cache, partial
 
-from msgspec.structs import replace
-
-from headrace.batches import BATCH_ID, Batch, Problem, Webhook
+from headrace.batches import Batch, Problem
 from headrace.broker import Broker, Full
-from headrace.broker.batch_store import BatchState, BatchStore, Step
-from headrace.broker.records import Bounds, Submission
-from headrace.event_loop import SMALL, computed
+from headrace.broker.batch_store import BatchState, Step
+from headrace.broker.records import Bounds
 from headrace.files import FileStore, Missing, StoreError
-from headrace.messages import encode
 from headrace.observability import tracing
 from headrace.observability.logs import about
-from headrace.observability.tracing import Span
-from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
-from headrace.protocols.openai.requests import parse
-from headrace.requests.errors import ApiError, invalid, shown
-from headrace.requests.jobs import prepare
 from headrace.requests.media import MediaStore
 from headrace.requests.models import Models
-from headrace.requests.tasks import derived_seed
-from headrace.settings.common import refusal_reason
-from headrace.settings.gateway import GatewaySettings
 from headrace_aggregator.background import Reschedule
-from headrace_aggregator.batches.input import Row, Unusable, cut, rows_of
-from headrace_aggregator.batches.output import contained, join_parts, parts_of, refused, row_uid, store_part
+from headrace_aggregator.batches.input import Unusable, cut, rows_of
+from headrace_aggregator.batches.output import join_parts, parts_of, store_part
+from headrace_aggregator.batches.rows import NotYet, requests_of
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +24,6 @@ _TURN_SECONDS = 1  # after which other batches go first
 _REST_SECONDS = 10  # the longest sleep of a batch's job; finished rows wake it sooner
 _WAIT_SECONDS = 1
 _MOST_UNSTORED = 1024  # beyond so many finished rows, a slice no longer waits for its slow ones
-
-_WEBHOOK_ATTEMPTS = 17  # the pauses double from one second, so the last comes after 18 hours
-_WEBHOOK_SECONDS = 10
-
-_KINDS: dict[str, type[AnyBody]] = {
-    "/v1/completions": CompletionBody,
-    "/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-    "/v1/audio/transcriptions": TranscriptionBody,
-    "/v1/audio/speech": SpeechBody,
-}
-_MAX_JOBS, _MAX_TOKENS = 256, 1 << 19  # in the one script that submits the rows, during which Redis serves nobody else
-_MAX_SECONDS = 2  # rows that fetch or decode media are slow, and workers must not wait for a whole slice of them
-_TRACED_FIRST, _TRACED_EVERY = 16, 1000  # only these lines are traced, since no viewer opens a trace of 100,000 rows
 
 
 class Driver:
@@ -154,101 +126,3 @@ def _span(name: str, batch: Batch) -> tracing.Span:
     span = tracing.span(name, batch.trace)
     span.note({tracing.REQUEST_ID: batch.id})
     return span
-
-
-class NotYet(Exception):
-    """The next row's model is still loading."""
-
-
-async def requests_of(
-    batch: Batch, rows: Sequence[Row], jobs: int, models: Models, store: MediaStore
-) -> list[Submission | bytes]:
-    """Prepare the first rows as a gateway would, up to about `jobs` jobs. A refused row becomes its error line."""
-    settings = GatewaySettings.model_construct(**batch.settings)
-    made: list[Submission | bytes] = []
-    jobs, tokens = min(jobs, _MAX_JOBS), _MAX_TOKENS
-    ends = time.monotonic() + _MAX_SECONDS
-    for row in rows:
-        traced = row.line <= _TRACED_FIRST or row.line % _TRACED_EVERY == 0
-        try:
-            with contained(batch, row.line), Span(batch.trace if traced else None):
-                submission = await _request(batch, row, settings, models, store)
-        except ApiError as error:
-            if error.code == "model_loading":
-                if made:
-                    break
-                raise NotYet(str(error)) from None
-            made.append(refused(batch, row.line, row.custom_id, error).packed())
-        else:
-            made.append(submission)
-            jobs -= len(submission.jobs)
-            tokens -= sum(len(job.tokens) + len(job.sampling.grammar or "") for _, job in submission.jobs)
-        if jobs <= 0 or tokens <= 0 or time.monotonic() > ends:
-            break
-        await asyncio.sleep(0)  # let this loop settle other requests between rows
-    return made
-
-
-async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Models, store: MediaStore) -> Submission:
-    envelope = row.content
-    if isinstance(envelope, ApiError):
-        raise envelope
-    if envelope.method not in (None, "POST"):
-        raise invalid("method", f"method is {shown(envelope.method)}, but must be POST")
-    kind = _KINDS.get(str(envelope.url or batch.endpoint))
-    if kind is None:
-        message = (
-            f"url is {shown(envelope.url)}, but must be /v1/chat/completions or /v1/completions, or an audio route"
-        )
-        raise invalid("url", message, "invalid_url")
-    if not (data := bytes(envelope.body)):
-        raise invalid("body", "the row needs a body", "missing_required_parameter")
-    parsed = await computed(lambda: parse(data, kind), long=len(data) > 16 * SMALL)
-    parsed.priority, parsed.name = "low", None  # a row is identified by its line, and not by a name
-    if parsed.seed is None:
-        parsed.seed = derived_seed(batch.seed, row.line)
-    submission = await prepare(parsed, batch.tenant, settings, models, store, row_uid(batch, row.line))
-    edge = submission.request.edge | {"row": (row.line, row.custom_id)}
-    return dataclasses.replace(submission, request=replace(submission.request, created=batch.created, edge=edge))
-
-
-async def send_webhook(batch_store: BatchStore, hosts: list[str], id: str) -> Reschedule | None:
-    """Tell a batch's owner that it has ended."""
-    state = await batch_store.batch(id)
-    if state is None or state.batch.webhook is None or state.progress.webhook != "pending":
-        return None
-    webhook, attempts = state.batch.webhook, state.progress.webhook_attempts
-    error = refusal_reason(webhook.url, hosts)  # again, since the operator may have changed the list
-    if error is None:
-        error, attempts = await _post(webhook, state), attempts + 1
-        if error and attempts < _WEBHOOK_ATTEMPTS:
-            await batch_store.note_webhook(id, "pending", attempts, error)
-            return Reschedule(2 ** (attempts - 1))
-    if error:
-        log.warning("giving up the webhook of %s: %s", id, error)
-    await batch_store.note_webhook(id, "failed" if error else "delivered", attempts, error)
-    return None
-
-
-async def _post(webhook: Webhook, state: BatchState) -> str:
-    """Deliver the event once, and return what went wrong or "". It follows no redirect and reads no body."""
-    import httpx  # most aggregators never need it
-
-    batch, status = state.batch, state.progress.status
-    id, ended = f"evt_{batch.id.removeprefix(BATCH_ID)}", getattr(state.progress, f"{status}_at") // 1000
-    body = encode(
-        {"id": id, "object": "event", "created_at": ended, "type": f"batch.{status}", "data": {"id": batch.id}}
-    )
-    headers = webhook.headers(id, int(time.time()), body) | {"Content-Type": "application/json"}
-    try:
-        async with (
-            asyncio.timeout(_WEBHOOK_SECONDS),
-            # On a thread, because making a client loads certificates from disk.
-            await asyncio.to_thread(httpx.AsyncClient, timeout=None, trust_env=False) as client,
-            client.stream("POST", webhook.url, content=body, headers=headers) as reply,
-        ):
-            return "" if reply.is_success else f"the receiver answered {reply.status_code}"
-    except TimeoutError:
-        return f"the receiver did not answer within {_WEBHOOK_SECONDS} s"
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        return f"the receiver is out of reach: {type(error).__name__}"

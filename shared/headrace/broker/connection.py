@@ -26,7 +26,7 @@ class _Connection(AbstractConnection):
 
     async def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         """Hand it to the transport. The wait for the reply has a timeout, which also covers the sending."""
-        await self.connect()
+        await self.connect()  # type: ignore[no-untyped-call]
         if self._writer is None or self._writer.is_closing():  # where uvloop would raise RuntimeError
             await self.disconnect(nowait=True)
             raise exceptions.ConnectionError("The connection was closed")

@@ -12,7 +12,7 @@ from headrace.broker.control import Drain, Overview
 from headrace.messages import Wanted
 from headrace.settings.common import ServeSettings
 from headrace_cli.failure import Exit
-from headrace_cli.serve.launch import Scaler
+from headrace_cli.serve.scaler import Scaler
 from headrace_cli.serve.supervisor import Child, Supervisor
 from rig.stack import until
 

@@ -7,150 +7,24 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, Final
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from headrace.media import HEARING_RATE
-from headrace.messages import Card, Chunk, Finish, Logprob, Sampling, Vocabulary
+from headrace.messages import Card, Chunk, Finish, Vocabulary
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.audio.network import KVCache, Network
+from headrace_worker.engine.audio.rules import Rules
 from headrace_worker.engine.backends.torch.pretrained import load_weights
 from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, Inbox, LoadError, one_line, post
 from headrace_worker.engine.loading.checkpoint import default_cache_dir, locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
-from headrace_worker.engine.sampling.draw import Floats
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 8  # stretches; each holds 18 MB with whisper-tiny, and 490 MB with whisper-large in float32
-
-_Pair = tuple[Tensor, Tensor]  # a layer's keys and values, as [1, heads, positions, width]
-
-_LATEST_START = 50  # time stamps, or one second
-
-
-@dataclass
-class KVCache:
-    """The keys and values that the decoder attends to for one stretch of sound: the encoder's, and its own."""
-
-    cross: list[_Pair]
-    decoded: dict[int, _Pair] = field(default_factory=dict)  # by layer
-    length: int = 0
-
-
-class Network:
-    """Whisper's forward pass, on transformers' own modules. Linear layers take a whole window's tokens at once."""
-
-    def __init__(self, model: Any, features: Any) -> None:
-        self._model, self._features, self._decoder = model, features, model.model.decoder
-        self._heads: int = model.config.decoder_attention_heads
-
-    def encode(self, samples: bytes) -> KVCache:
-        wave = np.frombuffer(samples, "<i2").astype(np.float32) / 32768
-        spectrum = self._features(wave, sampling_rate=HEARING_RATE, return_tensors="pt").input_features
-        hidden = self._model.model.encoder(spectrum.to(self._model.device, self._model.dtype)).last_hidden_state[0]
-        attentions = (layer.encoder_attn for layer in self._decoder.layers)
-        return KVCache([(self._split(it.k_proj(hidden)), self._split(it.v_proj(hidden))) for it in attentions])
-
-    def step(self, caches: list[KVCache], tokens: list[list[int]]) -> Tensor:
-        """Run the decoder, and return each row's next logits. Only a row's first step may have several tokens."""
-        decoder, device = self._decoder, self._model.device
-        sizes = [len(row) for row in tokens]
-        positions = [cache.length + at for cache, size in zip(caches, sizes, strict=True) for at in range(size)]
-        hidden = decoder.embed_tokens(torch.tensor([token for row in tokens for token in row], device=device))
-        hidden = hidden + decoder.embed_positions.weight[positions]
-        for number, layer in enumerate(decoder.layers):
-            own, normed = layer.self_attn, layer.self_attn_layer_norm(hidden)
-            new = zip(caches, own.k_proj(normed).split(sizes), own.v_proj(normed).split(sizes), strict=True)
-            decoded = [self._append(cache, number, keys, values) for cache, keys, values in new]
-            hidden = hidden + self._attend(own, normed, sizes, decoded, causal=True)
-            cross = [cache.cross[number] for cache in caches]
-            normed = layer.encoder_attn_layer_norm(hidden)
-            hidden = hidden + self._attend(layer.encoder_attn, normed, sizes, cross, causal=False)
-            hidden = hidden + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden))))
-        for cache, size in zip(caches, sizes, strict=True):
-            cache.length += size
-        last = decoder.layer_norm(hidden[[end - 1 for end in accumulate(sizes)]])
-        logits: Tensor = self._model.proj_out(last)
-        return logits.float().cpu()
-
-    def _append(self, cache: KVCache, layer: int, keys: Tensor, values: Tensor) -> _Pair:
-        pair = self._split(keys), self._split(values)
-        if old := cache.decoded.get(layer):
-            pair = torch.cat([old[0], pair[0]], 2), torch.cat([old[1], pair[1]], 2)
-        cache.decoded[layer] = pair
-        return pair
-
-    def _attend(self, attention: Any, normed: Tensor, sizes: list[int], pairs: list[_Pair], causal: bool) -> Tensor:
-        rows = [
-            scaled_dot_product_attention(self._split(queries), *pair, is_causal=causal and len(queries) > 1)
-            for queries, pair in zip(attention.q_proj(normed).split(sizes), pairs, strict=True)
-        ]
-        out: Tensor = attention.out_proj(torch.cat(rows, 2)[0].transpose(0, 1).flatten(1))
-        return out
-
-    def _split(self, rows: Tensor) -> Tensor:
-        return rows.view(len(rows), self._heads, -1).transpose(0, 1)[None].contiguous()
-
-
-class Rules:
-    """Chooses what follows start-of-transcript: the language, the task, and then text between rising time stamps."""
-
-    def __init__(self, config: Any, no_speech: int) -> None:
-        self.end: int = config.eos_token_id
-        self.languages: dict[str, int] = config.lang_to_id if getattr(config, "is_multilingual", False) else {}
-        self._task = config.task_to_id["transcribe"] if self.languages else None
-        self._zero: int = config.no_timestamps_token_id + 1
-        self._no_speech = no_speech
-        self._banned = list(config.suppress_tokens or ())
-
-    def choose(self, logits: Floats, made: Sequence[int], sampling: Sampling, call: int) -> Logprob:
-        """Choose the next token. `sampling.allowed` may limit the language.
-
-        The first token's only alternative carries the logprob that nobody speaks.
-        """
-        top = [] if made else [(self._no_speech, float(logits[self._no_speech] - _log_sum(logits)))]
-        if self.languages and not made:
-            return Logprob(max(sampling.allowed or self.languages.values(), key=lambda it: logits[it]), 0.0, top)
-        if self._task and len(made) == 1:
-            return Logprob(self._task, 0.0, top)
-        self._restrict(logits, made[2:] if self.languages else made)
-        scores = logits
-        if sampling.temperature:
-            noise = np.random.default_rng([sampling.seed, call, len(made)]).gumbel(size=len(logits))
-            scores = (logits + sampling.temperature * noise).astype(np.float32)
-        token = int(scores.argmax())
-        return Logprob(token, float(logits[token] - _log_sum(logits)), top)
-
-    def _restrict(self, logits: Floats, made: Sequence[int]) -> None:
-        zero = self._zero
-        logits[self._banned] = logits[self.end + 1 : zero] = -np.inf
-        if not made:
-            logits[:zero] = logits[zero + _LATEST_START + 1 :] = -np.inf
-            return
-        latest = max(made)
-        if made[-1] < zero:  # within a segment, which must have some length
-            logits[zero : latest + 1] = -np.inf
-        elif len(made) == 1 or made[-2] >= zero:  # a segment has begun
-            logits[zero:] = -np.inf
-        else:  # one has ended, so the next begins or all ends
-            logits[: self.end] = logits[zero:latest] = -np.inf
-        # A time stamp's probability is spread over many neighbouring ones, so they count together.
-        if np.isfinite(logits[zero:]).any() and _log_sum(logits[zero:]) > logits[:zero].max():
-            logits[:zero] = -np.inf
-
-
-def _log_sum(logits: Floats) -> float:
-    most = logits.max()
-    return float(most + np.log(np.exp(logits - most).sum()))
 
 
 class _Stretch:

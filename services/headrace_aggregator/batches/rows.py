@@ -1,0 +1,90 @@
+"""Turns a batch's rows into requests, as the gateway that took the batch would."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from headrace.batches import Batch
+from headrace.broker.records import Submission
+from headrace.event_loop import SMALL, computed
+from headrace.observability.tracing import Span
+from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
+from headrace.protocols.openai.requests import parse
+from headrace.requests.errors import ApiError, invalid, shown
+from headrace.requests.jobs import prepare
+from headrace.requests.media import MediaStore
+from headrace.requests.models import Models
+from headrace.requests.tasks import derived_seed
+from headrace.settings.gateway import GatewaySettings
+from headrace_aggregator.batches.input import Row
+from headrace_aggregator.batches.output import contained, refused, row_uid
+
+_KINDS: dict[str, type[AnyBody]] = {
+    "/v1/completions": CompletionBody,
+    "/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/audio/transcriptions": TranscriptionBody,
+    "/v1/audio/speech": SpeechBody,
+}
+_MAX_JOBS, _MAX_TOKENS = 256, 1 << 19  # in the one script that submits the rows, during which Redis serves nobody else
+_MAX_SECONDS = 2  # rows that fetch or decode media are slow, and workers must not wait for a whole slice of them
+_TRACED_FIRST, _TRACED_EVERY = 16, 1000  # only these lines are traced, since no viewer opens a trace of 100,000 rows
+
+
+class NotYet(Exception):
+    """The next row's model is still loading."""
+
+
+async def requests_of(
+    batch: Batch, rows: Sequence[Row], jobs: int, models: Models, store: MediaStore
+) -> list[Submission | bytes]:
+    """Prepare the first rows as a gateway would, up to about `jobs` jobs. A refused row becomes its error line."""
+    settings = GatewaySettings.model_construct(**batch.settings)
+    made: list[Submission | bytes] = []
+    jobs, tokens = min(jobs, _MAX_JOBS), _MAX_TOKENS
+    ends = time.monotonic() + _MAX_SECONDS
+    for row in rows:
+        traced = row.line <= _TRACED_FIRST or row.line % _TRACED_EVERY == 0
+        try:
+            with contained(batch, row.line), Span(batch.trace if traced else None):
+                submission = await _request(batch, row, settings, models, store)
+        except ApiError as error:
+            if error.code == "model_loading":
+                if made:
+                    break
+                raise NotYet(str(error)) from None
+            made.append(refused(batch, row.line, row.custom_id, error).packed())
+        else:
+            made.append(submission)
+            jobs -= len(submission.jobs)
+            tokens -= sum(len(job.tokens) + len(job.sampling.grammar or "") for _, job in submission.jobs)
+        if jobs <= 0 or tokens <= 0 or time.monotonic() > ends:
+            break
+        await asyncio.sleep(0)  # let this loop settle other requests between rows
+    return made
+
+
+async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Models, store: MediaStore) -> Submission:
+    envelope = row.content
+    if isinstance(envelope, ApiError):
+        raise envelope
+    if envelope.method not in (None, "POST"):
+        raise invalid("method", f"method is {shown(envelope.method)}, but must be POST")
+    kind = _KINDS.get(str(envelope.url or batch.endpoint))
+    if kind is None:
+        message = (
+            f"url is {shown(envelope.url)}, but must be /v1/chat/completions or /v1/completions, or an audio route"
+        )
+        raise invalid("url", message, "invalid_url")
+    if not (data := bytes(envelope.body)):
+        raise invalid("body", "the row needs a body", "missing_required_parameter")
+    parsed = await computed(lambda: parse(data, kind), long=len(data) > 16 * SMALL)
+    parsed.priority, parsed.name = "low", None  # a row is identified by its line, and not by a name
+    if parsed.seed is None:
+        parsed.seed = derived_seed(batch.seed, row.line)
+    submission = await prepare(parsed, batch.tenant, settings, models, store, row_uid(batch, row.line))
+    edge = submission.request.edge | {"row": (row.line, row.custom_id)}
+    return dataclasses.replace(submission, request=replace(submission.request, created=batch.created, edge=edge))
