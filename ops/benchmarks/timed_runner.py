@@ -51,6 +51,9 @@ class TimedRunner:
         self.free_at = max(self.free_at, time.perf_counter()) + seconds
         return TimedStep(self)
 
+    def copy_page(self, source, target):
+        pass
+
     def progress(self):
         return 0
 
