@@ -19,7 +19,7 @@ Floats = NDArray[np.float32]
 # The noise lies between -2.9 and 16.7, so a token further than this behind the best can never win.
 REACH = 19.6
 COLDEST = 1e-5  # below this temperature the draw is greedy
-_LOWEST = -9999.0  # a logprob of minus infinity, which JSON cannot hold
+LOWEST_LOGPROB = -9999.0  # a logprob of minus infinity, which JSON cannot hold
 MIXERS = (0x7FEB352D, 0x846CA68B)  # the multipliers of Wellons's lowbias32 hash
 _HASHER, _PACK = hashlib.blake2b(digest_size=8), struct.Struct("<4Q").pack
 
@@ -126,7 +126,7 @@ def logprob_of(token: int, logits: Floats, alternatives: int) -> Logprob:
 
     def value(index: int) -> float:
         found = float(shifted[index] - total)
-        return found if found > _LOWEST else _LOWEST
+        return found if found > LOWEST_LOGPROB else LOWEST_LOGPROB
 
     count = min(alternatives, len(logits))
     top = np.argpartition(shifted, -count)[-count:].tolist() if count > 1 else [int(shifted.argmax())][:count]

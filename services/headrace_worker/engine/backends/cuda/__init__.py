@@ -1,1 +1,1 @@
-"""The paged engine's forward pass on CUDA: the portable one, with Triton kernels and CUDA graphs."""
+"""The paged engine on CUDA: Triton kernels, replayed as graphs, whose bits do not depend on the batch."""

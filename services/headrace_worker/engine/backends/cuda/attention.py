@@ -1,115 +1,133 @@
-"""Cuts a step into tiles, and launches the attention kernel over them."""
+"""A model's KV cache on the device, and the launches of the attention over it."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.runtime.errors import OutOfResources
 
-from headrace_worker.engine.backends.cuda import kernels
-from headrace_worker.engine.backends.torch.attention import Layer
-from headrace_worker.engine.paged.runner import PAGE, PageTables, Span
+from headrace_worker.engine.backends.cuda.batch import Inputs
+from headrace_worker.engine.backends.cuda.kernels import attention as kernels
+from headrace_worker.engine.backends.cuda.kernels import launch_options, tokenwise
+from headrace_worker.engine.backends.torch.hook import Layer
+from headrace_worker.engine.paged.runner import PAGE
 
-_SMALLEST = 16  # tl.dot takes no shorter side
-_PROMPT_ROWS = 64  # tokens times heads, in a tile of a step that has prompts
-_PROGRAMS = 512  # a small decode step splits its contexts until about so many programs share the GPU
-_MOST_SPLITS = 16
-_TABLE_ENTRIES = 1 << 22  # enough for steps whose contexts have 16 million tokens together
-
-
-class DeviceTables:
-    """A copy of the page tables on the device, to which each step sends only its new pages."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._host = PageTables(_TABLE_ENTRIES)
-        self.tensor = torch.zeros(_TABLE_ENTRIES, dtype=torch.int64, device=device)
-
-    def update(self, spans: Sequence[Span]) -> list[int]:
-        """Returns where each span's table starts. Tables that outgrow `tensor` get a new one."""
-        offsets, host = self._host.update(spans), self._host
-        if len(host.array) > len(self.tensor):
-            self.tensor = self.tensor.new_zeros(len(host.array))
-        if host.changed:
-            indices, pages = torch.from_numpy(np.array([host.changed, host.array[host.changed]])).to(self.tensor)
-            self.tensor[indices] = pages
-        return offsets
+_MOST_SPLIT = 16  # with no more short tiles than this, whole contexts would leave most of the GPU idle
+_SPLIT_PROGRAMS, _MOST_SPLITS = 1024, 64
 
 
-def cut(spans: Sequence[Span], offsets: Sequence[int], tile_tokens: int) -> NDArray[np.int64]:
-    """The kernel's `tiles`, flattened. `offsets` says where each span's page table starts."""
-    tiles: list[int] = []
-    row = 0
-    for span, offset in zip(spans, offsets, strict=True):
-        length = len(span.tokens)
-        for at in range(0, length, tile_tokens):
-            tiles += (row + at, span.start + at, min(tile_tokens, length - at), offset)
-        row += length
-    return np.array(tiles, np.int64)
+class Tile(NamedTuple):
+    """How the kernel is launched. None of these changes a bit of its result."""
+
+    rows: int  # tokens times the heads that share a key
+    warps: int
+    stages: int
 
 
-class PromptAttention:
-    """For a step of any spans. A tile holds several tokens, which read each key once."""
-
-    def __init__(self, spans: Sequence[Span], tables: DeviceTables) -> None:
-        self._spans, self._offsets, self._tables = spans, tables.update(spans), tables.tensor
-        self._tiles: dict[int, Tensor] = {}
-
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
-        tokens = _PROMPT_ROWS // _tile_heads(query, keys)
-        if tokens not in self._tiles:
-            self._tiles[tokens] = torch.from_numpy(cut(self._spans, self._offsets, tokens)).to(query.device)
-        return _launch(query, keys, values, layer, self._tiles[tokens], self._tables, rows=_PROMPT_ROWS, splits=1)
+NARROW, WIDE = Tile(16, 2, 3), Tile(64, 4, 2)  # the fastest on an H100, for decodes and for prompts
 
 
-class DecodeAttention:
-    """For tiles of one token each. The launch depends on their number alone, so a CUDA graph can hold it."""
+class Heads(NamedTuple):
+    """The shape of one layer's attention."""
 
-    def __init__(self, tiles: Tensor, tables: Tensor) -> None:
-        self._tiles = tiles
-        self._tables = tables
+    queries: int
+    kv: int
+    key_width: int
+    value_width: int
+    layer: Layer
 
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
-        splits = min(next_power_of_2(cdiv(_PROGRAMS, len(query) * keys.shape[1])), _MOST_SPLITS)
-        return _launch(query, keys, values, layer, self._tiles, self._tables, rows=_SMALLEST, splits=splits)
+    @property
+    def pages(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+        """The shapes of a page of its keys, and of its values."""
+        return (self.kv, PAGE, self.key_width), (self.kv, PAGE, self.value_width)
 
 
-def _tile_heads(query: Tensor, keys: Tensor) -> int:
-    return int(min(next_power_of_2(query.shape[1] // keys.shape[1]), _SMALLEST))
+class PagedAttention:
+    def __init__(self, layers: Sequence[Heads], context: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.layers, self.dtype, self.device = layers, dtype, device
+        self.pools: list[Tensor] = []  # each layer's keys, then its values, with a row for each page
+        self._stacks: list[Tensor] = []  # the same, with the pools of one shape in one tensor
+        self._group_lanes = max(next_power_of_2(it.queries // it.kv) for it in layers)
+        self._tiles = [tile._replace(rows=max(tile.rows, self._group_lanes)) for tile in (NARROW, WIDE)]
+        self.tile_tokens = (self._tiles[0].rows // self._group_lanes, self._tiles[1].rows // self._group_lanes)
+        self._segments = cdiv(context, kernels.SEGMENT.value)
+        parts = _MOST_SPLIT * max(it.queries for it in layers) * self._segments
+        self._numerators = torch.empty(parts, max(_lanes(it.value_width) for it in layers), device=device)
+        self._statistics = torch.empty(parts, 2, device=device)
+
+    def allocate(self, pages: int) -> None:
+        self.free()
+        shapes = [shape for layer in self.layers for shape in layer.pages]
+        stacks = {
+            shape: torch.empty(count, pages, *shape, dtype=self.dtype, device=self.device)
+            for shape, count in Counter(shapes).items()
+        }
+        pools = {shape: iter(stack) for shape, stack in stacks.items()}
+        self._stacks, self.pools = list(stacks.values()), [next(pools[shape]) for shape in shapes]
+
+    def free(self) -> None:
+        self._stacks, self.pools = [], []
+
+    def copy_page(self, source: int, target: int) -> None:
+        for stack in self._stacks:
+            stack[:, target] = stack[:, source].clone()
+
+    def store(self, layer: int, inputs: Inputs, keys: Tensor, values: Tensor) -> None:
+        """Put a step's keys and values, each [tokens, heads, width], into their pages."""
+        for heads, pool in zip((keys, values), self.pools[2 * layer : 2 * layer + 2], strict=True):
+            tokens, count, width = heads.shape
+            tokenwise.store[tokens, count](heads.contiguous(), inputs.slots, pool, count, width, _lanes(width))
+
+    def attend(self, layer: int, inputs: Inputs, queries: Tensor, outputs: Tensor) -> None:
+        """Each row of `queries` begins with a token's heads, and each of `outputs` gets them. Padding gets nothing."""
+        heads, short = self.layers[layer], len(inputs.short_tiles) // 4
+        shared: dict[str, Any] = launch_options(self.device) | {
+            "segments": self._segments,
+            "HEADS": heads.queries,
+            "VALUE": heads.value_width,
+            "VALUE_LANES": _lanes(heads.value_width),
+            "OUTPUT_STRIDE": outputs.stride(0),
+            "WINDOW": heads.layer.window,
+        }
+
+        def launch(kind: int, tiles: Tensor, splits: int) -> None:
+            rows, warps, stages = self._tiles[kind]
+            try:
+                kernels.attend[heads.kv, len(tiles) // 4, splits](
+                    *(queries, *self.pools[2 * layer : 2 * layer + 2], outputs, tiles, inputs.tables),
+                    *(self._numerators, self._statistics),
+                    scale=float(heads.layer.scale),
+                    KV_HEADS=heads.kv,
+                    KEY=heads.key_width,
+                    KEY_LANES=_lanes(heads.key_width),
+                    QUERY_STRIDE=queries.stride(0),
+                    SOFTCAP=float(heads.layer.softcap),
+                    GROUP_LANES=self._group_lanes,
+                    ROWS=rows,
+                    SPLIT=splits > 1,
+                    num_warps=warps,
+                    num_stages=stages,
+                    **shared,
+                )
+            except OutOfResources:  # wide heads, on a GPU with little shared memory
+                if stages == 1:
+                    raise
+                self._tiles[kind] = Tile(rows, warps, stages - 1)
+                launch(kind, tiles, splits)
+
+        if short > _MOST_SPLIT:
+            launch(0, inputs.short_tiles, 1)
+        elif short:
+            splits = min(_SPLIT_PROGRAMS // (short * heads.kv), _MOST_SPLITS, self._segments)
+            launch(0, inputs.short_tiles, max(splits, 2))
+            parts = self._numerators, self._statistics, outputs, inputs.positions, inputs.short_tokens
+            kernels.merge_segments[short, heads.queries](*parts, num_warps=1, **shared)
+        if len(inputs.long_tiles):
+            launch(1, inputs.long_tiles, 1)
 
 
-def _launch(
-    query: Tensor, keys: Tensor, values: Tensor, layer: Layer, tiles: Tensor, tables: Tensor, *, rows: int, splits: int
-) -> Tensor:
-    query = query.contiguous()
-    tokens, heads, key_width = query.shape
-    _, kv_heads, value_width = values.shape
-    key_lanes, value_lanes = (max(next_power_of_2(width), _SMALLEST) for width in (key_width, value_width))
-    tile_heads = _tile_heads(query, keys)
-    output = parts = log_sums = query.new_empty(tokens, heads, value_width)
-    if splits > 1:
-        parts = query.new_empty(tokens, heads, splits, value_width, dtype=torch.float32)
-        log_sums = query.new_empty(tokens, heads, splits, dtype=torch.float32)
-    kernels.attend[len(tiles) // 4, kv_heads * cdiv(heads // kv_heads, tile_heads), splits](
-        *(query, keys, values, parts, log_sums, tiles, tables, float(layer.scale), float(layer.softcap)),
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        KEY=key_width,
-        VALUE=value_width,
-        KEY_LANES=key_lanes,
-        VALUE_LANES=value_lanes,
-        WINDOW=layer.window,
-        CAPPED=bool(layer.softcap),
-        PAGE=PAGE,
-        ROWS=rows,
-        TILE_HEADS=tile_heads,
-        BLOCK=64 if key_lanes <= 128 else 32,
-        SPLITS=splits,
-        num_stages=2,
-    )
-    if splits > 1:
-        kernels.join[(tokens * heads,)](
-            parts, log_sums, output, VALUE=value_width, VALUE_LANES=value_lanes, SPLITS=splits
-        )
-    return output
+def _lanes(width: int) -> int:
+    return int(max(next_power_of_2(width), 16))  # tl.dot takes no shorter side

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace_worker.engine.backends.torch.attention import IMPLEMENTATION, Attend, Layer, TorchAttention
-from headrace_worker.engine.backends.torch.pretrained import release_memory
+from headrace_worker.engine.backends.torch.attention import TorchAttention
+from headrace_worker.engine.backends.torch.device import release_memory
+from headrace_worker.engine.backends.torch.hook import IMPLEMENTATION, Attend, Layer
 from headrace_worker.engine.interface import Unfit
 from headrace_worker.engine.paged.runner import PAGE, HostStep, Span, Step
 
@@ -101,25 +102,18 @@ class TorchRunner:
             self._layers_run += 1
             return attention(query, keys, values, layer)
 
-        return self._decode(packed, attend)
+        return self.decode(packed, attend)
 
     @torch.inference_mode()
     def copy_page(self, source: int, target: int) -> None:
         for pool in self._pools:
             pool[target * PAGE : (target + 1) * PAGE] = pool[source * PAGE : (source + 1) * PAGE]
 
-    @torch.inference_mode()
     def export_pages(self, pages: Sequence[int], layers: range) -> memoryview:
-        index = torch.tensor(pages, device=self.device)
-        rows = torch.cat([slab.index_select(0, index) for slab in self._slabs(layers)], dim=1)
-        return rows.cpu().numpy().ravel().data
+        return export_pages([pool.view(self.pages, -1) for pool in self._pools], pages, layers)
 
-    @torch.inference_mode()
     def import_pages(self, pages: Sequence[int], layers: range, data: bytes) -> None:
-        index, slabs = torch.tensor(pages, device=self.device), self._slabs(layers)
-        rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device).view(len(pages), -1)
-        for slab, part in zip(slabs, rows.split([slab.shape[1] for slab in slabs], dim=1), strict=True):
-            slab[index] = part
+        import_pages([pool.view(self.pages, -1) for pool in self._pools], pages, layers, data)
 
     def layers_since(self, mark: int) -> int:
         """Count the layers that were run. On a GPU they may only be queued, and an export queues behind them."""
@@ -137,12 +131,8 @@ class TorchRunner:
         self._pools, self._decoder = [], None
         release_memory(self.device)
 
-    def _slabs(self, layers: range) -> list[Tensor]:
-        """These layers' pools as bytes, a row for each page."""
-        return [pool.view(self.pages, -1).view(torch.uint8) for pool in self._pools[2 * layers.start : 2 * layers.stop]]
-
     @torch.inference_mode()
-    def _decode(self, packed: Packed, attend: Attend) -> Tensor:
+    def decode(self, packed: Packed, attend: Attend) -> Tensor:
         selection = {"logits_to_keep": packed.outputs} if self._selects_logits else {}
         inputs = {"input_ids": packed.tokens[None]}
         if packed.embeddings is not None:
@@ -166,7 +156,28 @@ class TorchRunner:
             samples.append(LayerSample(query[0], key[0], value[0], layer))
             return query.new_zeros(*query.shape[:2], value.shape[-1])
 
-        self._decode(self.upload([Span(0, [0], 0, [0], 1)]), attend)
+        self.decode(self.upload([Span(0, [0], 0, [0], 1)]), attend)
         if not samples:
             raise Unfit("it has no attention layer")
         return samples
+
+
+@torch.inference_mode()
+def export_pages(pools: Sequence[Tensor], pages: Sequence[int], layers: range) -> memoryview:
+    """Copy pages out of `pools`, which are each layer's keys and then its values, with a row for each page."""
+    slabs = _slabs(pools, layers)
+    index = torch.tensor(pages, device=slabs[0].device)
+    return torch.cat([slab.index_select(0, index) for slab in slabs], dim=1).cpu().numpy().ravel().data
+
+
+@torch.inference_mode()
+def import_pages(pools: Sequence[Tensor], pages: Sequence[int], layers: range, data: bytes) -> None:
+    slabs = _slabs(pools, layers)
+    index = torch.tensor(pages, device=slabs[0].device)
+    rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(index.device).view(len(pages), -1)
+    for slab, part in zip(slabs, rows.split([slab.shape[1] for slab in slabs], dim=1), strict=True):
+        slab[index] = part
+
+
+def _slabs(pools: Sequence[Tensor], layers: range) -> list[Tensor]:
+    return [pool.flatten(1).view(torch.uint8) for pool in pools[2 * layers.start : 2 * layers.stop]]

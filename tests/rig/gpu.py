@@ -1,0 +1,66 @@
+"""For running the CUDA path with no download, and in Triton's interpreter where there is no GPU."""
+
+import zlib
+from dataclasses import replace
+
+import torch
+import transformers
+
+from headrace_worker.engine.loading.inspection.family import llama_shape
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+_SIZES = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
+)
+SHAPES = {
+    "tiny": ("qwen3", (64, 64, 1, 2, 1, 16, 320)),
+    "smollm2-135m": ("llama", (576, 1536, 30, 9, 3, 64, 49152)),
+    "qwen3-0.6b": ("qwen3", (1024, 3072, 28, 16, 8, 128, 151936)),
+    "qwen3-8b": ("qwen3", (4096, 12288, 36, 32, 8, 128, 151936)),
+}
+
+
+def config_of(name, **changes):
+    architecture, sizes = SHAPES[name]
+    return transformers.AutoConfig.for_model(architecture, **dict(zip(_SIZES, sizes, strict=True)) | changes)
+
+
+def shape_of(name, **changes):
+    return llama_shape(config_of(name, **changes))
+
+
+class RandomTensors:
+    """A checkpoint of one of SHAPES. Each tensor follows from its name, so every process gets the same model."""
+
+    def __init__(self, name, device=DEVICE):
+        self._has_head_norms, self._device = SHAPES[name][0] == "qwen3", device
+
+    def __contains__(self, name):
+        return name.endswith(".weight") and (self._has_head_norms or "q_norm" not in name)
+
+    def read(self, name, *shape):
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        noise = torch.randn(shape, generator=generator, device=self._device)
+        if len(shape) == 1:
+            return (1 + noise / 10).bfloat16()
+        spread = {"embed_tokens.weight": shape[1] ** 0.5, "lm_head.weight": 3}.get(name, 1)
+        return (noise * (spread * shape[1] ** -0.5)).bfloat16()
+
+
+def hasten_interpreter():
+    """Leave out the work that Triton's interpreter does for nothing, which is most of its time."""
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)  # it computes the checks, and makes none
+    # The launch has already patched the language. Triton's own functions reach it through another module.
+    call = interpreter.InterpretedFunction.__call__
+
+    def unpatched(self, *arguments, **keywords):
+        ours = self.fn.__module__.startswith("headrace")
+        return self.rewrite()(*arguments, **keywords) if ours else call(self, *arguments, **keywords)
+
+    if call.__name__ != unpatched.__name__:
+        interpreter.InterpretedFunction.__call__ = unpatched
