@@ -1,5 +1,5 @@
 # docker compose up --wait                                    on the CPU
-# docker compose --profile gpu up --wait --scale worker=0     on an NVIDIA GPU
+# docker compose --profile gpu up --wait --scale worker=0     on NVIDIA GPUs, with a driver of 580 or later; GPUS=N for several
 # docker compose --profile monitoring up --wait               with Prometheus and Grafana
 #
 # Any HEADRACE_* setting can go in an optional .env file. See docs/operating.md.
@@ -92,17 +92,18 @@ services:
       args:
         EXTRAS: worker,media
         SYSTEM_PACKAGES: gcc libc6-dev
+        TORCH_INDEX_URL: ${GPU_TORCH_INDEX_URL:-}
     command: [worker, --tasks, "mmlu,infobench,chat,completion", --device, cuda, --health-port, "8001"]
     environment:
       <<: *environment
       HEADRACE_MODEL: ${HEADRACE_MODEL:-Qwen/Qwen3-8B}
-      HEADRACE_DRAFT_MODEL: ${HEADRACE_DRAFT_MODEL-Qwen/Qwen3-0.6B}
     deploy:
+      replicas: ${GPUS:-1} # each sees every GPU, and takes the one with the fewest workers
       resources:
         reservations:
           devices:
             - driver: nvidia
-              count: 1
+              count: all
               capabilities: [gpu]
 
   prometheus:

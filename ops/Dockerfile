@@ -4,7 +4,8 @@ FROM python:3.11-slim AS build
 # "gateway,graph" runs every service that needs no model, and has no torch. "worker" runs model workers.
 # Every image has "traces" too, since any service may be asked to send them.
 ARG EXTRAS=gateway,graph,media
-# Another index to take torch from, such as PyTorch's CPU-only one, which saves several GB.
+# Another index to take torch from. The default build is for CUDA 13, which needs an NVIDIA driver of 580 or later.
+# PyTorch has an index for CUDA 12, and a CPU-only one that saves several GB.
 ARG TORCH_INDEX_URL=
 
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/headrace/bin:$PATH
@@ -36,6 +37,8 @@ RUN useradd --uid 10001 --create-home headrace \
 
 COPY --from=build /opt/headrace /opt/headrace
 ENV PATH=/opt/headrace/bin:$PATH PYTHONUNBUFFERED=1
+# GKE mounts the NVIDIA driver here, and does not tell the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 USER 10001
 WORKDIR /home/headrace
 ENTRYPOINT ["headrace"]

@@ -15,7 +15,9 @@ from pathlib import Path
 
 sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("ops/gpu", "shared", "services")]
 
-import subject  # isort: skip (it has to set up Triton first)
+import subject  # first, since it sets up Triton
+
+# isort: split
 
 import device_parts
 import torch

@@ -3,7 +3,7 @@
     PYTHONPATH=services python ops/benchmarks/engine.py --shape qwen3-8b
 
 It needs torch and transformers alone: the weights are random, and nothing is downloaded. It drives the scheduler, the
-forward pass and the draw, without detokenizing. On CUDA that is the Triton path, and elsewhere the portable one.
+forward pass and the draw, without detokenizing. On CUDA that is the native pass, and elsewhere the portable one.
 """
 
 import argparse
@@ -20,9 +20,10 @@ import torch
 import transformers
 from transformers.generation.continuous_batching.utils import WorkloadHints
 
-from headrace_worker.engine.backends.torch.pretrained import precision, release_memory
+from headrace_worker.engine.backends.torch.device import precision, release_memory
 from headrace_worker.engine.backends.torch.runner import TorchRunner
-from headrace_worker.engine.loading.factory import with_kernels
+from headrace_worker.engine.disk_cache import default_cache_dir
+from headrace_worker.engine.loading.inspection.family import llama_shape
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE, Span
 from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
@@ -85,10 +86,26 @@ def headrace(decoder: Any, options: argparse.Namespace) -> Iterator[tuple[str, G
                     scheduler.remove(sequence)
         return made
 
-    portable = TorchRunner(decoder)
-    with closing(with_kernels(portable) if portable.device.type == "cuda" else portable) as model:
-        model.allocate(cache_tokens(options) // PAGE)
+    with closing(runner_of(decoder, cache_tokens(options) // PAGE)) as model:
         yield f"Headrace ({model.name})", generate
+
+
+def runner_of(decoder: Any, pages: int) -> Any:
+    if decoder.device.type != "cuda":
+        (portable := TorchRunner(decoder)).allocate(pages)
+        return portable
+    from headrace_worker.engine.backends.cuda.load import native_runner, prove
+
+    class Parameters(dict):
+        def read(self, name, *shape):
+            return self[name]
+
+    tensors = Parameters({name.removeprefix("model."): it for name, it in decoder.state_dict().items()})
+    context = decoder.config.max_position_embeddings
+    native = native_runner(llama_shape(decoder.config), tensors, decoder.device, context, None, default_cache_dir())
+    native.allocate(pages)
+    prove(native)
+    return native
 
 
 @contextmanager

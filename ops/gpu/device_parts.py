@@ -5,8 +5,9 @@ import random
 import statistics
 import time
 
-from subject import DEVICE, ON_GPU, engine_of  # isort: skip (it has to set up Triton first)
+from subject import DEVICE, ON_GPU, engine_of  # first, since it sets up Triton
 
+# isort: split
 import numpy as np
 import torch
 import transformers
@@ -54,9 +55,9 @@ def against_transformers(name):
 
 
 def same_bits(runner):
-    fingerprint, reason = prove(runner)
+    fingerprint, *reasons = prove(runner)
     print(f"The path is {runner.name}, and its fingerprint {fingerprint or 'none'}.")
-    assert not (reason or runner.fallback_reason), reason or runner.fallback_reason
+    assert not any(reasons), "; ".join(filter(None, reasons))
 
 
 def step_times(name, runner):
@@ -99,7 +100,10 @@ def step_times(name, runner):
     limits = f"the limit, at {bandwidth / 1e12:.2g} TB/s and {flops / 1e12:.3g} TFLOP/s"
     table(
         [f"{count}x{context:,}" if count else f"prompt of {context:,}" for count, context in STEPS],
-        {row: [f"{1000 * of(*step):.2f}" for step in STEPS] for row, of in {"Headrace": seconds, limits: limit}.items()},
+        {
+            row: [f"{1000 * of(*step):.2f}" for step in STEPS]
+            for row, of in {"Headrace": seconds, limits: limit}.items()
+        },
     )
 
 

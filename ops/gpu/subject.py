@@ -39,8 +39,7 @@ def runner_of(name, step_tokens=STEP_TOKENS if ON_GPU else 16):
     """Loaded as a worker would, with as many of POOL_TOKENS as there is room for, and not yet proved."""
     import torch
 
-    sizes = {"context": CONTEXT, "step_tokens": step_tokens, "cache_dir": default_cache_dir()}
-    runner = native_runner(shape_of(name), RandomTensors(name), DEVICE, **sizes)
+    runner = native_runner(shape_of(name), RandomTensors(name), DEVICE, CONTEXT, step_tokens, default_cache_dir())
     runner.free_caches()
     room = int(0.8 * torch.cuda.mem_get_info()[0]) // runner.page_bytes if ON_GPU else POOL_TOKENS
     runner.allocate(min(POOL_TOKENS // PAGE, room))
@@ -50,7 +49,9 @@ def runner_of(name, step_tokens=STEP_TOKENS if ON_GPU else 16):
 def engine_of(name, runner, fingerprint="", hold_seconds=0.25):
     tokenizer = _tokenizer(size := runner.model.vocab_size)
     sizes = {"context": min(CONTEXT, runner.pages * PAGE), "vocab_size": size, "eos_tokens": (0,)}
-    card = Card(model=name, revision="random", tokenizer=tokenizer.digest, engine="paged", fingerprint=fingerprint, **sizes)
+    card = Card(
+        model=name, revision="random", tokenizer=tokenizer.digest, engine="paged", fingerprint=fingerprint, **sizes
+    )
     return EngineLoop(card, tokenizer, PagedCore(runner), hold_seconds)
 
 
@@ -69,7 +70,7 @@ if __name__ == "__main__":
 
     def engine(config):
         runner = runner_of(sys.argv[1])
-        return engine_of(sys.argv[1], runner, prove(runner)[0], config.stream_hold_ms / 1000)
+        return engine_of(sys.argv[1], runner, prove(runner).fingerprint, config.stream_hold_ms / 1000)
 
     export_flags(ArgumentParser(), sys.argv[3:], WorkerSettings)
     run(load(WorkerSettings), engine)

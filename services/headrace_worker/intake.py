@@ -17,7 +17,7 @@ from headrace.messages import PRIORITIES, Member, Move
 from headrace.service import Heartbeat, together
 from headrace.settings.worker import WorkerSettings, numbers_by_tenant
 from headrace_worker.backlog import Backlog
-from headrace_worker.engine.interface import Engine
+from headrace_worker.engine.interface import Engine, Hung
 from headrace_worker.jobs import run_job, writer_of
 from headrace_worker.journal import Journal, JournalWriter
 from headrace_worker.meters import Meters
@@ -28,10 +28,6 @@ log = logging.getLogger(__name__)
 
 _ROOM_WITHOUT_MODEL = 128
 _BETWEEN_TAKES_SECONDS = 0.005
-
-
-class Hung(Exception):
-    """The engine has stopped making progress. Its leases are left to run out, which counts against their jobs."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class Intake:
         self._settings = settings
         self._member = member
         self._engine = engine
-        self._size = settings.batch_max_size if engine else _ROOM_WITHOUT_MODEL
+        self._size = (settings.batch_max_size or engine.batch_size) if engine else _ROOM_WITHOUT_MODEL
         self._quotas = Quotas(numbers_by_tenant(settings.tenant_weights), numbers_by_tenant(settings.tenant_rates))
         self._backlog = Backlog(member, settings.adopt_seconds)
         self._meters = Meters(self.heartbeat.counts, member.model)
@@ -57,7 +53,7 @@ class Intake:
         self._held: dict[str, _Held] = {}
         self._running: Counter[Lane] = Counter()  # those jobs by lane
         self._suspect: Journal | None = None  # the one among them that was given to run alone
-        self._migrator = Migrator(broker, settings, member, engine, self._take_over, self._drop)
+        self._migrator = Migrator(broker, settings, member, engine, self._size, self._take_over, self._drop)
         self._queued: deque[Queued] = deque()  # notices that the backlog has yet to count
         self._stir = asyncio.Event()
         self._latest: Lane | None = None  # of its own lanes with no rate limit, the one that it last took from

@@ -31,8 +31,8 @@ from headrace.service import (
     together,
 )
 from headrace.settings.worker import WorkerSettings
-from headrace_worker.engine.interface import Engine, EngineConfig, LoadError
-from headrace_worker.intake import Hung, Intake
+from headrace_worker.engine.interface import Engine, EngineConfig, Hung, LoadError
+from headrace_worker.intake import Intake
 from headrace_worker.jobs import task_named
 
 log = logging.getLogger(__name__)

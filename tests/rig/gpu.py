@@ -49,6 +49,24 @@ class RandomTensors:
         return (noise * (spread * shape[1] ** -0.5)).bfloat16()
 
 
+def use_cuda_path(patch):
+    """Have `--device cuda` compute in float32, and where there is no GPU in the interpreter with recorded graphs."""
+    import pytest
+
+    pytest.importorskip("triton")
+    from headrace_worker.engine.backends.cuda import load
+    from headrace_worker.engine.backends.torch import device, pretrained
+    from rig.recording import record_graphs
+
+    for module in (load, pretrained):
+        patch.setattr(module, "precision", lambda _: torch.float32)
+    if DEVICE.type != "cuda":
+        hasten_interpreter()
+        record_graphs(patch)
+        patch.setattr(device, "open_device", lambda name, threads: DEVICE)
+        patch.setattr(device, "free_device_memory", lambda name: 1 << 31)
+
+
 def hasten_interpreter():
     """Leave out the work that Triton's interpreter does for nothing, which is most of its time."""
     from triton.runtime import interpreter

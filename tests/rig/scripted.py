@@ -72,6 +72,7 @@ class ScriptedEngine:
 
     capabilities = ("generate", "transcribe", "speak")
     connector = None
+    batch_size = 32
 
     def __init__(
         self,

@@ -29,6 +29,8 @@ _SIZES = {
     "eos_token_id": EOS,
     "pad_token_id": 0,
 }
+# Triton's interpreter takes its time for each layer and each head that has a key.
+SMALLEST = {"num_hidden_layers": 1, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def tiny_model(folder: Path, architecture: str = "llama", *, seed: int = 0, **config: Any) -> Path:

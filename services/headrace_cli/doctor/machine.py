@@ -1,6 +1,7 @@
 """Gathers the facts about this machine. It goes as far as the installed extras allow."""
 
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -72,13 +73,16 @@ def _model() -> Iterator[Finding]:
     from headrace.settings.worker import WorkerSettings
     from headrace_cli.flags import load
     from headrace_worker.engine.interface import EngineConfig, LoadError
-    from headrace_worker.engine.loading.host import usable_cores
+    from headrace_worker.engine.loading.host import gpus_for, usable_cores
     from headrace_worker.engine.loading.sizing import forecast
 
     settings, workers = load(WorkerSettings), max(load(ServeSettings).worker_range[1], 1)
     config = EngineConfig.of(settings)
+    config = replace(config, threads=config.threads or max(usable_cores() // workers, 1))
+    if config.weights != "8bit":
+        workers = math.ceil(workers / (gpus_for(config.device) or 1))  # those that share a device
     try:
-        seen = forecast(replace(config, threads=config.threads or max(usable_cores() // workers, 1)), workers)
+        seen = forecast(config, workers)
     except LoadError as error:
         text, _, remedy = str(error).partition("; ")
         yield Finding("problem", "model", text, remedy or "choose another model")

@@ -41,7 +41,7 @@ def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:
         pages=model.pages,
         page_bytes=model.page_bytes,
         step_tokens=step_tokens,
-        places=settings.batch_max_size,
+        places=settings.batch_max_size or engine.batch_size,
     )
     engine.close()
     print(msgspec.json.encode(device).decode())

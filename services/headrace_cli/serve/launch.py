@@ -19,7 +19,7 @@ from headrace_cli.host import port_error
 from headrace_cli.serve.private_redis import private_redis
 from headrace_cli.serve.scaler import Scaler
 from headrace_cli.serve.supervisor import Child, Supervisor
-from headrace_worker.engine.loading.host import usable_cores
+from headrace_worker.engine.loading.host import gpus_for, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,17 @@ def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> di
     return plan
 
 
+def with_a_worker_per_gpu(settings: ServeSettings, worker: WorkerSettings) -> ServeSettings:
+    """Fill in the default of --workers. Each worker finds a GPU for itself."""
+    if "workers" in settings.model_fields_set or worker.engine == "remote" or worker.weights == "8bit":
+        return settings
+    return settings.model_copy(update={"workers": str(gpus_for(worker.device) or 1)})
+
+
 def launch(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings) -> None:
     configure_logs("serve", settings)
     check_traces(settings)  # fail once here, and not in every child
+    settings = with_a_worker_per_gpu(settings, worker)
     with ExitStack() as resources:
         redis = []
         if not settings.redis_url:

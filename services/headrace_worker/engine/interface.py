@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # a graph worker is installed without a tokenizer
     from headrace_worker.engine.paged.connector import KVConnector
 
 UNNAMED = -1  # the token of a piece of text whose id a remote server did not give
+BATCH_SIZE, CUDA_BATCH_SIZE = 32, 256  # the jobs that run together, unless --batch-max-size is given
 
 
 class EngineError(Exception):
@@ -24,6 +25,10 @@ class EngineError(Exception):
 
 class LoadError(Exception):
     """The model or the engine cannot run as configured. The message says what to change."""
+
+
+class Hung(Exception):
+    """The engine has stopped working, so the worker has to end and leave its jobs to others."""
 
 
 class MoveError(Exception):
@@ -149,6 +154,7 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *argu
 class Engine(Protocol):
     card: Card
     tokenizer: "Tokenizer"
+    batch_size: int  # the default of --batch-max-size
 
     @property
     def capabilities(self) -> Collection[Capability]:
@@ -162,7 +168,10 @@ class Engine(Protocol):
         """Whether a newcomer of this priority would have to wait for memory."""
 
     def progress(self) -> int | None:
-        """A number that keeps changing while the engine works, also within a slow step. None while it is idle."""
+        """A number that keeps changing while the engine works, also within a slow step. None while it is idle.
+
+        Raises Hung if it knows that it will never work again.
+        """
 
     def figures(self) -> dict[str, Any]:
         """Counts for /v1/status."""

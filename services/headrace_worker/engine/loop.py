@@ -15,7 +15,7 @@ from typing import Any, Final
 
 from headrace.messages import Card, Chunk
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.interface import EngineError, Generation, Inbox, post
+from headrace_worker.engine.interface import BATCH_SIZE, EngineError, Generation, Hung, Inbox, post
 from headrace_worker.engine.paged.connector import KVConnector
 from headrace_worker.engine.sampling.grammar import Grammars
 from headrace_worker.engine.sequence import SequenceGroup
@@ -102,6 +102,7 @@ class _Pace:
 
 class EngineLoop:
     capabilities: Final = ("generate",)
+    batch_size = BATCH_SIZE
 
     def __init__(
         self,
@@ -142,6 +143,8 @@ class EngineLoop:
         return self.core.kv_cache_full(priority) or any(group.generation.priority <= priority for group in waiting)
 
     def progress(self) -> int | None:
+        if not (self._thread.is_alive() or self._closing):
+            raise Hung("the engine could not recover from a failed step")
         return None if self._idle else self.core.progress()
 
     def figures(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from transformers import AutoProcessor, GenerationConfig
 from headrace.media import HEARING_RATE
 from headrace.messages import Card
 from headrace_worker.engine.backends.parity import disagreement, sample_sequences
-from headrace_worker.engine.backends.torch.pretrained import release_memory
+from headrace_worker.engine.backends.torch.device import release_memory
 from headrace_worker.engine.interface import Attachment
 from headrace_worker.engine.loop import Command, EngineCore
 from headrace_worker.engine.media.embedder import tiles_of

@@ -35,11 +35,13 @@ class Migrator:
         settings: WorkerSettings,
         member: Member,
         engine: Engine | None,
+        batch_size: int,
         take_over: TakeOver,
         drop: Callable[[Lease], None],
     ) -> None:
         self.draining = False
         self.failures = 0
+        self._batch_size = batch_size
         self._broker, self._settings, self._member, self._drop = broker, settings, member, drop
         self._connector = engine.connector if engine else None
         self._receiver, self._compatibility = None, ""
@@ -196,5 +198,5 @@ class Migrator:
             return "it runs another model, revision, precision or task"
         if any(journal.on_trial for journal in self._journals.values()):
             return "it has to run a job alone"
-        own = Load(places=self._settings.batch_max_size, draining=self.draining)
+        own = Load(places=self._batch_size, draining=self.draining)
         return "it is full or draining" if len(self._journals) + expected >= places_for(own, opening.draining) else ""

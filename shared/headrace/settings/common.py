@@ -170,7 +170,8 @@ class ServeSettings(CommonSettings):
     workers: str = Field(
         "1",
         coerce_numbers_to_str=True,
-        description="Model workers, among which the cores are divided: N, or MIN:MAX to follow the load.",
+        description="Model workers, among which the cores are divided: N, or MIN:MAX to follow the load. "
+        "With several GPUs the default is one for each.",
     )
     data_dir: Path = Field(
         default_factory=data_home,

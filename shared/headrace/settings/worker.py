@@ -46,7 +46,11 @@ class WorkerSettings(BackgroundSettings, StoreSettings):
     engine: EngineName = Field(
         "auto", description="auto takes paged where it is right; remote calls the server at --upstream-url."
     )
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, mps, cuda or cuda:N.")
+    device: str = Field(
+        "auto",
+        pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
+        description="auto, cpu, mps, cuda (the GPU with the fewest workers) or cuda:N.",
+    )
     weights: Literal["16bit", "8bit"] = Field("16bit", description="8bit needs the CPU kernels.")
     threads: int | None = Field(None, ge=1, description="Compute threads. Default: the cores that it may use.")
     kv_cache_mb: int | None = Field(None, ge=1, description="The KV cache's budget. Default: from free memory.")
@@ -80,11 +84,12 @@ class WorkerSettings(BackgroundSettings, StoreSettings):
         validation_alias=also_chat("batch_window_ms"),
         description="How long an idle worker waits for more jobs after the first.",
     )
-    batch_max_size: int = Field(
-        32,
+    batch_max_size: int | None = Field(
+        None,
         ge=1,
         validation_alias=also_chat("batch_max_size"),
-        description="Jobs that run together, other priorities aside; 1 switches batching off.",
+        description="Jobs that run together, other priorities aside; 1 switches batching off. "
+        "Default: 256 on CUDA, else 32.",
     )
     batch_allow_vision: bool = Field(
         False,

@@ -11,6 +11,7 @@ from headrace_worker.engine.loading.inspection.reading import inspect_model
 from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.main import load_engine
 from rig.ahead import RunningAhead
+from rig.gpu import use_cuda_path
 
 torch.set_num_threads(1)  # tiny models only lose by more
 
@@ -24,7 +25,7 @@ def cache_dir(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def loaded(cache_dir: Path) -> Callable:
     """`with loaded(model, **settings) as engine`. The model is inspected in this process, which saves seconds.
 
-    With `ahead`, its runner keeps a step in flight, as on a device.
+    With `ahead`, its runner keeps a step in flight, as on a device. `device="cuda"` works without a GPU too.
     """
 
     @contextmanager
@@ -34,6 +35,8 @@ def loaded(cache_dir: Path) -> Callable:
             patch.setattr(model_info, "inspect_in_child", inspect_model)
             if ahead:
                 patch.setattr(factory, "PagedCore", lambda runner, *rest: PagedCore(RunningAhead(runner), *rest))
+            if settings["device"] == "cuda":
+                use_cuda_path(patch)
             engine = load_engine(EngineConfig(str(model), **settings))
         try:
             yield engine

@@ -9,6 +9,7 @@ from headrace.messages import Sampling
 from headrace_worker.engine.backends.parity import disagreement, sample_sequences
 from headrace_worker.engine.interface import Generation
 from headrace_worker.engine.loading.inspection.parity_check import plain_logits
+from rig.architectures import EXPERTS, KERNELS, LONGROPE, ODD, WINDOW
 from rig.stack import MODEL
 from rig.tiny import VOCAB_SIZE, tiny_decoder, tiny_model
 from rig.tokens import Tokens
@@ -16,28 +17,6 @@ from rig.tokens import Tokens
 TOLERANCE = {"kernels": 0.02, "portable": 0.001}  # of the logits' standard deviation
 
 
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **parameters}}
-
-
-LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
-YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
-LONGROPE = rope("longrope", short_factor=[1.0] * 8, long_factor=[4.0] * 8, original_max_position_embeddings=256)
-ODD = {"hidden_size": 70, "intermediate_size": 53, "num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 10}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-WINDOW = {"use_sliding_window": True, "sliding_window": 13, "max_window_layers": 1}
-
-KERNELS = {
-    "llama": ("llama", {}),
-    "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
-    "llama, odd sizes": ("llama", ODD),
-    "llama 3 rope": ("llama", LLAMA3),
-    "linear rope": ("llama", rope("linear", factor=2.0)),
-    "dynamic rope": ("llama", rope("dynamic", factor=2.0)),
-    "mistral with a window": ("mistral", {"sliding_window": 13}),
-    "qwen2 with a window in one layer": ("qwen2", WINDOW),
-    "qwen3 with yarn": ("qwen3", {"head_dim": 32, **YARN}),
-}
 PORTABLE = {
     "llama with gelu": ("llama", {"hidden_act": "gelu", **ODD}),
     "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 13, "attn_logit_softcapping": 1.0}),

@@ -17,7 +17,7 @@ from headrace_worker.engine import loop
 from headrace_worker.engine.detokenizer import Detokenizer
 from headrace_worker.engine.interface import EngineError, Generation
 from headrace_worker.engine.sampling.draw import Draw, draw, key_for
-from rig.tiny import EOS, VOCAB_SIZE, tiny_decoder, tiny_model
+from rig.tiny import EOS, SMALLEST, VOCAB_SIZE, tiny_decoder, tiny_model
 from rig.tokens import Token, Tokens
 
 
@@ -34,6 +34,7 @@ def embeddings(engine):
 PATHS = {
     "kernels": ("llama", "paged", model_steps),
     "kernels, running ahead": ("llama", "paged", model_steps),
+    "native on CUDA, running ahead": ("llama", "paged", model_steps),
     "portable": ("granite", "paged", model_steps),
     "windowed": ("llama", "windowed", embeddings),
 }
@@ -66,14 +67,16 @@ class Subject:
 @pytest.fixture(scope="module", params=PATHS)
 def subject(request, loaded, tmp_path_factory):
     architecture, name, _ = PATHS[request.param]
-    folder = tiny_model(tmp_path_factory.mktemp("model"), architecture, max_position_embeddings=CONTEXT)
+    on_cuda = "CUDA" in request.param
+    sizes = {"max_position_embeddings": CONTEXT} | (SMALLEST if on_cuda else {})
+    folder = tiny_model(tmp_path_factory.mktemp("model"), architecture, **sizes)
     # Settings that come with a checkpoint must not override a request's.
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 3.0, "suppress_tokens": [50]}))
-    ahead = "ahead" in request.param
-    with loaded(folder, engine=name, step_tokens=24, ahead=ahead) as engine:
+    where = {"device": "cuda"} if on_cuda else {"ahead": "ahead" in request.param}
+    with loaded(folder, engine=name, step_tokens=24, **where) as engine:
         assert engine.figures()["engine"] == name
-        assert bool(engine.card.fingerprint) == request.param.startswith("kernels")
-        yield Subject(request.param, engine, tiny_decoder(architecture))
+        assert bool(engine.card.fingerprint) == request.param.startswith(("kernels", "native"))
+        yield Subject(request.param, engine, tiny_decoder(architecture, **sizes))
 
 
 @pytest.fixture

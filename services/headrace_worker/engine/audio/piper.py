@@ -17,8 +17,8 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from headrace.messages import Card, Vocabulary
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.interface import EngineConfig, EngineError, LoadError, one_line
-from headrace_worker.engine.loading.checkpoint import digest_of, file_digest
+from headrace_worker.engine.disk_cache import digest_of, file_digest
+from headrace_worker.engine.interface import BATCH_SIZE, EngineConfig, EngineError, LoadError, one_line
 from headrace_worker.engine.loading.host import usable_cores
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ _NO_NOISE = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0)
 class PiperEngine:
     capabilities: Final = ("speak",)
     connector = None
+    batch_size = BATCH_SIZE
 
     def __init__(self, card: Card, tokenizer: Tokenizer, voices: dict[str, PiperVoice]) -> None:
         self.card, self.tokenizer = card, tokenizer

@@ -18,8 +18,9 @@ from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.audio.network import KVCache, Network
 from headrace_worker.engine.audio.rules import Rules
 from headrace_worker.engine.backends.torch.pretrained import load_weights
+from headrace_worker.engine.disk_cache import default_cache_dir
 from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, Inbox, LoadError, one_line, post
-from headrace_worker.engine.loading.checkpoint import default_cache_dir, locate
+from headrace_worker.engine.loading.checkpoint import locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
 
 log = logging.getLogger(__name__)

@@ -1,25 +1,19 @@
-"""Finds a model's files (in a folder, the Hugging Face cache or the hub), and caches slow results about them."""
+"""Finds a model's files: in a folder, in the Hugging Face cache or on the hub."""
 
-import hashlib
 import json
 import logging
 import math
-import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TypeVar
 
 import huggingface_hub
-import msgspec
 from huggingface_hub import errors
 
+from headrace_worker.engine.disk_cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.interface import LoadError, one_line
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -170,32 +164,3 @@ def _content_revision(files: list[Path], cache_dir: Path) -> str:
     stats = [file.stat() for file in files]
     key = digest_of([(stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats])
     return disk_cached(cache_dir / "revisions", key, str, lambda: digest_of([file_digest(file) for file in files]))
-
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"
-
-
-def digest_of(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
-
-
-def file_digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def disk_cached(folder: Path, key: str, kind: type[T], compute: Callable[[], T]) -> T:
-    """Return the value stored under `key`, or compute and store it. A damaged or unwritable cache only costs time."""
-    file = folder / f"{key}.json"
-    with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(file.read_bytes(), type=kind)
-    value = compute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-            draft.write(msgspec.json.encode(value))
-        os.replace(draft.name, file)
-    except OSError as error:
-        log.warning("cannot write to %s (%s), so every start will be slow; set --cache-dir", folder, error.strerror)
-    return value

@@ -1,27 +1,23 @@
-"""Builds the engine that `selection.py` chose. Only the paths that need torch import it."""
+"""Builds the engine that `selection.py` chose."""
 
 import logging
-import os
 from contextlib import ExitStack
-from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from headrace.messages import Card, MediaKind
 from headrace.observability.diagnosis.workers import Setup
-from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
-from headrace_worker.engine.loading.checkpoint import digest_of
+from headrace_worker.engine.interface import CUDA_BATCH_SIZE, EngineConfig, LoadError, one_line
+from headrace_worker.engine.loading.gpus import claim_gpu
 from headrace_worker.engine.loading.host import free_memory, usable_cores
+from headrace_worker.engine.loading.runners import fingerprint_of, load_model, transformers_model
 from headrace_worker.engine.loading.selection import Selection, Source
 from headrace_worker.engine.loading.sizing import MB, pages_for, setup_of, weight_bytes
 from headrace_worker.engine.loop import SPARE_CORES, EngineCore, EngineLoop
 from headrace_worker.engine.media.embedder import Encoder, VisionEncoder
 from headrace_worker.engine.paged.core import PagedCore
-from headrace_worker.engine.paged.runner import PAGE, ModelRunner
-
-if TYPE_CHECKING:
-    from headrace_worker.engine.backends.torch.runner import TorchRunner
+from headrace_worker.engine.paged.runner import PAGE
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +34,8 @@ class _Factory:
         self._config = config
         self._free_at_start = free_memory()
         self._chosen = Selection(config)
+        if self._chosen.on_cuda:
+            self._chosen.device = claim_gpu(self._chosen.device, self._chosen.cache_dir)
         self._weight_bytes = weight_bytes(self._chosen)
 
     def engine(self) -> EngineLoop:
@@ -47,18 +45,18 @@ class _Factory:
         spare_cores = min(_SHARE_OF_BUSY_CORES * cores, SPARE_CORES) if takes_every_core else SPARE_CORES
         engine = EngineLoop(card, chosen.target.tokenizer, core, self._config.stream_hold_ms / 1000, spare_cores)
         engine.setup = msgspec.to_builtins(setup)
+        if chosen.on_cuda and chosen.target.forward:
+            engine.batch_size = CUDA_BATCH_SIZE
         return engine
 
     def _paged(self) -> tuple[Card, EngineCore, Setup]:
         chosen, target = self._chosen, self._chosen.target
         with ExitStack() as on_failure:
-            runners, fingerprints = [], []
-            encoders: dict[MediaKind, Encoder] = {}
+            models = []
             for source in chosen.sources:
-                runner, fingerprint = self._runner(source, encoders if source is target else None)
-                on_failure.callback(runner.close)
-                runners.append(runner)
-                fingerprints.append(fingerprint)
+                models.append(load_model(chosen, source))
+                on_failure.callback(models[-1].runner.close)
+            model, runners = models[0], [it.runner for it in models]
             page_bytes = sum(runner.page_bytes for runner in runners)
             pages = self._pages(page_bytes)
             try:
@@ -69,7 +67,10 @@ class _Factory:
                 raise LoadError(
                     f"cannot make a KV cache of {size} MB ({one_line(error)}); lower --kv-cache-mb"
                 ) from error
-            card = self._card(target, "paged", min(chosen.context, pages * PAGE), fingerprints[0])
+            proof, *_ = [it.prove() for it in models]
+            if proof.reason:
+                log.warning("an answer may change after a crash, since %s", proof.reason)
+            card = self._card(target, "paged", min(chosen.context, pages * PAGE), fingerprint_of(target, proof))
             log.info(
                 "%s runs on %s (%s, threads: %d), with a context of %d tokens and a KV cache of %d (%d MB)",
                 *(card.model, chosen.device, runners[0].name, chosen.threads),
@@ -77,69 +78,30 @@ class _Factory:
             )
             grows = chosen.device == "cpu" and not self._config.kv_cache_mb
             cached = max(_CACHED_BYTES // page_bytes, _CACHED_TOKENS // PAGE) if grows else None
+            encoders: dict[MediaKind, Encoder] = {}
+            if target.info.vision and target.tower and model.tower:
+                encoders["image"] = VisionEncoder(target.info.vision, target.tower, model.tower)
             core = PagedCore(
                 runners[0], runners[1] if chosen.draft else None, self._config.step_tokens, cached, encoders
             )
             on_failure.pop_all()
-        return card, core, self._setup(runners[0].name, pages, page_bytes, card)
+        setup = self._setup(model.runner.name, pages, page_bytes)
+        slower = "; ".join(filter(None, [setup.fallback_reason, model.fallback_reason, proof.fallback_reason]))
+        found = {"fallback_reason": slower, "fingerprint": card.fingerprint, "no_fingerprint_reason": proof.reason}
+        return card, core, replace(setup, **found)
 
     def _windowed(self) -> tuple[Card, EngineCore, Setup]:
         from headrace_worker.engine.windowed import Processed, WindowedCore, token_bytes
 
         target = self._chosen.target
-        decoder = self._decoder(target)
+        decoder = transformers_model(self._chosen, target)
         page_bytes = PAGE * token_bytes(decoder)
         room = PAGE * self._pages(page_bytes)
         card = self._card(target, "windowed", min(target.info.context, room), "")
         folder, trusted = target.checkpoint.folder, self._config.trust_remote_code
         media = Processed(folder, card, trust_remote_code=trusted) if card.vision or card.audio else None
         core = WindowedCore(card, decoder, room, media, self._config.batch_allow_vision)
-        return card, core, self._setup("windowed", room // PAGE, page_bytes, card)
-
-    def _runner(self, source: Source, encoders: dict[MediaKind, Encoder] | None) -> tuple[ModelRunner, str]:
-        """Load a runner, with its fingerprint where equal bytes are promised. Its encoders join `encoders`."""
-        vision, tower = source.info.vision, source.info.tower
-        if source.forward == "kernels":
-            from headrace_worker.engine.backends.cpu.runner import CpuRunner
-
-            assert source.info.shape
-            try:
-                runner = CpuRunner(
-                    source.info.shape,
-                    source.checkpoint.weights,
-                    eight_bit=self._chosen.eight_bit,
-                    threads=self._chosen.threads,
-                    cache_dir=self._chosen.cache_dir,
-                )
-                if vision and tower and encoders is not None:
-                    encoders["image"] = VisionEncoder(vision, tower, runner.tower(tower))
-            except LoadError as error:
-                raise LoadError(f"cannot load {source.checkpoint.name}: {error}") from error
-            # The shape counts too: its rotary frequencies come from torch, whose last bit may differ between hosts.
-            seeing = (tower, version("pillow")) if tower else ()
-            return runner, digest_of(source.checkpoint.revision, source.info.shape, runner.fingerprint, *seeing)[:16]
-        from headrace_worker.engine.backends.torch.pretrained import PortableTower, decoder_of
-        from headrace_worker.engine.backends.torch.runner import TorchRunner
-
-        os.environ.setdefault("TRITON_CACHE_DIR", str(self._chosen.cache_dir / "triton"))
-        decoder = self._decoder(source)
-        if vision and tower:
-            if encoders is not None:
-                encoders["image"] = VisionEncoder(vision, tower, PortableTower(decoder))
-            decoder = decoder_of(decoder)
-        portable = TorchRunner(decoder)
-        return with_kernels(portable) if portable.device.type == "cuda" else portable, ""
-
-    def _decoder(self, source: Source) -> Any:
-        from headrace_worker.engine.backends.torch.pretrained import load_decoder
-
-        return load_decoder(
-            source.checkpoint,
-            self._chosen.device,
-            threads=self._chosen.threads,
-            trust_remote_code=self._config.trust_remote_code,
-            with_media=bool(source.info.vision or source.info.audio),
-        )
+        return card, core, self._setup("windowed", room // PAGE, page_bytes)
 
     def _pages(self, page_bytes: int) -> int:
         pages = pages_for(self._chosen, page_bytes, self._free_bytes())
@@ -153,13 +115,13 @@ class _Factory:
     def _free_bytes(self) -> int:
         if self._chosen.device == "cpu":  # weights that are mapped from a file still count as free memory
             return min(free_memory(), self._free_at_start - self._weight_bytes)
-        from headrace_worker.engine.backends.torch.pretrained import free_device_memory
+        from headrace_worker.engine.backends.torch.device import free_device_memory
 
         free = free_device_memory(self._chosen.device)
         return min(free, free_memory()) if self._chosen.device == "mps" else free
 
-    def _setup(self, path: str, pages: int, page_bytes: int, card: Card) -> Setup:
-        return setup_of(self._chosen, path, self._weight_bytes, pages * page_bytes, pages * PAGE, card.fingerprint)
+    def _setup(self, path: str, pages: int, page_bytes: int) -> Setup:
+        return setup_of(self._chosen, path, self._weight_bytes, pages * page_bytes, pages * PAGE)
 
     def _card(self, source: Source, engine: str, context: int, fingerprint: str) -> Card:
         return Card(
@@ -174,16 +136,3 @@ class _Factory:
             vision=source.info.vision,
             audio=source.info.audio,
         )
-
-
-def with_kernels(portable: "TorchRunner") -> ModelRunner:
-    """Give a runner the Triton kernels, or return it as it is if they fail their check on its device."""
-    try:
-        # Triton may be missing, or lack the C compiler that it needs.
-        from headrace_worker.engine.backends.cuda.runner import CudaRunner, check_kernels
-
-        check_kernels(portable)
-    except Exception as error:
-        log.warning("the Triton kernels cannot be used (%s); using the slower portable path", one_line(error))
-        return portable
-    return CudaRunner(portable)

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -64,13 +65,28 @@ def free_memory(root: Path = Path("/")) -> int:
 
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL and ROCm
-_ASK = "import torch; print('cuda' if torch.cuda.is_available() else 'mps' if torch.mps.is_available() else 'cpu')"
+_ASK = "import torch; print(torch.cuda.device_count() * torch.cuda.is_available(), int(torch.mps.is_available()))"
 
 
 def detect_device() -> str:
-    """Find the best device. A child process asks torch, and only if a driver is there, since importing it is slow."""
+    """Find the best device."""
+    gpus, has_mps = _accelerators()
+    return "cuda" if gpus else "mps" if has_mps else "cpu"
+
+
+def gpus_for(device: str) -> int:
+    """Count the GPUs over which workers with this --device would spread."""
+    return _accelerators()[0] if device in ("auto", "cuda") else 0
+
+
+@cache
+def _accelerators() -> tuple[int, bool]:
+    """A child process asks torch, and only if a driver is there, since importing it is slow."""
     apple = sys.platform == "darwin" and platform.machine() == "arm64"
     if not apple and not any(Path(driver).exists() for driver in _DRIVERS):
-        return "cpu"
-    said = subprocess.run([sys.executable, "-P", "-c", _ASK], capture_output=True, text=True).stdout.split()
-    return said[-1] if said else "cpu"
+        return 0, False
+    child = subprocess.run([sys.executable, "-P", "-c", _ASK], capture_output=True, text=True)
+    if child.returncode:  # torch is not installed
+        return 0, False
+    *_, gpus, has_mps = child.stdout.split()
+    return int(gpus), has_mps == "1"

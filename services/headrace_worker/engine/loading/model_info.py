@@ -13,13 +13,14 @@ import msgspec
 from msgspec import Struct
 
 from headrace.messages import AudioConfig, VisionConfig, Vocabulary
+from headrace_worker.engine.disk_cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.interface import LoadError
-from headrace_worker.engine.loading.checkpoint import DESCRIPTIONS, Checkpoint, digest_of, disk_cached, file_digest
+from headrace_worker.engine.loading.checkpoint import DESCRIPTIONS, Checkpoint
 from headrace_worker.engine.models.config import LlamaShape, VisionShape
 
 log = logging.getLogger(__name__)
 
-ForwardPass = Literal["kernels", "portable"]
+ForwardPass = Literal["kernels", "portable"]  # our own from end to end, or transformers' modules
 
 NO_TOWER = "its vision tower is not of the Idefics3 family"
 NO_AUDIO_ENCODER = "its audio encoder runs only on the windowed engine"

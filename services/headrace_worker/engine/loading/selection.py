@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.disk_cache import default_cache_dir
 from headrace_worker.engine.interface import EngineConfig, LoadError
-from headrace_worker.engine.loading.checkpoint import Checkpoint, default_cache_dir, locate
+from headrace_worker.engine.loading.checkpoint import Checkpoint, locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
 from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, ForwardPass, ModelInfo, model_info_of
+from headrace_worker.engine.models.config import VisionShape
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,11 @@ class Source:
     forward: ForwardPass | None  # the best one that passed the parity check; with none, the engine is windowed
     fallback_reason: str  # why that is not the device's fastest
 
+    @property
+    def tower(self) -> VisionShape | None:
+        """The vision tower that the paged engine is to run."""
+        return self.info.tower if self.info.vision else None
+
 
 class Selection:
     """The choices made for an EngineConfig. Raises LoadError for what cannot run as it was asked for."""
@@ -36,6 +43,7 @@ class Selection:
         self.device = config.device
         if self.device == "auto":
             self.device = "cpu" if self.eight_bit else detect_device()
+        self.on_cuda = self.device.startswith("cuda")
         self._with_weights = with_weights
         self.target = self._source(config.model, config.revision)
         self.draft: Source | None = None
@@ -65,10 +73,11 @@ class Selection:
 
     def _source(self, name: str, revision: str | None) -> Source:
         config, fallback_reason = self.config, ""
-        passes: tuple[ForwardPass, ...] = ("kernels", "portable") if self.device == "cpu" else ("portable",)
+        # For CUDA too the CPU kernels are put to the check, which shows that its LlamaShape describes the model.
+        passes: tuple[ForwardPass, ...] = ("portable",) if self.device == "mps" else ("kernels", "portable")
         if config.engine == "windowed":
             passes, fallback_reason = (), "--engine is windowed"
-        if self.eight_bit and "kernels" not in passes:
+        if self.eight_bit and (self.on_cuda or "kernels" not in passes):
             raise LoadError("8-bit weights need the paged engine on the CPU; use --weights 16bit")
         if "kernels" in passes:
             try:
@@ -99,7 +108,7 @@ class Selection:
                 raise LoadError(
                     f"8-bit weights need the CPU kernels, which cannot run {name}: {reason}; use --weights 16bit"
                 )
-            log.info("the CPU kernels cannot run %s: %s", name, reason)
+            log.info("our own kernels cannot run %s: %s", name, reason)
         forward = next((forward for forward in passes if forward not in info.unsupported_reasons), None)
         if forward != "kernels":
             fallback_reason = info.unsupported_reasons.get("portable") or reason or fallback_reason

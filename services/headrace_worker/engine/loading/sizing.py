@@ -48,21 +48,17 @@ def pages_for(chosen: Selection, page_bytes: int, free: int) -> int:
     return pages if chosen.config.kv_cache_mb else min(pages, _MOST_CONTEXTS * -(-chosen.context // PAGE))
 
 
-def setup_of(chosen: Selection, path: str, weights: int, kv_bytes: int, kv_tokens: int, fingerprint: str = "") -> Setup:
-    reason = chosen.target.fallback_reason
-    if path == "portable" and chosen.device.startswith("cuda"):
-        reason = "the Triton kernels failed their check, as its log says"
+def setup_of(chosen: Selection, path: str, weights: int, kv_bytes: int, kv_tokens: int) -> Setup:
     return Setup(
         path=path,
-        fallback_reason=reason,
+        fallback_reason=chosen.target.fallback_reason,
         device=chosen.device,
-        fingerprint=fingerprint,
         weights=weights,
         kv_bytes=kv_bytes,
         kv_tokens=kv_tokens,
         context=chosen.context,
         host=socket.gethostname(),
-        memory=0 if chosen.device.startswith("cuda") else total_memory(),
+        memory=0 if chosen.on_cuda else total_memory(),
     )
 
 
@@ -74,13 +70,13 @@ class Forecast(NamedTuple):
 
 
 def forecast(config: EngineConfig, workers: int = 1) -> Forecast:
-    """Predict the setup of each of so many workers on this machine. Raises LoadError where they would."""
+    """Predict the setup of each of so many workers on one device. Raises LoadError where they would."""
     chosen = Selection(config, with_weights=False)
     weights, (free, total) = weight_bytes(chosen), _room(chosen.device)
     if chosen.target.forward == "kernels":
-        path = kernels_name(chosen.eight_bit)
+        path = "native Triton" if chosen.on_cuda else kernels_name(chosen.eight_bit)
     else:
-        path = "windowed" if not chosen.target.forward else "triton" if chosen.device.startswith("cuda") else "portable"
+        path = "windowed" if not chosen.target.forward else "Triton attention" if chosen.on_cuda else "portable"
     if all(sizes := [_page_bytes(chosen, source) for source in chosen.sources]):
         pages = pages_for(chosen, sum(sizes), free - workers * weights)
         setup = setup_of(chosen, path, weights, pages * sum(sizes), pages * PAGE)
@@ -105,7 +101,7 @@ def _room(device: str) -> tuple[int, int]:
 
 def _page_bytes(chosen: Selection, source: Source) -> int:
     """Return a KV page's size: exact on the CPU kernels, else estimated from config.json, or 0 if that fails."""
-    if source.forward == "kernels" and source.info.shape:
+    if source.forward == "kernels" and source.info.shape and not chosen.on_cuda:
         from headrace_worker.engine.backends.cpu.cache import page_bytes
 
         return page_bytes(source.info.shape)

@@ -46,7 +46,7 @@ class WeightFiles:
             raise LoadError(f"the checkpoint has no tensor {name}")
         path, start, about = self._tensors[name]
         if about["dtype"] not in StorageFormat.__members__:
-            raise LoadError(f"the CPU kernels read BF16, F16 and F32 weights, and {name} is {about['dtype']}")
+            raise LoadError(f"the kernels read BF16, F16 and F32 weights, and {name} is {about['dtype']}")
         stated = about["shape"]
         if shape != (tuple(stated) if len(stated) < 3 else (stated[0], math.prod(stated[1:]))):  # a convolution's
             raise LoadError(f"{name} has the shape {about['shape']}, and the model's config implies {list(shape)}")

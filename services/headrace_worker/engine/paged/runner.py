@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -77,6 +77,14 @@ class ModelRunner(Protocol):
         """A number that changes during a step. Another thread reads it."""
 
     def close(self) -> None: ...
+
+
+class Proof(NamedTuple):
+    """What a runner has shown of itself at load."""
+
+    fingerprint: str = ""  # of its code and hardware, if its bits do not depend on the batch
+    reason: str = ""  # why a runner on CUDA has none
+    fallback_reason: str = ""  # why it turned out slower than it could be
 
 
 class HostStep:

@@ -11,8 +11,8 @@ import huggingface_hub
 
 from headrace.messages import Card, Vocabulary
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.disk_cache import digest_of
 from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
-from headrace_worker.engine.loading.checkpoint import digest_of
 from headrace_worker.engine.remote import stand_in
 from headrace_worker.engine.remote.dialects import DIALECTS, GENERIC, Dialect, Json
 from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Busy, Failure, Refused, Server

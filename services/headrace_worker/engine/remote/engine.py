@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any, Final
 
 from headrace.messages import Chunk
-from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, Inbox, LoadError
+from headrace_worker.engine.interface import BATCH_SIZE, EngineConfig, EngineError, Generation, Inbox, LoadError
 from headrace_worker.engine.remote.discovery import Upstream, discover
 from headrace_worker.engine.remote.reply import Attempt
 from headrace_worker.engine.remote.server import CHAT, Failure, Refused, Server
@@ -26,6 +26,7 @@ def load_remote(config: EngineConfig) -> "RemoteEngine":
 class RemoteEngine:
     capabilities: Final = ("generate",)
     connector = None
+    batch_size = BATCH_SIZE
 
     def __init__(self, config: EngineConfig, upstream: Upstream) -> None:
         self.card = upstream.card

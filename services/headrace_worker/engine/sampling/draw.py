@@ -30,7 +30,7 @@ class Processors(NamedTuple):
     allowed: list[int]  # if any, the only tokens that are left, also for logprobs
     repeated: NDArray[np.intp]
     repetition_penalty: float
-    biases: list[tuple[list[int], Floats]]  # tokens, and what is added to their logits
+    biases: list[tuple[NDArray[np.intp], Floats]]  # tokens, and what is added to their logits
     bitmask: bytes | None  # a grammar's: a bit for each token that may come, the lowest first
     banned: list[int]
 

@@ -1,7 +1,7 @@
 """Says how each of one choice's tokens is to be drawn. Its state follows from the tokens, so it can be made again."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from array import array
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,6 +11,22 @@ from headrace_worker.engine.sampling.draw import COLDEST, Draw, Processors, key_
 from headrace_worker.engine.sampling.grammar import Grammar
 
 _GREEDY = Draw()
+
+
+class _Tally:
+    """Distinct tokens and how often each came. They are kept in arrays, since every draw takes a copy."""
+
+    def __init__(self, tokens: Iterable[int] = ()) -> None:
+        self.tokens, self.counts = array("q"), array("f")
+        self._places: dict[int, int] = {}
+        for token in tokens:
+            self.add(token)
+
+    def add(self, token: int) -> None:
+        if (place := self._places.setdefault(token, len(self.tokens))) == len(self.tokens):
+            self.tokens.append(token)
+            self.counts.append(0)
+        self.counts[place] += 1
 
 
 class Sampler:
@@ -26,12 +42,11 @@ class Sampler:
         self._stream = (sampling.seed, *stream)
         self._ends = list(ends)
         self._grammar = grammar(sampling.grammar) if sampling.grammar else None
-        self._counts: Counter[int] = Counter()
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._seen = _Tally(set(prompt)) if sampling.repetition_penalty != 1 else None
+        self._generated = _Tally() if sampling.presence_penalty or sampling.frequency_penalty else None
         self._read = len(prompt)  # the tokens that the three above know of
-        self._penalised = bool(sampling.presence_penalty or sampling.frequency_penalty)
         self._processed = bool(
-            self._penalised or self._seen or self._grammar or sampling.logit_bias or sampling.allowed
+            self._generated or self._seen or self._grammar or sampling.logit_bias or sampling.allowed
         )
 
     def draw_at(self, position: int) -> Draw:
@@ -53,22 +68,23 @@ class Sampler:
     def _processors(self, tokens: Sequence[int], early: bool) -> Processors:
         sampling = self._sampling
         for token in tokens[self._read :]:
-            if self._penalised:
-                self._counts[token] += 1
+            if self._generated:
+                self._generated.add(token)
             if self._seen:
                 self._seen.add(token)
             if self._grammar:
                 self._grammar.accept(token)
         self._read = len(tokens)
         biases = []
-        if self._counts:
-            counts = np.array(list(self._counts.values()), np.float32)
-            biases.append((list(self._counts), -(counts * sampling.frequency_penalty + sampling.presence_penalty)))
+        if self._generated:
+            penalties = np.array(self._generated.counts) * sampling.frequency_penalty + sampling.presence_penalty
+            biases.append((np.array(self._generated.tokens), -penalties))
         if sampling.logit_bias:
-            biases.append((list(sampling.logit_bias), np.array(list(sampling.logit_bias.values()), np.float32)))
+            amounts = np.array(list(sampling.logit_bias.values()), np.float32)
+            biases.append((np.array(list(sampling.logit_bias)), amounts))
         return Processors(
             allowed=list(sampling.allowed),
-            repeated=np.fromiter(self._seen, np.intp, len(self._seen)),
+            repeated=np.array(self._seen.tokens if self._seen else (), np.intp),
             repetition_penalty=sampling.repetition_penalty,
             biases=biases,
             bitmask=self._grammar.bitmask() if self._grammar else None,

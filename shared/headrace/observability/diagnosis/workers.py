@@ -11,7 +11,7 @@ from headrace.observability.diagnosis.findings import Finding, counted, size, so
 
 _FASTER = {
     "cpu": "the CPU kernels need --engine auto, a Llama, Mistral, Qwen2 or Qwen3 model, and AVX2 or 64-bit Arm",
-    "cuda": "the Triton kernels need --engine auto, a model that the paged engine runs, Triton and a C compiler",
+    "cuda": "the native pass needs --engine auto, a Llama, Mistral, Qwen2 or Qwen3 model, Triton and a C compiler",
 }
 _PAGED = "use --engine auto, and a model that the paged engine runs"
 
@@ -23,6 +23,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     fallback_reason: str = field(default="", name="detour")  # why it is not the device's fastest
     device: str
     fingerprint: str = ""
+    no_fingerprint_reason: str = ""  # given on CUDA, where a worker has to earn one
     weights: int  # as they are held, a draft model's included
     kv_bytes: int  # the cache when it is full
     kv_tokens: int
@@ -39,9 +40,7 @@ def check_workers(members: Collection[Member], cards: Mapping[str, Card]) -> Ite
     alike: dict[tuple[str, Finding], list[str]] = {}
     for worker in sorted(workers, key=lambda it: (it.model, it.name)):
         setup = setup_by_id.get(worker.id)
-        for finding in (
-            (check_path(setup), check_cache(setup)) if setup else _without_setup(worker, cards.get(worker.model))
-        ):
+        for finding in _with_setup(setup) if setup else _without_setup(worker, cards.get(worker.model)):
             alike.setdefault((worker.model, finding), []).append(worker.name)
     for (model, it), names in alike.items():
         yield Finding(it.level, it.topic, f"{model} on {some(names)}: {it.text}", it.remedy)
@@ -95,6 +94,15 @@ def _setup_of(worker: Member) -> Setup | None:
     return None
 
 
+def _with_setup(setup: Setup) -> Iterator[Finding]:
+    yield check_path(setup)
+    yield check_cache(setup)
+    if reason := setup.no_fingerprint_reason:
+        text = f"no fingerprint, so an answer may change with its batch or after a crash, since {reason}"
+        remedy = "accept that; or get it onto the native pass, and run ops/gpu_check.py if that has none either"
+        yield Finding("warning", "same bytes", text, remedy)
+
+
 def _without_setup(worker: Member, card: Card | None) -> Iterator[Finding]:
     """Judge a worker that reports no setup, as those with a remote or audio engine do."""
     match worker.figures.get("upstream"):
@@ -122,4 +130,6 @@ def _same_bytes(workers: list[tuple[Member, Setup]]) -> Iterator[Finding]:
         return
     each = "; ".join(f"{some(names)}: {mark} ({path})" for (mark, path), names in sorted(kinds.items()))
     text = f"workers of {model} differ in fingerprint, so an answer that another takes over may change ({each})"
-    yield Finding("warning", "same bytes", text, "give them one release, one --weights and one kind of processor")
+    yield Finding(
+        "warning", "same bytes", text, "give them one release, one --weights and one kind of processor or GPU"
+    )

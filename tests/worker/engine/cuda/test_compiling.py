@@ -46,7 +46,7 @@ def compile_all(architecture):
 
     from headrace_worker.engine.backends.cuda import attention, batch, linear, llama, runner, sampler, weights
     from headrace_worker.engine.backends.cuda.kernels import linear as linear_kernels
-    from headrace_worker.engine.backends.torch.hook import Layer
+    from headrace_worker.engine.backends.torch.attention import Layer
     from headrace_worker.engine.sampling.draw import Draw, Processors
     from rig.gpu import RandomTensors, shape_of
 
@@ -92,7 +92,9 @@ def compile_all(architecture):
     # What those two models leave out: a bias, SwiGLU behind cuBLASLt, and another decoder's attention.
     linear.multiply(logits[:1, :64].clone(), linear.Linear(logits[:64, :64].clone(), logits[0]), linear.PLAIN)
     linear_kernels.swiglu[(1,)](logits, logits, 2048, **options)
-    other = attention.PagedAttention([attention.Heads(6, 2, 96, 80, Layer(0.1, 4096, 50.0))], 8192, logits.dtype, device)
+    other = attention.PagedAttention(
+        [attention.Heads(6, 2, 96, 80, Layer(0.1, 4096, 50.0))], 8192, logits.dtype, device
+    )
     other.allocate(1)
     inputs = steps.inputs(batch.shape_for(1, 63, 2))
     other.store(0, inputs, logits.new_empty(64, 2, 96), logits.new_empty(64, 2, 80))

@@ -12,7 +12,7 @@ from triton.runtime.errors import OutOfResources
 from headrace_worker.engine.backends.cuda.batch import Inputs
 from headrace_worker.engine.backends.cuda.kernels import attention as kernels
 from headrace_worker.engine.backends.cuda.kernels import launch_options, tokenwise
-from headrace_worker.engine.backends.torch.hook import Layer
+from headrace_worker.engine.backends.torch.attention import Layer
 from headrace_worker.engine.paged.runner import PAGE
 
 _MOST_SPLIT = 16  # with no more short tiles than this, whole contexts would leave most of the GPU idle

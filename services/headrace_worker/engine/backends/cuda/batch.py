@@ -107,7 +107,12 @@ class Batch:
         for field, own, step in zip(tiles, (is_short, ~is_short), self._tile_tokens, strict=True):
             owner, offset = _unfold(-(-lengths // step) * own)
             offset *= step
-            tile = firsts[owner] + offset, starts[owner] + offset, np.minimum(lengths[owner] - offset, step), tables[owner]
+            tile = (
+                firsts[owner] + offset,
+                starts[owner] + offset,
+                np.minimum(lengths[owner] - offset, step),
+                tables[owner],
+            )
             field.reshape(-1, 4)[: len(owner)] = np.stack(tile, 1)
 
         self._send(host, shape, latest)

@@ -78,7 +78,9 @@ def check_product(linear: Linear) -> None:
 def check_sampler(vocab_size: int, dtype: torch.dtype, device: torch.device) -> None:
     draws = [Draw(key_for(0, 0, 0, at), 0.8, *cut_offs) for at, cut_offs in enumerate(_CUT_OFFS * 2)]
     mask = random.Random(0).randbytes(-(-vocab_size // 8))
-    processors = Processors([], np.arange(0, vocab_size, 3), 1.5, [([1], np.float32([2.0]))], mask, [2])
+    processors = Processors(
+        [], np.arange(0, vocab_size, 3), 1.5, [(np.array([1]), np.array([2], np.float32))], mask, [2]
+    )
     draws += [replace(draw, processors=processors, logprobs=2) for draw in draws]
     logits = (3 * torch.randn(len(draws), vocab_size, generator=torch.Generator().manual_seed(0))).to(dtype)
     sampler, requests = DeviceSampler(vocab_size, device), [(at, draw, None) for at, draw in enumerate(draws)]

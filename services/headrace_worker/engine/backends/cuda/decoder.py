@@ -1,28 +1,24 @@
 """The forward pass of any other decoder: transformers' own modules, around our attention."""
 
-from collections.abc import Sequence
 from itertools import count
 
 from torch import Tensor
 
 from headrace_worker.engine.backends.cuda.attention import Heads, PagedAttention
 from headrace_worker.engine.backends.cuda.batch import Inputs
-from headrace_worker.engine.backends.torch.hook import Layer
+from headrace_worker.engine.backends.torch.attention import Layer
 from headrace_worker.engine.backends.torch.runner import Packed, TorchRunner
-from headrace_worker.engine.sampling.draw import Floats
 
 
 class Decoder:
     name = "Triton attention"
 
-    def __init__(self, portable: TorchRunner, context: int) -> None:
+    def __init__(self, portable: TorchRunner, context: int, most_tokens: int, takes_embeddings: bool) -> None:
         self.vocab_size = self.logit_columns = portable.vocab_size
         layers = [Heads(len(it.query), *it.key.shape, it.value.shape[1], it.layer) for it in portable.samples]
         self.attention = PagedAttention(layers, context, portable.samples[0].key.dtype, portable.device)
+        self.given = portable.samples[0].key.new_zeros(most_tokens * takes_embeddings, portable.hidden)
         self._portable = portable
-
-    def give(self, rows: Sequence[int], embeddings: Floats) -> None:
-        raise NotImplementedError("only the native forward pass takes embeddings")
 
     def forward(self, inputs: Inputs, logits: Tensor) -> None:
         layers = count()
@@ -34,5 +30,6 @@ class Decoder:
             self.attention.attend(layer, inputs, query.contiguous(), mixed)
             return mixed
 
-        packed = Packed(inputs.tokens.long(), inputs.positions.long(), inputs.slots, inputs.outputs.long())
+        given = self.given[: len(inputs.tokens)] if len(self.given) else None
+        packed = Packed(inputs.tokens.long(), inputs.positions.long(), inputs.slots, inputs.outputs.long(), given)
         logits.copy_(self._portable.decode(packed, attend))

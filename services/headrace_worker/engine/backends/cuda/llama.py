@@ -1,9 +1,8 @@
 """The native forward pass of the Llama family."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 from triton import next_power_of_2
@@ -12,11 +11,9 @@ from headrace_worker.engine.backends.cuda.attention import Heads, PagedAttention
 from headrace_worker.engine.backends.cuda.batch import Inputs, StepShape
 from headrace_worker.engine.backends.cuda.kernels import launch_options, tokenwise
 from headrace_worker.engine.backends.cuda.linear import PLAIN, Linear, Method, multiply
-from headrace_worker.engine.backends.cuda.memory import upload
 from headrace_worker.engine.backends.cuda.weights import Weights, padded
-from headrace_worker.engine.backends.torch.hook import Layer
+from headrace_worker.engine.backends.torch.attention import Layer
 from headrace_worker.engine.models.config import LlamaShape
-from headrace_worker.engine.sampling.draw import Floats
 
 
 class Llama:
@@ -30,7 +27,7 @@ class Llama:
         layers = [Heads(shape.heads, shape.kv_heads, size, size, Layer(scale, window, 0)) for window in shape.windows]
         self.attention = PagedAttention(layers, context, table.dtype, table.device)
         self._shape, self._weights, self._width = shape, weights, table.shape[1]
-        self._given = table.new_zeros(most_tokens, self._width)
+        self.given = table.new_zeros(most_tokens, self._width)
         # The angles are rounded to float32 as in transformers. Their cosines are worked out on the device, which the
         # fingerprint covers.
         positions = torch.arange(context, dtype=torch.float32, device=table.device)
@@ -48,15 +45,10 @@ class Llama:
             alike[linear.kind(rows), rows].append(linear)
         return {kind: (rows, linears) for (kind, rows), linears in alike.items()}
 
-    def give(self, rows: Sequence[int], embeddings: Floats) -> None:
-        device = self._given.device
-        given = upload(embeddings, device).to(self._given.dtype)
-        self._given[upload(np.array(rows), device), : self._shape.hidden] = given
-
     def forward(self, inputs: Inputs, logits: Tensor) -> None:
         weights, tokens = self._weights, len(inputs.tokens)
-        residual, update = self._given.new_empty(tokens, self._width), None
-        embedding = inputs.tokens, weights.embedding.weight, self._given, residual
+        residual, update = self.given.new_empty(tokens, self._width), None
+        embedding = inputs.tokens, weights.embedding.weight, self.given, residual
         tokenwise.embed[(tokens,)](*embedding, self._width, next_power_of_2(self._width))
         mixed = residual.new_zeros(tokens, padded(self._shape.heads * self._shape.head_dim))
         for layer, block in enumerate(weights.blocks):
@@ -86,7 +78,14 @@ class Llama:
         together = shape.kv_heads & -shape.kv_heads
         tokenwise.rope_and_store[len(qkv), (shape.heads + 2 * shape.kv_heads) // together](
             *(qkv, head_gains, self._rotations, inputs.positions, inputs.slots, *pools, shape.norm_eps),
-            *(shape.heads, shape.kv_heads, shape.head_dim, qkv.stride(0), next_power_of_2(shape.head_dim // 2), together),
+            *(
+                shape.heads,
+                shape.kv_heads,
+                shape.head_dim,
+                qkv.stride(0),
+                next_power_of_2(shape.head_dim // 2),
+                together,
+            ),
             num_warps=2,
             **launch_options(qkv.device),
         )

@@ -13,7 +13,7 @@ from headrace_worker.engine.backends.cuda.batch import shapes_up_to
 from headrace_worker.engine.backends.cuda.decoder import Decoder
 from headrace_worker.engine.backends.cuda.linear import Linear, Method, candidates, fastest
 from headrace_worker.engine.backends.cuda.llama import Llama
-from headrace_worker.engine.backends.cuda.runner import CHECK_TOKENS, CudaRunner, ForwardPass, room_for
+from headrace_worker.engine.backends.cuda.runner import CHECK_TOKENS, STEP_TOKENS, CudaRunner, ForwardPass, room_for
 from headrace_worker.engine.backends.cuda.weights import Tensors, Weights
 from headrace_worker.engine.backends.parity import disagreement, parity_logits, sample_sequences
 from headrace_worker.engine.backends.torch.device import precision
@@ -21,6 +21,7 @@ from headrace_worker.engine.backends.torch.runner import TorchRunner
 from headrace_worker.engine.disk_cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.interface import Unfit
 from headrace_worker.engine.models.config import LlamaShape
+from headrace_worker.engine.paged.runner import Proof
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,9 @@ _REPLAY_TOLERANCE = 0.05  # a replay runs the very kernels that it captured, so 
 
 
 def native_runner(
-    shape: LlamaShape, tensors: Tensors, device: torch.device, *, context: int, step_tokens: int, cache_dir: Path
+    shape: LlamaShape, tensors: Tensors, device: torch.device, context: int, step_tokens: int | None, cache_dir: Path
 ) -> CudaRunner:
+    step_tokens = step_tokens or STEP_TOKENS
     with torch.cuda.device(device if device.type == "cuda" else -1):
         weights = Weights(shape, tensors, precision(device), device)
         check.check_product(weights.blocks[0].qkv)
@@ -40,9 +42,11 @@ def native_runner(
     return runner
 
 
-def decoder_runner(portable: TorchRunner, *, context: int, step_tokens: int) -> CudaRunner:
+def decoder_runner(portable: TorchRunner, context: int, step_tokens: int | None, takes_embeddings: bool) -> CudaRunner:
+    step_tokens = step_tokens or STEP_TOKENS
     with torch.cuda.device_of(portable.samples[0].key):
-        return _checked(Decoder(portable, max(context, CHECK_TOKENS)), step_tokens)
+        model = Decoder(portable, max(context, CHECK_TOKENS), room_for(step_tokens), takes_embeddings)
+        return _checked(model, step_tokens)
 
 
 def tune(products: Mapping[str, tuple[int, Sequence[Linear]]], gpu: str, cache_dir: Path) -> dict[str, Method]:
@@ -57,21 +61,25 @@ def tune(products: Mapping[str, tuple[int, Sequence[Linear]]], gpu: str, cache_d
     return {kind: fastest(rows, alike, [chosen[kind]]) for kind, (rows, alike) in products.items()}
 
 
-def prove(runner: CudaRunner) -> tuple[str, str]:
-    """Capture and check the graphs of a runner that has its pages. Returns its fingerprint, or else why it has none."""
+def prove(runner: CudaRunner, *, with_tower: bool = False) -> Proof:
+    """Capture and check the graphs of a runner that has its pages, and see whether its bits depend on the batch."""
     if graphs.can_capture(runner.device):
         sequences = sample_sequences(runner.model.vocab_size)
         expected = parity_logits(runner, sequences)
         runner.capture()
         if not (error := disagreement(parity_logits(runner, sequences), expected)) <= _REPLAY_TOLERANCE:
             runner.discard_graphs(f"a replay's logits differ by {error:.2g} of their spread")
+    no_graphs = runner.fallback_reason and f"it has no CUDA graphs: {runner.fallback_reason}"
     if not isinstance(runner.model, Llama):
-        return "", "transformers' modules sum in an order that depends on the batch"
+        return Proof("", "transformers' modules sum in an order that depends on the batch", no_graphs)
     if reason := check.other_bits(runner):
-        log.warning("this worker has no fingerprint, and an answer may change after a crash: %s", reason)
-        return "", reason
-    architecture = torch.cuda.get_device_capability(runner.device) if runner.device.type == "cuda" else "interpreter"
-    return digest_of(architecture, _software()), ""
+        return Proof("", reason, no_graphs)
+    hardware: list[object] = []
+    if runner.device.type == "cuda":
+        hardware.append(torch.cuda.get_device_capability(runner.device))
+        # A tower runs on cuBLAS, whose order of summation follows the very model of GPU.
+        hardware += [torch.cuda.get_device_name(runner.device), version("transformers")] * with_tower
+    return Proof(digest_of(hardware, _software()), "", no_graphs)
 
 
 def _checked(model: ForwardPass, step_tokens: int) -> CudaRunner:

@@ -13,6 +13,7 @@ from torch import Tensor
 from headrace_worker.engine.backends.cuda import graphs
 from headrace_worker.engine.backends.cuda.attention import PagedAttention
 from headrace_worker.engine.backends.cuda.batch import Batch, Inputs, StepShape, shapes_up_to, size_for
+from headrace_worker.engine.backends.cuda.memory import Download, upload
 from headrace_worker.engine.backends.cuda.sampler import DeviceSampler
 from headrace_worker.engine.backends.torch.runner import export_pages, import_pages
 from headrace_worker.engine.interface import one_line
@@ -35,9 +36,7 @@ class ForwardPass(Protocol):
     vocab_size: int
     logit_columns: int  # with padding
     attention: PagedAttention
-
-    def give(self, rows: Sequence[int], embeddings: Floats) -> None:
-        """Take the embeddings of the next step's tokens that are EMBEDDED."""
+    given: Tensor  # a step's tokens that are EMBEDDED find their embeddings in their own rows of this
 
     def forward(self, inputs: Inputs, logits: Tensor) -> None:
         """Queue the pass. Its launches follow from the sizes of the inputs alone, and it reads none on the host."""
@@ -73,8 +72,8 @@ class CudaRunner:
                 self.capture()
                 self._batch.stage(spans, self.sampler.latest)
             if embedded:
-                self.model.give(embedded, np.stack([row for span in spans for row in span.embeddings]))
-            self._graphs[shape]() if shape in self._graphs else self._forward(shape)
+                self._give(embedded, np.stack([row for span in spans for row in span.embeddings]))
+            self._graphs.get(shape, partial(self._forward, shape))()
         self._layers_queued += self.layers
         return DeviceStep(self.sampler, self._logits[:, : self.model.vocab_size])
 
@@ -92,6 +91,8 @@ class CudaRunner:
         return min(self._layers_queued - mark, self.layers)
 
     def free_caches(self) -> None:
+        """Raises if a kernel has faulted. CUDA is then lost to this process, and the jobs are not to blame."""
+        Download([], self.device).wait()
         torch.cuda.empty_cache()
 
     def progress(self) -> int:
@@ -100,7 +101,7 @@ class CudaRunner:
     def close(self) -> None:
         self._graphs = {}
         self.model.attention.free()
-        self.free_caches()
+        torch.cuda.empty_cache()
 
     def discard_graphs(self, reason: str) -> None:
         log.warning("steps run without CUDA graphs, since %s", reason)
@@ -118,6 +119,10 @@ class CudaRunner:
                 self.discard_graphs(f"a step could not be captured ({one_line(error)})")
             else:
                 self.name = f"{self.model.name} with CUDA graphs"
+
+    def _give(self, rows: Sequence[int], embeddings: Floats) -> None:
+        given = self.model.given[:, : embeddings.shape[1]]
+        given[upload(np.array(rows), self.device)] = upload(embeddings, self.device).to(given.dtype)
 
     def _forward(self, shape: StepShape) -> None:
         self.model.forward(self._batch.inputs(shape), self._logits[: shape.outputs])

@@ -54,7 +54,9 @@ class DeviceSampler:
         bitmasks: list[bytes] = []
         packed = bytearray().join([self._record(*request, bitmasks) for request in requests])
         records = upload(np.frombuffer(packed, np.int32), self._device)
-        masks = upload(np.frombuffer(bytearray().join(bitmasks), np.uint8), self._device) if bitmasks else self._no_masks
+        masks = (
+            upload(np.frombuffer(bytearray().join(bitmasks), np.uint8), self._device) if bitmasks else self._no_masks
+        )
         source = logits, logits.stride(0), records, masks
 
         copies = logits.new_empty(count, size, dtype=torch.float32)
@@ -127,5 +129,7 @@ def _flattened(edits: list[tuple[int, Any, Any]], size: int) -> tuple[NDArray[np
 def _logprob(report: list[list[float]]) -> Logprob:
     (peak, weight), *pairs = report
     total = peak + math.log(weight) if weight > 0 else math.inf
-    drawn, *top = ((int(token), logit - total if logit - total > LOWEST_LOGPROB else LOWEST_LOGPROB) for logit, token in pairs)
+    drawn, *top = (
+        (int(token), logit - total if logit - total > LOWEST_LOGPROB else LOWEST_LOGPROB) for logit, token in pairs
+    )
     return Logprob(*drawn, top)

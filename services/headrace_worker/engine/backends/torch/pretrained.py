@@ -1,4 +1,4 @@
-"""Loads a checkpoint into transformers' own modules, and covers what differs between torch's devices."""
+"""Loads a checkpoint into transformers' own modules."""
 
 from typing import Any
 
@@ -6,17 +6,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.utils import logging as transformers_logging
 
+from headrace_worker.engine.backends.torch.device import precision
 from headrace_worker.engine.interface import LoadError, one_line
 from headrace_worker.engine.loading.checkpoint import Checkpoint
 from headrace_worker.engine.media.embedder import Encoding
 from headrace_worker.engine.sampling.draw import Floats
 
 
-def load_decoder(
-    checkpoint: Checkpoint, device_name: str, *, threads: int, trust_remote_code: bool, with_media: bool = False
-) -> Any:
-    device = _available(device_name)
-    torch.set_num_threads(threads)
+def load_decoder(checkpoint: Checkpoint, device: torch.device, *, trust_remote_code: bool, with_media: bool) -> Any:
     try:
         kind = AutoModelForMultimodalLM if with_media else AutoModelForCausalLM
         decoder = load_weights(kind, checkpoint, device, local_files_only=True, trust_remote_code=trust_remote_code)
@@ -36,16 +33,6 @@ def load_weights(kind: Any, checkpoint: Checkpoint, device: torch.device, **opti
     if report["missing_keys"]:  # transformers would fill them at random
         raise LoadError(f"its weights lack {min(report['missing_keys'])}")
     return model
-
-
-def _available(name: str) -> torch.device:
-    device = torch.device(name)
-    count = torch.get_device_module(device).device_count()
-    if (device.index or 0) >= count:
-        raise LoadError(
-            f"there is no device {name}: torch {torch.__version__} sees {count} of its kind; check --device"
-        )
-    return device
 
 
 def decoder_of(whole: Any) -> Any:
@@ -76,24 +63,9 @@ class PortableTower:
         return rows
 
 
-def precision(device: torch.device) -> torch.dtype:
-    if device.type == "cpu":
-        return torch.float32  # on most processors torch's 16-bit products are slower
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        return torch.float16
-    return torch.bfloat16
-
-
-def free_device_memory(device_name: str) -> int:
-    device = torch.device(device_name)
-    release_memory(device)
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
-
-
-def release_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    elif device.type == "mps":
-        torch.mps.empty_cache()
+def load_tower(checkpoint: Checkpoint, device: torch.device) -> PortableTower:
+    """Load such a model's tower, and leave its text decoder off the device."""
+    whole = load_weights(AutoModelForMultimodalLM, checkpoint, device, local_files_only=True).eval()
+    whole.model.vision_model.to(device)
+    whole.model.connector.to(device)
+    return PortableTower(whole)

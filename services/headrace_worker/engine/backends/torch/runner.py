@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace_worker.engine.backends.torch.attention import TorchAttention
+from headrace_worker.engine.backends.torch.attention import IMPLEMENTATION, Attend, Layer, TorchAttention
 from headrace_worker.engine.backends.torch.device import release_memory
-from headrace_worker.engine.backends.torch.hook import IMPLEMENTATION, Attend, Layer
 from headrace_worker.engine.interface import Unfit
-from headrace_worker.engine.paged.runner import PAGE, HostStep, Span, Step
+from headrace_worker.engine.paged.runner import EMBEDDED, PAGE, HostStep, Span, Step
 
 # Takes the step's queries and a layer's pool of keys and of values.
 PagedAttention = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
@@ -34,7 +33,7 @@ class Packed(NamedTuple):
     positions: Tensor
     slots: Tensor  # where each token's key and value go
     outputs: Tensor  # the tokens whose logits are wanted
-    embeddings: Tensor | None = None  # for the negative tokens
+    embeddings: Tensor | None = None  # a row for each token, which counts where that is EMBEDDED
 
 
 def pack(spans: Sequence[Span]) -> tuple[list[int], list[int], list[int], list[int]]:
@@ -65,6 +64,7 @@ class TorchRunner:
         self.pages = 0
         self.vocab_size: int = decoder.config.get_text_config(decoder=True).vocab_size
         self.step_tokens = {"cpu": 256, "mps": 512}.get(self.device.type, 2048)
+        self.hidden: int = decoder.get_input_embeddings().weight.shape[1]
         self._decoder = decoder
         self._selects_logits = "logits_to_keep" in inspect.signature(decoder.forward).parameters
         self._layers_run = 0
@@ -87,8 +87,10 @@ class TorchRunner:
         fields = pack(spans)
         joined = torch.tensor([number for field in fields for number in field], device=self.device)
         tokens, positions, slots, outputs = joined.split([len(field) for field in fields])
-        given = [row for span in spans for row in span.embeddings]
-        embeddings = torch.from_numpy(np.stack(given)).to(self.device) if given else None
+        embeddings = None
+        if given := [row for span in spans for row in span.embeddings]:
+            embeddings = torch.zeros(len(tokens), self.hidden, device=self.device)
+            embeddings[tokens == EMBEDDED] = torch.from_numpy(np.stack(given)).to(self.device)
         return Packed(tokens, positions, slots, outputs, embeddings)
 
     def forward(self, packed: Packed, attention: PagedAttention) -> Tensor:
@@ -137,7 +139,7 @@ class TorchRunner:
         inputs = {"input_ids": packed.tokens[None]}
         if packed.embeddings is not None:
             rows = self._decoder.get_input_embeddings()(packed.tokens.clamp(min=0))
-            rows[packed.tokens < 0] = packed.embeddings.to(rows.dtype)
+            rows = torch.where((packed.tokens == EMBEDDED)[:, None], packed.embeddings.to(rows.dtype), rows)
             inputs = {"inputs_embeds": rows[None]}
         logits: Tensor = self._decoder(
             **inputs,

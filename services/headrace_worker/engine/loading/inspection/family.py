@@ -1,4 +1,4 @@
-"""Recognises the Llama family, which the CPU kernels run."""
+"""Recognises the Llama family, which our own kernels run on a CPU and on CUDA."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @cache
 def launch_options(device: torch.device) -> dict[str, Any]:
     """The keywords with which to launch a kernel that has the argument EARLY."""
-    early = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    early = device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device) >= (9, 0)
     return {"EARLY": True, "launch_pdl": True} if early else {"EARLY": False}
 
 
