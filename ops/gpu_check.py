@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("ops/gpu", "shared", "services")]
+sys.path.insert(0, str(Path(__file__).with_name("gpu")))
 
 import subject  # first, since it sets up Triton
 

@@ -23,7 +23,7 @@ _HOST_SECONDS, _HOST_SECONDS_EACH = 1e-3, 20e-6  # for a step, and for each sequ
 _LINK = 25.0
 
 # A real worker's defaults on a GPU.
-_STEP_TOKENS, _MEMORY_SHARE, _RESERVE = 2048, 0.9, 1.5 * 2**30
+_PLACES, _STEP_TOKENS, _MEMORY_SHARE, _RESERVE = 256, 2048, 0.9, 1.5 * 2**30
 
 _STREAMS, _CONTEXT = 8, 512  # the sequences and the tokens of context that a measurement uses
 _TABLE = 2 * _CONTEXT // PAGE  # pages of each stream
@@ -144,6 +144,7 @@ def derive(name: str, model: str, shape: Shape) -> Device:
         pages=pages,
         page_bytes=PAGE * token_bytes,
         step_tokens=_STEP_TOKENS,
+        places=_PLACES,
         link=_LINK,
         price=gpu.price,
         watts=gpu.watts,

@@ -81,6 +81,7 @@ def check_against_transformers(folder, chats, generations, found, tolerance):
     ("architecture", "path", "settings"),
     [
         ("idefics3", "CPU kernels", {}),
+        ("idefics3", "native Triton", {"device": "cuda", "step_tokens": 128}),
         ("idefics3", "portable", {"step_tokens": 37}),
         ("idefics3", "windowed", {"engine": "windowed", "batch_allow_vision": True}),
         ("llava", "windowed", {}),

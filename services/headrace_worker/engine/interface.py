@@ -28,7 +28,7 @@ class LoadError(Exception):
 
 
 class Hung(Exception):
-    """The engine has stopped working, so the worker has to end and leave its jobs to others."""
+    """The engine has stopped working. The worker leaves its leases to run out, which counts against their jobs."""
 
 
 class MoveError(Exception):

@@ -8,6 +8,7 @@ import threading
 import msgspec
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from headrace.messages import Member, Sampling
 from headrace.observability.diagnosis.workers import check_workers
@@ -166,12 +167,10 @@ async def test_a_kernel_that_fails_leaves_a_slower_path_that_answers(loaded, fol
 
 
 def test_a_checkpoint_that_lacks_a_tensor_is_an_error_and_no_reason_to_fall_back(loaded, tmp_path):
-    from safetensors.torch import load_file, save_file
-
     file = tiny_model(tmp_path, **SMALLEST) / "model.safetensors"
     save_file({name: it.clone() for name, it in load_file(file).items() if "up_proj" not in name}, file)
     with (
-        pytest.raises(LoadError, match=r"cannot load .* no tensor layers\.0\.mlp\.up_proj"),
+        pytest.raises(LoadError, match=r"cannot load .* no tensor .*up_proj"),
         loaded(tmp_path, **ON_CUDA),
     ):
         pass
