@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from device_parts import OUTPUT, PROMPT, USERS, table
@@ -20,7 +21,7 @@ KINDS = {
     "top-p alone": {"top_p": 0.9},
     "penalties and a bias": {"frequency_penalty": 0.2, "repetition_penalty": 1.1, "logit_bias": {"5": -3}},
     "logprobs": {"logprobs": 5},
-    "a JSON schema": {"guided_json": _SCHEMA},
+    "a JSON schema": {"guided_json": _SCHEMA, "ignore_eos": False},
 }
 
 
@@ -79,8 +80,11 @@ class Deployment:
         body = {"model": self._name, "prompt": prompt, "max_tokens": tokens, "temperature": 0.7, "ignore_eos": True}
         request = Request(f"{self._gateway.url}/v1/completions", json.dumps(body | fields).encode())
         request.add_header("Content-Type", "application/json")
-        with _OPENER.open(request, timeout=300) as reply:
-            return reply.read()
+        try:
+            with _OPENER.open(request, timeout=300) as reply:
+                return reply.read()
+        except HTTPError as error:
+            raise RuntimeError(f"the gateway answered {error.code}: {error.read().decode()}") from None
 
 
 _OPENER = build_opener(ProxyHandler({}))

@@ -26,13 +26,13 @@ from headrace_worker.engine.loop import EngineLoop
 from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.main import run
-from rig.gpu import DEVICE, RandomTensors, hasten_interpreter, shape_of
+from rig.gpu import DEVICE, RandomTensors, prepare_interpreter, shape_of
 
 ON_GPU = DEVICE.type == "cuda"
 CONTEXT, POOL_TOKENS = (16_384, 256 * 1024) if ON_GPU else (64, 512)
 
 if not ON_GPU:
-    hasten_interpreter()
+    prepare_interpreter()
 
 
 def runner_of(name, step_tokens=STEP_TOKENS if ON_GPU else 16):

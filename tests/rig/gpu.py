@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import replace
 
+import numpy as np
 import torch
 import transformers
 
@@ -61,17 +62,23 @@ def use_cuda_path(patch):
     for module in (load, pretrained):
         patch.setattr(module, "precision", lambda _: torch.float32)
     if DEVICE.type != "cuda":
-        hasten_interpreter()
+        prepare_interpreter()
         record_graphs(patch)
         patch.setattr(device, "open_device", lambda name, threads: DEVICE)
         patch.setattr(device, "free_device_memory", lambda name: 1 << 31)
 
 
-def hasten_interpreter():
-    """Leave out the work that Triton's interpreter does for nothing, which is most of its time."""
+def prepare_interpreter():
+    """Make the products of Triton's interpreter batch-invariant, and spare it the work that it does for nothing."""
     from triton.runtime import interpreter
 
+    def dot(left, right, total, *_):
+        """In float32, NumPy's order of summation would follow a row's place in its tile."""
+        exact = np.matmul(left.data, right.data, dtype=np.float64) + total.data
+        return interpreter.TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
+
     builder = interpreter.interpreter_builder
+    builder.create_dot = dot
     builder.options = replace(builder.options, sanitize_overflow=False)  # it computes the checks, and makes none
     # The launch has already patched the language. Triton's own functions reach it through another module.
     call = interpreter.InterpretedFunction.__call__

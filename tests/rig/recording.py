@@ -36,8 +36,7 @@ def _capture(work, pool=None):
             if masks or operation.overloadpacket.__name__ in _HOST_OPS:
                 raise RuntimeError(f"{operation} needs the host")
             made = operation(*arguments, **keywords or {})
-            if not operation.is_view:
-                launches.append(lambda: _again(operation, arguments, keywords or {}, made))
+            launches.append(lambda: _again(operation, arguments, keywords or {}, made))
             return made
 
     class Reads(TorchFunctionMode):

@@ -12,8 +12,8 @@ from headrace.event_loop import PriorityGate
 from headrace.lanes import Lane
 from headrace.messages import Job, Member
 from headrace.settings.worker import WorkerSettings
-from headrace_worker.intake import Intake
 from headrace_worker.engine.interface import Hung
+from headrace_worker.intake import Intake
 from rig.queueing import LANE, member, outlive, settle, state, submit, take, write
 from rig.scripted import ScriptedEngine, answered, job
 from rig.stack import redis_program, until

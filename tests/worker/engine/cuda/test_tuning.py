@@ -1,5 +1,7 @@
 """The choice of a method for each matrix product. The times are made up, since the interpreter's mean nothing."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from triton.runtime.errors import OutOfResources
@@ -59,7 +61,9 @@ def test_a_cached_choice_is_not_timed_again_but_has_to_keep_its_bits(timed, tmp_
 
 
 @pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
-def test_every_method_computes_the_product(gated):
+def test_every_method_computes_the_product(gated, monkeypatch):
+    if DEVICE.type != "cuda":
+        monkeypatch.setattr(linear, "_depth_unsplit", nullcontext)  # a CPU's torch cannot be told of cuBLASLt
     inputs, weights = numbers(150, 512), Linear(numbers(256, 512), numbers(256), gated)
     expected = inputs.float() @ weights.weight.float().T + weights.bias
     if gated:

@@ -99,7 +99,7 @@ def other_bits(runner: CudaRunner) -> str:
     pages = list(range(-(-_PROBE // PAGE)))
 
     def logits(start: int, end: int, company: Sequence[Span] = ()) -> Floats:
-        return runner.launch([*company, Span(0, probe[start:end], start, pages, 1)]).logits(0)
+        return runner.launch([*company, Span(0, probe[start:end], start, pages, 1)]).logits(0).copy()
 
     def company(tokens: int, each: int) -> list[Span]:
         """They all write the same keys to the same pages."""

@@ -15,7 +15,10 @@ class Decoder:
 
     def __init__(self, portable: TorchRunner, context: int, most_tokens: int, takes_embeddings: bool) -> None:
         self.vocab_size = self.logit_columns = portable.vocab_size
-        layers = [Heads(len(it.query), *it.key.shape, it.value.shape[1], it.layer) for it in portable.samples]
+        layers = [
+            Heads(len(query), len(key), key.shape[1], value.shape[1], layer)
+            for query, key, value, layer in portable.samples
+        ]
         self.attention = PagedAttention(layers, context, portable.samples[0].key.dtype, portable.device)
         self.given = portable.samples[0].key.new_zeros(most_tokens * takes_embeddings, portable.hidden)
         self._portable = portable

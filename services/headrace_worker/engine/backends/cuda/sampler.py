@@ -42,10 +42,10 @@ class DeviceSampler:
         tensors, sampled = iter(download.wait()), list[Sampled]()
         for tokens in tensors:
             draws = [draw for _, draw, _ in requests[len(sampled) : len(sampled) + len(tokens)]]
-            reports = next(tensors).numpy() if any(draw.logprobs is not None for draw in draws) else [None] * len(draws)
-            for token, draw, report in zip(tokens.tolist(), draws, reports, strict=True):
+            reports = next(tensors).numpy() if any(draw.logprobs is not None for draw in draws) else np.empty(0)
+            for number, (token, draw) in enumerate(zip(tokens.tolist(), draws, strict=True)):
                 wanted = None if draw.logprobs is None else min(draw.logprobs, self._size)
-                sampled.append((token, None if wanted is None else _logprob(report[: 2 + wanted].tolist())))
+                sampled.append((token, None if wanted is None else _logprob(reports[number, : 2 + wanted].tolist())))
         return sampled
 
     def _draw(self, logits: Tensor, requests: Sequence[Request]) -> Iterator[Tensor]:
@@ -106,7 +106,7 @@ class DeviceSampler:
         rounds: dict[int, list[tuple[int, Any, Any]]] = defaultdict(list)  # a draw's number, tokens and amounts
         for number, draw in enumerate(draws):
             if it := draw.processors:
-                edits = [(it.repeated, it.repetition_penalty), *it.biases, (it.banned, -np.inf)]
+                edits: list[tuple[Any, Any]] = [(it.repeated, it.repetition_penalty), *it.biases, (it.banned, -np.inf)]
                 for turn, (tokens, amounts) in enumerate(edits):
                     if len(tokens):
                         rounds[turn].append((number, tokens, amounts))
