@@ -34,7 +34,7 @@ def embeddings(engine):
 PATHS = {
     "kernels": ("llama", "paged", model_steps),
     "kernels, running ahead": ("llama", "paged", model_steps),
-    "native on CUDA, running ahead": ("llama", "paged", model_steps),
+    "native on CUDA": ("llama", "paged", model_steps),
     "portable": ("granite", "paged", model_steps),
     "windowed": ("llama", "windowed", embeddings),
 }
@@ -164,7 +164,7 @@ async def test_higher_work_overtakes_running_lower_work_whose_answer_stays_the_s
 
 
 async def test_a_token_arrives_before_the_next_is_computed(subject, before_each_pass):
-    permits = threading.Semaphore(0)
+    permits = threading.Semaphore("CUDA" in subject.path)  # there the next is launched, and not waited for
     before_each_pass(lambda _: permits.acquire(timeout=10) and None)
     deltas = subject.start(PROMPT[:5], max_tokens=3, salt="streaming")
     for finish in (None, None, "length"):
