@@ -61,6 +61,7 @@ def main():
     release_memory()
     runner = part("Kernels against their references, and tuning", subject.runner_of, name)
     part("Graphs, and the same bits in any batch", device_parts.same_bits, runner)
+    part("The same bits in a long context", device_parts.long_context, runner)
     part("Steps", device_parts.step_times, name, runner)
     alone = part("The engine alone", device_parts.engine_rates, name, runner)
     del runner

@@ -4,6 +4,7 @@ import asyncio
 import random
 import statistics
 import time
+from collections import Counter
 
 from subject import DEVICE, ON_GPU, engine_of  # first, since it sets up Triton
 
@@ -56,8 +57,31 @@ def against_transformers(name):
 
 def same_bits(runner):
     fingerprint, *reasons = prove(runner)
+    methods = Counter(str(method or "cuBLASLt") for method in runner.model.methods.values())
+    print("Products:", ", ".join(f"{name} for {kinds}" for name, kinds in methods.most_common()) or "plain")
     print(f"The path is {runner.name}, and its fingerprint {fingerprint or 'none'}.")
     assert not any(reasons), "; ".join(filter(None, reasons))
+
+
+def long_context(runner):
+    """The checks at load stay within two segments of the attention. This has twenty."""
+    length = 5000 if ON_GPU else 40
+    tokens, pages = random.Random(0).choices(range(runner.model.vocab_size), k=length), list(range(length // PAGE + 1))
+
+    def read(chunk):
+        for start in range(0, length, chunk):
+            step = runner.launch([Span(0, tokens[start : start + chunk], start, pages, 1)])
+        return step.logits(0).copy()
+
+    def decode(beside):
+        others = [Span(row, [1], 0, [len(pages)], 0) for row in range(1, beside + 1)]
+        return runner.launch([*others, Span(0, tokens[-1:], length - 1, pages, 1)]).logits(0).copy()
+
+    expected = read(runner.step_tokens)
+    found = {"in other chunks": read(length // 7)} | {f"decoded beside {it}": decode(it) for it in (0, 15, 16)}
+    for case, logits in found.items():
+        print(f"After {length:,} tokens, {(logits != expected).sum()} logits differ {case}.")
+    assert all(np.array_equal(logits, expected) for logits in found.values()), "none should"
 
 
 def step_times(name, runner):

@@ -21,6 +21,7 @@ from headrace.settings.gateway import GatewaySettings
 from headrace_worker.engine.interface import Attachment, EngineError, Generation, Label
 from headrace_worker.engine.loading.inspection import reading
 from headrace_worker.engine.media import embedder
+from rig.gpu import skip_checks
 from rig.pictures import noise, tiny_seeing_model
 from rig.tokens import Tokens
 
@@ -91,6 +92,9 @@ def check_against_transformers(folder, chats, generations, found, tolerance):
 async def test_a_mixed_batch_agrees_with_transformers(
     loaded, models, monkeypatch, tmp_path, architecture, path, settings
 ):
+    if "Triton" in path:
+        pytest.importorskip("triton")
+        skip_checks(monkeypatch)
     if path == "portable":
         monkeypatch.setattr(reading.media, "tower_unsupported_reason", lambda *_: "the test says so")
         monkeypatch.setattr(reading, "unsupported_reasons", lambda *_: {})

@@ -47,7 +47,7 @@ class RandomTensors:
         if len(shape) == 1:
             return (1 + noise / 10).bfloat16()
         spread = {"embed_tokens.weight": shape[1] ** 0.5, "lm_head.weight": 3}.get(name, 1)
-        return (noise * (spread * shape[1] ** -0.5)).bfloat16()
+        return noise.mul_(spread * shape[1] ** -0.5).bfloat16()
 
 
 def use_cuda_path(patch):
@@ -66,6 +66,12 @@ def use_cuda_path(patch):
         record_graphs(patch)
         patch.setattr(device, "open_device", lambda name, threads: DEVICE)
         patch.setattr(device, "free_device_memory", lambda name: 1 << 31)
+
+
+def skip_checks(patch):
+    """Leave out the checks at load, which are slow in the interpreter, for a test that is about something else."""
+    for name in ("check_attention", "check_sampler", "other_bits"):
+        patch.setattr(f"headrace_worker.engine.backends.cuda.check.{name}", lambda *_: "")
 
 
 def prepare_interpreter():

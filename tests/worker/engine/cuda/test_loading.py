@@ -17,6 +17,7 @@ from headrace_worker.engine.backends.cuda.memory import Download
 from headrace_worker.engine.interface import EngineConfig, Generation, Hung, LoadError
 from headrace_worker.engine.loading import sizing
 from headrace_worker.engine.paged.speculation import StepCost
+from rig.gpu import skip_checks
 from rig.tiny import SMALLEST, tiny_model
 from rig.tokens import Tokens
 
@@ -32,9 +33,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """Leave out the slow checks at load, for a test that is about something else."""
-    for name in ("check_attention", "check_sampler", "other_bits"):
-        monkeypatch.setattr(check, name, lambda *_: "")
+    skip_checks(monkeypatch)
 
 
 async def answer(engine, prompt=PROMPT, sampling=SAMPLING, **settings):

@@ -75,18 +75,19 @@ def check_product(linear: Linear) -> None:
     _require(_error(multiply(inputs, Linear(weight), PLAIN), expected), weight.dtype, "matrix")
 
 
-def check_sampler(vocab_size: int, dtype: torch.dtype, device: torch.device) -> None:
+def check_sampler(vocab_size: int, columns: int, dtype: torch.dtype, device: torch.device) -> None:
+    """The logits have as many `columns` as a step's, so this also compiles the very kernels that will serve."""
     draws = [Draw(key_for(0, 0, 0, at), 0.8, *cut_offs) for at, cut_offs in enumerate(_CUT_OFFS * 2)]
     mask = random.Random(0).randbytes(-(-vocab_size // 8))
     processors = Processors(
         [], np.arange(0, vocab_size, 3), 1.5, [(np.array([1]), np.array([2], np.float32))], mask, [2]
     )
     draws += [replace(draw, processors=processors, logprobs=2) for draw in draws]
-    logits = (3 * torch.randn(len(draws), vocab_size, generator=torch.Generator().manual_seed(0))).to(dtype)
+    logits = (3 * torch.randn(len(draws), columns, generator=torch.Generator().manual_seed(0))).to(dtype)
     sampler, requests = DeviceSampler(vocab_size, device), [(at, draw, None) for at, draw in enumerate(draws)]
-    found = sampler.read(sampler.queue(logits.to(device), requests), requests)
+    found = sampler.read(sampler.queue(logits.to(device)[:, :vocab_size], requests), requests)
     wrong = 0
-    for row, draw, (token, logprob) in zip(logits.float().numpy(), draws, found, strict=True):
+    for row, draw, (token, logprob) in zip(logits[:, :vocab_size].float().numpy(), draws, found, strict=True):
         right_token, right = choose(row, draw)
         wrong += token != right_token or bool(logprob and right and not abs(logprob.logprob - right.logprob) < 1e-3)
     if wrong > 1:  # rounding may turn one close draw

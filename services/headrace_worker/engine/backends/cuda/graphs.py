@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,12 +16,18 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def new_pool() -> Any:
+class Pool(NamedTuple):
     """Memory for graphs that never run at once, and keep nothing in it from one replay to the next."""
-    return torch.cuda.graph_pool_handle()
+
+    handle: Any
+    stream: Any  # for capturing them; cuBLAS's workspace belongs to a stream, and goes with the graphs
 
 
-def capture(work: Work, pool: Any = None) -> Work:
+def new_pool() -> Pool:
+    return Pool(torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+
+
+def capture(work: Work, pool: Pool) -> Work:
     """Run `work` to compile its kernels, and return a function that replays it. Raises if it reads on the host."""
     work()
     mode = torch.cuda.get_sync_debug_mode()
@@ -30,10 +36,12 @@ def capture(work: Work, pool: Any = None) -> Work:
         work()
     finally:
         torch.cuda.set_sync_debug_mode(mode)
-    graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):  # and not `torch.cuda.graph`, which collects garbage each time
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+    # During a capture torch reclaims nothing: neither what those runs have left, nor the pools of dead graphs.
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(pool.stream):  # and not `torch.cuda.graph`, which collects garbage each time
+        graph.capture_begin(pool.handle, capture_error_mode="thread_local")
         try:
             work()
         finally:
@@ -43,7 +51,8 @@ def capture(work: Work, pool: Any = None) -> Work:
 
 def seconds_of(work: Work) -> float:
     """The device's time for `work`: the median of a few replays."""
-    replay, events = capture(work), [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+    pool = Pool(torch.cuda.graph_pool_handle(), _timing_stream(torch.cuda.current_device()))
+    replay, events = capture(work, pool), [torch.cuda.Event(enable_timing=True) for _ in range(4)]
     for event in events:
         replay()
         event.record()
@@ -52,5 +61,5 @@ def seconds_of(work: Work) -> float:
 
 
 @cache
-def _stream(device: int) -> torch.cuda.Stream:
+def _timing_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv
+from triton.runtime.errors import OutOfResources
 
 from headrace_worker.engine.backends.cuda import graphs
 from headrace_worker.engine.backends.cuda.kernels import launch_options
@@ -98,26 +100,28 @@ def fastest(rows: int, alike: Sequence[Linear], methods: Sequence[Method]) -> Me
     generator = torch.Generator(first.weight.device).manual_seed(0)
     inputs = first.weight.new_empty(trials, rows, first.weight.shape[1]).normal_(generator=generator)
     expected = torch.stack([multiply(each, first, PLAIN) for each in inputs])
+    found = torch.empty_like(expected)
 
     def is_exact(method: Method) -> bool:
-        found = torch.full_like(expected, torch.nan)
-        try:
-            for each, outputs in zip(inputs, found, strict=True):
-                multiply(each, first, method, outputs)
-        except Exception as error:  # mostly a tile that is too large for this GPU's shared memory
-            log.debug("%s cannot run %s: %s", method or "cuBLASLt", first.kind(rows), one_line(error))
-            return False
+        found.fill_(torch.nan)
+        for each, outputs in zip(inputs, found, strict=True):
+            multiply(each, first, method, outputs)
         return torch.equal(found, expected)
 
-    def seconds(method: Method) -> float:
-        def run() -> None:
-            for linear in alike[: cdiv(_BEYOND_CACHE, first.weight.numel())]:
-                multiply(inputs[0], linear, method)
+    def run(method: Method) -> None:
+        for linear in alike[: cdiv(_BEYOND_CACHE, first.weight.numel())]:
+            multiply(inputs[0], linear, method, found[0])
 
-        return graphs.seconds_of(run)
-
-    exact = list(filter(is_exact, methods)) or [PLAIN]
-    return exact[0] if len(exact) == 1 else min(exact, key=seconds)
+    seconds: dict[Method, float] = {}
+    for method in methods:
+        try:
+            if is_exact(method):
+                seconds[method] = graphs.seconds_of(partial(run, method)) if len(methods) > 1 else 0
+        except OutOfResources:  # the tile is too large for this GPU's shared memory
+            continue
+        except Exception as error:
+            log.warning("%s cannot run %s: %s", method or "cuBLASLt", first.kind(rows), one_line(error))
+    return min(seconds, key=seconds.__getitem__, default=PLAIN)
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def prove(runner: CudaRunner, *, with_tower: bool = False) -> Proof:
 def _checked(model: ForwardPass, step_tokens: int) -> CudaRunner:
     attention = model.attention
     check.check_attention(attention)
-    check.check_sampler(model.vocab_size, attention.dtype, attention.device)
+    check.check_sampler(model.vocab_size, model.logit_columns, attention.dtype, attention.device)
     runner = CudaRunner(model, step_tokens)
     runner.allocate(0)
     if not np.isfinite(parity_logits(runner, sample_sequences(model.vocab_size))).all():
