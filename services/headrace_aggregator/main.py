@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from dataclasses import replace
 from functools import partial
 
 from headrace.batches import content_of
@@ -15,6 +16,7 @@ from headrace.observability.logs import about, configure_logs
 from headrace.observability.otlp import sending_traces
 from headrace.service import Heartbeat, answer_probes, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.common import AggregatorSettings, listed
+from headrace_aggregator.archiver import Archiver
 from headrace_aggregator.background import BackgroundJob, BackgroundJobs, Reschedule
 from headrace_aggregator.batches.driver import Driver
 from headrace_aggregator.batches.webhook import send_webhook
@@ -23,12 +25,15 @@ log = logging.getLogger(__name__)
 
 _SWEEP = 200  # requests a script, so that Redis is never held for long
 
+_Settling = tuple[str, str, tuple[Status, Result] | None]  # an entry of the results stream, its uid and its answer
+
 
 class Aggregator:
     def __init__(self, settings: AggregatorSettings, broker: Broker) -> None:
         self._settings = settings
         self._broker = broker
         self._background = BackgroundJobs(broker, batch_jobs(settings, broker))
+        self._archiver = Archiver(settings, broker)
         member = Member(id=new_id(), service="aggregator", name=default_name())
         self._heartbeat = Heartbeat(broker, lambda: member)
 
@@ -38,14 +43,15 @@ class Aggregator:
     async def settle(self, after: str = "0", wait_seconds: float = 1) -> str:
         """Settle the next requests that have no open job. Returns where to go on from."""
         last, entries = await self._broker.finished(after, wait_seconds, self._settings.retention_seconds, _report)
-        answers, began = [], time.time()
+        answers: list[_Settling] = []
+        began = time.time()
         if entries:
             states = await self._broker.collect(entries.values())
             for entry, uid in entries.items():
                 if uid in states:
                     state = states[uid]
                     answers.append((entry, uid, assemble(state) if state and not state.answer else None))
-        if answers and await self._broker.settle(answers, self._settings.retention_seconds):
+        if answers and await self._store(answers, states):
             for _, uid, answer in answers:
                 if answer and (state := states[uid]):
                     _report(state.request, answer[0], len(state.failures), began)
@@ -53,10 +59,25 @@ class Aggregator:
         # It is never kept for long: after a failover, new ids may be lower than those seen.
         return "0" if answers or last == after else last
 
+    async def _store(self, answers: list[_Settling], states: dict[str, State | None]) -> int:
+        """Store answers, and replace each that is too large by the reason. Returns how many it was first to settle."""
+        retention = self._settings.retention_seconds
+        settled, refused = await self._broker.settle(answers, retention)
+        for index, (entry, uid, _) in enumerate(answers):
+            if uid in refused and (state := states[uid]):
+                for reason in (refused[uid], "too large"):  # each of many thousand choices repeats it
+                    failures = dict.fromkeys(range(len(state.request.outlines)), reason)
+                    answers[index] = entry, uid, assemble(replace(state, results={}, journals={}, failures=failures))
+                    stored, again = await self._broker.settle([answers[index]], retention)
+                    settled += stored
+                    if not again:
+                        break
+        return settled
+
     async def _serve(self) -> None:
         await check_redis(self._broker)
         try:
-            await together(self._keep_settling(), self._keep_sweeping(), self._background.run())
+            await together(self._keep_settling(), self._keep_sweeping(), self._background.run(), self._archiver.run())
         finally:
             await self._heartbeat.leave()
 
@@ -69,8 +90,10 @@ class Aggregator:
                 after = await persist(self.settle)
 
     async def _keep_sweeping(self) -> None:
+        # A forgotten flag must not delete what was stored for longer, so the default applies only to new answers.
+        retention = self._settings.retention_seconds if "retention_seconds" in self._settings.model_fields_set else None
         async for _ in self._heartbeat.beats():
-            while await persist(lambda: self._broker.sweep(_SWEEP)) >= _SWEEP:
+            while await persist(lambda: self._broker.sweep(_SWEEP, retention)) >= _SWEEP:
                 await asyncio.sleep(0)
 
 

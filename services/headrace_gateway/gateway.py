@@ -4,14 +4,16 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
+from headrace.batches import content_of
 from headrace.broker import Broker, Unavailable, persist
+from headrace.broker.archive import STORE_ID
 from headrace.broker.connection import TIMEOUT
 from headrace.broker.records import Bounds, Submission
 from headrace.broker.redis_client import CONNECTIONS
 from headrace.event_loop import PriorityGate
-from headrace.files import FileStore
+from headrace.files import FileStore, StoreError
 from headrace.messages import PRIORITIES, Member
-from headrace.requests.errors import ApiError
+from headrace.requests.errors import RETRY_SOON, ApiError
 from headrace.requests.jobs import prepare
 from headrace.requests.media import MediaStore
 from headrace.requests.models import Models
@@ -23,6 +25,8 @@ from headrace_gateway.no_worker import NoWorkerMonitor
 from headrace_gateway.observed import accepted
 from headrace_gateway.relay import Relay
 
+_STORE_ID_SECONDS = 2
+
 
 class Gateway:
     def __init__(self, settings: GatewaySettings, broker: Broker) -> None:
@@ -32,11 +36,13 @@ class Gateway:
         self.access = Access(settings)
         self.models = Models(broker, settings.model)
         self.files = FileStore(settings)
+        broker.archive.read_file = self._read_pack
         self.media = MediaStore(broker.batch_store, self.files)
         self.relay = Relay(broker, self.id, settings.keep_alive_seconds)
         self.no_worker = NoWorkerMonitor(broker, self.relay, settings.no_worker_seconds)
         self.heartbeat = Heartbeat(broker, self._describe)
         self._gate = PriorityGate(CONNECTIONS)  # so many are then submitted at once, and share an fsync
+        self._store_id = ""
         self._name = default_name()
         self._bounds = Bounds(settings.queue_max_jobs, settings.queue_max_bytes)
         self._abandoned: asyncio.Queue[str] = asyncio.Queue()
@@ -44,7 +50,11 @@ class Gateway:
     async def run(self) -> None:
         await check_redis(self.broker)
         await together(
-            self._keep_beating(), self._keep_aborting(), self.relay.run(self.models.changed), self.models.keep_warm()
+            self._keep_beating(),
+            self._keep_aborting(),
+            self._keep_store_id(),
+            self.relay.run(self.models.changed),
+            self.models.keep_warm(),
         )
 
     async def prepare(self, request: AnyRequest, tenant: str) -> Submission:
@@ -85,4 +95,21 @@ class Gateway:
                 await self.no_worker.review(beat_reply.backlog)
 
     def _describe(self) -> Member:
-        return Member(id=self.id, service="gateway", name=self._name, figures={"clients": self.relay.clients})
+        figures = {"clients": self.relay.clients}
+        return Member(id=self.id, service="gateway", name=self._name, figures=figures, store=self._store_id)
+
+    async def _keep_store_id(self) -> None:
+        """Aggregators move requests only to a store that every gateway says it can read."""
+        while True:
+            try:
+                self._store_id = (await self.files.read(STORE_ID)).hex()
+            except StoreError:
+                self._store_id = ""
+            await asyncio.sleep(_STORE_ID_SECONDS)
+
+    async def _read_pack(self, id: str, start: int, end: int) -> bytes:
+        try:
+            return await self.files.read(content_of(id), start, end)
+        except StoreError as error:
+            message = f"this request has finished and was moved out of Redis, but {error}"
+            raise ApiError(503, message, code="file_store_failed", headers=RETRY_SOON) from error

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from headrace.broker import Broker, persist
+from headrace.broker import Broker, TooLarge, persist
 from headrace.messages import Member
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import sending_traces
@@ -106,6 +106,8 @@ class Worker:
         try:
             await persist(lambda: self._broker.publish_card(engine.card, engine.tokenizer.vocabulary))
             await self._take(replace(member, model=engine.card.model, revision=engine.card.revision), engine)
+        except TooLarge as error:
+            raise CannotStart(f"the tokenizer of {model} cannot be published: {error}") from error
         except asyncio.CancelledError:
             with suppress(TimeoutError):
                 await asyncio.wait_for(_on_thread(engine.close), 5)

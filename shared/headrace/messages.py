@@ -300,6 +300,7 @@ class Member(Struct, frozen=True, kw_only=True):
     figures: dict[str, Any] = {}  # running jobs, pages and the like
     load: Load | None = None  # of a worker that is ready
     endpoint: Endpoint | None = None
+    store: str = ""  # of a gateway that reads moved requests: the id that it finds in its file store
     format: int = FORMAT
 
 

@@ -97,9 +97,11 @@ class Maker:
         graph.terminate()
 
         self.aggregator.terminate()
-        aggregator = toy(self.stack, "aggregator", retention_seconds=3, feed_jobs=3)
+        aggregator = toy(self.stack, "aggregator", feed_jobs=3)
         self.ask("forgotten", prompt="Forget me", again=False, **SHORT)
         aggregator.terminate()
+        with self.redis.client() as redis:  # a short --retention-seconds would end all the others too
+            redis.zadd(PREFIX + "expiry", {redis.get(PREFIX + "name:default:forgotten"): 0})
         self.upload("lapsed.txt", b"gone\n", "user_data", **{"expires_after[seconds]": "1"})
         self.submit("unsettled", prompt=["One", "Two"], **SHORT)
         self.submit("overdue", messages=chat("Too late"), deadline_seconds=1, **SHORT)

@@ -5,17 +5,18 @@ import time
 from functools import lru_cache, partial
 
 from headrace.batches import Batch, Problem
-from headrace.broker import Broker, Full
+from headrace.broker import Broker, Full, TooLarge
 from headrace.broker.batch_store import BatchState, Step
-from headrace.broker.records import Bounds
+from headrace.broker.records import Bounds, Submission
 from headrace.files import FileStore, Missing, StoreError
 from headrace.observability import tracing
 from headrace.observability.logs import about
+from headrace.requests.errors import as_api_error
 from headrace.requests.media import MediaStore
 from headrace.requests.models import Models
 from headrace_aggregator.background import Reschedule
-from headrace_aggregator.batches.input import Unusable, cut, rows_of
-from headrace_aggregator.batches.output import join_parts, parts_of, store_part
+from headrace_aggregator.batches.input import Row, Unusable, cut, rows_of
+from headrace_aggregator.batches.output import join_parts, parts_of, refused, store_part
 from headrace_aggregator.batches.rows import NotYet, requests_of
 
 log = logging.getLogger(__name__)
@@ -82,9 +83,8 @@ class Driver:
             assert step.next
             rows = await rows_of(self._store, batch, step.next, progress.fed)
             requests = await requests_of(batch, rows, progress.window, models, self._media)
-            bounds = Bounds(batch.settings["queue_max_jobs"], batch.settings["queue_max_bytes"])
             try:
-                taken = await self._batch_store.feed(step, requests, self._feed_jobs, bounds)
+                taken = await self._feed(step, rows[0], requests)
             except Full:
                 if step.fullest is None:
                     raise
@@ -96,6 +96,17 @@ class Driver:
         else:
             return False
         return True
+
+    async def _feed(self, step: Step, first: Row, requests: list[Submission | bytes]) -> bool:
+        """Feed these rows, or as many of the first as Redis takes. A row that it will never take is refused."""
+        batch = step.state.batch
+        bounds = Bounds(batch.settings["queue_max_jobs"], batch.settings["queue_max_bytes"])
+        while True:
+            try:
+                return await self._batch_store.feed(step, requests, self._feed_jobs, bounds)
+            except TooLarge as error:
+                refusal = refused(batch, first.line, first.custom_id, as_api_error(error))
+                requests = requests[: len(requests) // 2] or [refusal.packed()]
 
     async def _store_part(self, models: Models, state: BatchState, slice: int) -> None:
         with _span("store part", state.batch):

@@ -45,6 +45,8 @@ class Stream:
 
     def events(self, news: State | Wrote | Settled) -> Iterator[bytes]:
         if isinstance(news, Wrote):
+            if news.record is None:
+                raise Gap
             if isinstance(news.record, Entry):
                 return self._entry(news.index, news.record)
             return self._result(news.index, news.record.choices)

@@ -1,4 +1,4 @@
-"""The routes for requests that have been accepted: list, read, stream, trace and abort."""
+"""The routes for requests that have been accepted: list, read, stream, trace, abort and delete."""
 
 import asyncio
 from collections import Counter
@@ -13,7 +13,7 @@ from headrace.messages import Status
 from headrace.protocols.openai.bodies import AbortBody
 from headrace.protocols.openai.reply import CompletionReply, usage
 from headrace.protocols.parsing import is_request_id
-from headrace.requests.errors import ApiError, shown
+from headrace.requests.errors import NO_RETRY, ApiError, shown
 from headrace.requests.request import shape_of
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
@@ -23,6 +23,8 @@ from headrace_gateway.routes.context import Tenant, Tenants, admit, oversee, rea
 from headrace_gateway.wire import Exchange, Wire, json_response
 
 router = APIRouter(tags=["requests"])
+
+_SETTLING_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 1)  # so that a deletion can follow an abort at once
 
 
 class Moment(TypedDict):
@@ -45,6 +47,12 @@ class Timeline(TypedDict):
     usage: Json | None
     warning: str | None
     events: list[Moment]
+
+
+class DeletedRequest(TypedDict):
+    id: str
+    object: Literal["request"]
+    deleted: bool
 
 
 def timeline_of(state: State, events: Sequence[Event], warning: str | None) -> Timeline:
@@ -113,6 +121,24 @@ async def get_request(
     return Exchange(conduct)
 
 
+@router.delete("/v1/requests/{id}", **described(DeletedRequest))
+async def delete_request(request: Request, id: str) -> Response:
+    """Delete a finished request and its answer, which frees its name. An unfinished one has to be aborted first."""
+    gateway, tenant = admit(request)
+    outcome = await gateway.broker.archive.delete(tenant, id) if is_request_id(id) else "unknown"
+    for pause in _SETTLING_PAUSES:
+        if outcome == "settling":
+            await asyncio.sleep(pause)
+            outcome = await gateway.broker.archive.delete(tenant, id)
+    if outcome == "unknown":
+        raise _not_found(id)
+    if outcome != "deleted":
+        remedy = "abort it or wait for it" if outcome == "open" else "it is waiting for an aggregator"
+        message = f"the request {shown(id)} has not finished, so it cannot be deleted yet; {remedy}"
+        raise ApiError(409, message, param="request_id", code="request_not_finished", headers=NO_RETRY)
+    return json_response({"id": id, "object": "request", "deleted": True})
+
+
 @router.get("/v1/requests/{id}/events", **described(streams=True))
 async def stream_request(request: Request, id: str, last_event_id: Annotated[str | None, Header()] = None) -> Response:
     """A request's stream, from its start or from Last-Event-ID. To hang up does not abort it."""
@@ -170,6 +196,10 @@ async def _found(gateway: Gateway, tenant: str, id: str) -> State:
     """Find the tenant's request, or raise a 404. Another tenant's is as unknown as one that never was."""
     state = await gateway.broker.find(tenant, id) if is_request_id(id) else None
     if state is None:
-        message = f"there is no request {shown(id)}; a finished one is kept only for a while"
-        raise ApiError(404, message, param="request_id", code="request_not_found")
+        raise _not_found(id)
     return state
+
+
+def _not_found(id: str) -> ApiError:
+    message = f"there is no request {shown(id)}; a finished one is kept only for a while"
+    return ApiError(404, message, param="request_id", code="request_not_found")

@@ -2,12 +2,13 @@
 
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal, get_args
 from urllib.parse import quote
 
 from headrace.broker import replies
+from headrace.broker.archive import Archive
 from headrace.broker.batch_store import BatchStore
 from headrace.broker.control import Control
 from headrace.broker.readings import Readings
@@ -28,7 +29,7 @@ from headrace.broker.records import (
     Watch,
     Write,
 )
-from headrace.broker.redis_client import Argument, Full, RedisClient, Unavailable
+from headrace.broker.redis_client import ALWAYS_TAKEN, Argument, Full, RedisClient, TooLarge, Unavailable, size_of
 from headrace.lanes import Lane, Waiting, lane_named
 from headrace.messages import (
     Card,
@@ -48,7 +49,7 @@ from headrace.messages import (
     encode,
 )
 from headrace.observability.metrics.counts import Addition
-from headrace.settings.common import CommonSettings
+from headrace.settings.common import MAX_ANSWER_BYTES, AnswerSettings, CommonSettings
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +60,16 @@ class Broker:
     def __init__(self, settings: CommonSettings) -> None:
         self.client = RedisClient(settings.redis_url, f"headrace:{{{settings.namespace}}}:", settings.redis_replicas)
         self.batch_store = BatchStore(self.client)
+        self.archive = Archive(self.client)
         self.control = Control(self.client)
         self.readings = Readings(self.client)
         self.lease_seconds = settings.lease_seconds
         self._lease_ms = round(settings.lease_seconds * 1000)
+        self._most_bytes = settings.max_answer_bytes if isinstance(settings, AnswerSettings) else MAX_ANSWER_BYTES
+        self._too_large = (
+            f"the request's answer is over the limit of {self._most_bytes:,} bytes (--max-answer-bytes);"
+            " ask for fewer prompts, choices, tokens or logprobs"
+        )
 
     async def close(self) -> None:
         await self.client.close()
@@ -87,6 +94,10 @@ class Broker:
             if known is None:
                 raise
             return known.request.uid
+        if verdict == b"moved":
+            if known := await self.find(request.tenant, request.id, submission.digest):
+                return known.request.uid
+            return await self.submit(submission, bounds)  # it has been deleted since
         if verdict == b"conflict":
             raise Conflict(request.id)
         if verdict == b"full":
@@ -97,22 +108,34 @@ class Broker:
     async def find(self, tenant: str, id: str, digest: str | None = None) -> State | None:
         """The request of this id. Given a digest, raise Conflict unless it is that request's."""
         reply = await self.client.run("find", tenant, id, confirm=True)
-        if reply and digest is not None and reply[0].decode() != digest:
+        if not reply:
+            return None
+        uid, its_digest, state = reply
+        fields = {} if state else await self.archive.fields(uid.decode())
+        if (state or fields) and digest not in (None, fields.get(b"digest", its_digest).decode()):
             raise Conflict(id)
-        return replies.state(reply[1]) if reply else None
+        return replies.state(state) or replies.moved(fields)
 
     async def watch(self, uid: str, gateway: str, watch: Watch) -> State | None:
         """The request's state now; every later change comes to the gateway as a notice."""
-        return replies.state(await self.client.run("watch", uid, gateway, watch, confirm=True))
+        state = replies.state(await self.client.run("watch", uid, gateway, watch, confirm=True))
+        return state or replies.moved(await self.archive.fields(uid))
 
     async def keep_trail(self, uid: str, name: str, trail: bytes) -> bool:
         """Store what a stream's short event ids stand for, until the request goes. False if there is no room."""
         return bool(await self.client.run("keep_trail", uid, name, trail, confirm=True))
 
     async def trail(self, uid: str, name: str) -> bytes | None:
+        return (await self._fields(uid, f"trail:{name}"))[0]
+
+    async def _fields(self, uid: str, *names: str) -> list[bytes | None]:
+        """These fields of a request, from Redis or else from the file store."""
         key = f"{self.client.prefix}request:{uid}"
-        found: bytes | None = await self.client.command(lambda redis: redis.hget(key, f"trail:{name}"))
-        return found
+        here, *values = await self.client.command(lambda redis: redis.hmget(key, ["format", *names]))
+        if here:
+            return list(values)
+        fields = await self.archive.fields(uid)
+        return [fields.get(name.encode()) for name in names]
 
     async def abort(self, uid: str) -> bool:
         """False if there was nothing left to abort."""
@@ -127,8 +150,7 @@ class Broker:
 
     async def timeline(self, uid: str) -> list[Event]:
         """Oldest first. Empty for a request that is gone, and for a batch's row."""
-        key = f"{self.client.prefix}request:{uid}"
-        return replies.timeline(*await self.client.command(lambda redis: redis.hmget(key, ["listed", "timeline"])))
+        return replies.timeline(*await self._fields(uid, "listed", "timeline"))
 
     async def cards(self) -> dict[str, Card]:
         payloads = await self.client.command(lambda redis: redis.hvals(self.client.prefix + "cards"))
@@ -190,14 +212,30 @@ class Broker:
         return leases
 
     async def write(self, worker: str, writes: Sequence[Write]) -> list[Verdict]:
-        """Append to these jobs' journals, and end those that have an end."""
-        arguments: list[Argument] = [worker]
-        for write in writes:
-            arguments += (write.lease.ref, write.lease.token, write.start, *_ending(write.end))
-            arguments += (f"{write.lease.lane.name} {write.served} {write.owed * 1000}", len(write.entries))
-            for entry in write.entries:
-                arguments += (b"1" if entry.visible else b"0", encode(entry))
-        return [_VERDICTS[verdict] for verdict in await self.client.run("write", *arguments)]
+        """Append to these jobs' journals, and end those that have an end.
+
+        A write that takes its request's answer over the bound, or that Redis will never take, fails that request.
+        """
+        head, verdicts = (worker, self._most_bytes, self._too_large), []
+        for indexes, arguments in _commands(map(self._write_arguments, writes)):
+            try:
+                verdicts += await self.client.run("write", *head, *arguments)
+            except TooLarge as error:
+                failure = _unstorable(writes[indexes[0]], f"the answer cannot be stored: {error}")
+                verdicts += await self.client.run("write", *head, *failure)
+        return [_VERDICTS[verdict] for verdict in verdicts]
+
+    def _write_arguments(self, write: Write) -> list[Argument]:
+        lease, (kind, ending) = write.lease, _ending(write.end)
+        bill, shown = f"{lease.lane.name} {write.served} {write.owed * 1000}", 0
+        arguments: list[Argument] = [lease.ref, lease.token, write.start, kind, ending, bill, len(write.entries)]
+        for entry in write.entries:
+            size = _share_of_answer(entry) if entry.visible else -1
+            arguments += (size, encode(entry))
+            shown += size
+        if max(shown, len(ending) if kind == b"result" else 0) > self._most_bytes:  # so Redis need never hold it
+            return _unstorable(write, self._too_large)
+        return arguments
 
     async def hand_back(self, worker: str, leases: Mapping[str, str]) -> None:
         await self.client.run("hand_back", worker, *(part for lease in leases.items() for part in lease))
@@ -218,7 +256,7 @@ class Broker:
         """
         retention = "" if retention_seconds is None else round(retention_seconds * 1000)
         last, ours, lone = await self.client.run_on_arrival(
-            "results", after, wait_seconds, "finished", after, retention
+            "results", after, wait_seconds, "finished", after, retention, self._most_bytes, self._too_large
         )
         for request in replies.readable(lone, Request):
             settled(request)
@@ -237,16 +275,32 @@ class Broker:
         return states
 
     async def settle(
-        self, answers: Iterable[tuple[str, str, tuple[Status, Result] | None]], retention_seconds: float
-    ) -> int:
-        """Takes each entry, its uid and its answer (None if it needs none). Returns how many it was first to settle."""
-        arguments: list[Argument] = [round(retention_seconds * 1000)]
-        for entry, uid, answer in answers:
-            arguments += (entry, uid, answer[0], encode(answer[1])) if answer else (entry, uid, "", "")
-        return int(await self.client.run("settle", *arguments))
+        self, answers: Sequence[tuple[str, str, tuple[Status, Result] | None]], retention_seconds: float
+    ) -> tuple[int, dict[str, str]]:
+        """Takes each entry, its uid and its answer (None if it needs none).
 
-    async def sweep(self, limit: int) -> int:
-        return int(await self.client.run("sweep", limit))
+        Returns how many it was first to settle, and by uid why an answer is too large to be stored.
+        """
+        each: list[list[Argument]] = []
+        settled, refused = 0, {}
+        for entry, uid, answer in answers:
+            status, data = (answer[0], encode(answer[1])) if answer else ("", b"")
+            # An answer that only gives reasons has to be stored, however low the bound is.
+            if answer and len(data) > self._most_bytes and any(it.text or not it.error for it in answer[1].choices):
+                refused[uid] = self._too_large
+            else:
+                each.append([entry, uid, status, data])
+        for indexes, arguments in _commands(each):
+            try:
+                settled += await self.client.run("settle", round(retention_seconds * 1000), *arguments)
+            except TooLarge as error:
+                refused[str(each[indexes[0]][1])] = f"the answer cannot be stored: {error}"
+        return settled, refused
+
+    async def sweep(self, limit: int, retention_seconds: float | None = None) -> int:
+        """End overdue requests, and delete those past their own retention or this one. Returns how many it handled."""
+        retention = "" if retention_seconds is None else round(retention_seconds * 1000)
+        return int(await self.client.run("archive/sweep", limit, retention))
 
     # For all.
 
@@ -280,6 +334,36 @@ def _amounts(counted: Addition | None) -> list[Argument]:
     if counted is None:
         return []
     return [counted.number, *(part for series, it in counted.amounts.items() for part in (series, f"{it:.6f}"))]
+
+
+def _commands(items: Iterable[list[Argument]]) -> Iterator[tuple[list[int], list[Argument]]]:
+    """Join the arguments of items into commands that Redis always takes. An item that it might refuse goes alone."""
+    indexes: list[int] = []
+    arguments: list[Argument] = []
+    room = ALWAYS_TAKEN
+    for index, item in enumerate(items):
+        size = size_of(item)
+        if indexes and size > room:
+            yield indexes, arguments
+            indexes, arguments, room = [], [], ALWAYS_TAKEN
+        indexes.append(index)
+        arguments += item
+        room -= size
+    if indexes:
+        yield indexes, arguments
+
+
+def _share_of_answer(entry: Entry) -> int:
+    """The bytes that an entry adds to the answer, at least. They do not depend on how tokens were cut into entries."""
+    size = sum(map(len, entry.texts))
+    for logprobs in (entry.logprobs, entry.prompt_logprobs):
+        size += len(encode(logprobs)) - 1 if logprobs else 0
+    return size
+
+
+def _unstorable(write: Write, reason: str) -> list[Argument]:
+    """The arguments that fail this write's request in its place."""
+    return [write.lease.ref, write.lease.token, write.start, "unstorable", reason, f"{write.lease.lane.name} 0 0", 0]
 
 
 def _ending(end: Result | Stage | str | None) -> tuple[bytes, bytes]:

@@ -9,11 +9,16 @@ from redis.asyncio.connection import AbstractConnection
 from redis.connection import HiredisRespSerializer
 
 TIMEOUT = 5.0
+_SLOWEST_LINK = 2 << 20  # bytes a second; a large command that always timed out would be tried for ever
 _OPTIONS: dict[str, Any] = {"socket_timeout": TIMEOUT, "socket_connect_timeout": 2, "lib_name": "", "lib_version": ""}
 
 
 class _Connection(AbstractConnection):
     """Sends a command in one turn of the event loop, where redis-py's own connection takes six."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._least_timeout = self.socket_timeout or TIMEOUT
 
     def pack_command(self, *arguments: Any) -> list[bytes]:
         # Of redis-py's clients only the synchronous one packs in C, and a journal write has thousands of arguments.
@@ -30,6 +35,7 @@ class _Connection(AbstractConnection):
         if self._writer is None or self._writer.is_closing():  # where uvloop would raise RuntimeError
             await self.disconnect(nowait=True)
             raise exceptions.ConnectionError("The connection was closed")
+        self.socket_timeout = self._least_timeout + sum(map(len, command)) / _SLOWEST_LINK
         self._writer.writelines(command)
 
 

@@ -29,6 +29,7 @@ NEEDED = {
 }
 _ASKED = (*NEEDED, "save", "stop-writes-on-bgsave-error")
 _LEAST_VERSION = 7
+CROWDED = 0.7  # of maxmemory; from there on, aggregators move all the finished requests that they can
 
 
 @dataclass(frozen=True)
@@ -56,21 +57,33 @@ class Weakness(NamedTuple):
     grave: bool = False
 
 
-async def inspect(client: RedisClient) -> RedisReport:
-    async def shown(send: Callable[[Redis], Awaitable[Any]]) -> Any:
-        try:
-            return await client.command(send)
-        except ResponseError:
+async def _shown(client: RedisClient, send: Callable[[Redis], Awaitable[Any]]) -> Any:
+    """Send a command that Redis may withhold, in which case the reply is empty."""
+    try:
+        return await client.command(send)
+    except ResponseError:
+        return {}
+    except Refused as error:
+        if isinstance(error.__cause__, NoPermissionError):
             return {}
-        except Refused as error:
-            if isinstance(error.__cause__, NoPermissionError):
-                return {}
-            raise
+        raise
 
+
+def memory_of(info: Mapping[str, Any]) -> tuple[int, int]:
+    """Return the bytes in use and maxmemory, or 0 for each that is unknown."""
+    # Redis leaves its buffers for replicas and the append-only file out of the comparison.
+    return info.get("used_memory", 0) - info.get("mem_not_counted_for_evict", 0), info.get("maxmemory", 0)
+
+
+async def memory(client: RedisClient) -> tuple[int, int]:
+    return memory_of(await _shown(client, lambda redis: redis.info("memory")) if await client.is_real() else {})
+
+
+async def inspect(client: RedisClient) -> RedisReport:
     if not await client.is_real():
         return RedisReport(real=False)
-    info = await shown(lambda redis: redis.info())
-    config = await shown(lambda redis: redis.config_get(*_ASKED))  # type: ignore[arg-type]
+    info = await _shown(client, lambda redis: redis.info())
+    config = await _shown(client, lambda redis: redis.config_get(*_ASKED))  # type: ignore[arg-type]
     return RedisReport(True, info, config, client.replicas)
 
 

@@ -140,7 +140,7 @@ class Wrote(Struct, frozen=True):
 
     uid: str
     index: int
-    record: Entry | Result
+    record: Entry | Result | None  # None where it is too large to send: fetch it
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from redis import exceptions
 from redis.asyncio import Redis
+from redis.asyncio.connection import AbstractConnection
 
 from headrace.broker.connection import TIMEOUT, connect
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 Argument = str | bytes | int
 
 CONNECTIONS = 8  # for commands; a subscription holds one more
+ALWAYS_TAKEN = 900_000  # bytes in a command; neither of Redis's limits on it can be set below 1 MiB
 _REPLICA_WAIT_MS = 2000
 _NEW_WORK = ("submit", "keep_trail", "batches/reserve_file", "batches/claim_media", "batches/create", "batches/feed")
 _PASSING = ("BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY", "UNBLOCKED")
@@ -36,6 +38,10 @@ class Refused(Unavailable):
 
 class Full(Exception):
     """There is no room for new work, in the queue's bounds or in Redis's memory. Nothing was written."""
+
+
+class TooLarge(Full):
+    """Redis is up, and will never take a command of this size. Nothing was written."""
 
 
 class RedisClient:
@@ -84,7 +90,41 @@ class RedisClient:
             except exceptions.NoScriptError:
                 return await evaluate(redis, "EVAL", source)
 
-        return await self.command(send)
+        try:
+            return await self.command(send)
+        except (Unavailable, exceptions.ResponseError) as error:
+            cut_off = isinstance(error.__cause__, exceptions.ConnectionError) or _is_protocol_error(error)
+            if cut_off and (size := size_of(arguments)) > ALWAYS_TAKEN and not await self._takes(arguments):
+                limits = "proto-max-bulk-len and client-query-buffer-limit"
+                raise TooLarge(f"Redis does not take a write of {size:,} bytes; raise its {limits}") from error
+            raise
+
+    async def _takes(self, arguments: Sequence[Argument]) -> bool:
+        """Find out whether Redis reads a command with these arguments, by sending one that does nothing.
+
+        Redis hangs up on a command that is too large, which looks like an outage, and it may withhold its limits. But
+        an outage would end the connection beside it too.
+        """
+        witness, probe = (self.redis.connection_pool.make_connection() for _ in range(2))
+
+        async def ask(connection: AbstractConnection, *command: Argument) -> None:
+            await connection.send_command(*command)
+            await connection.read_response()
+
+        with _translated():
+            try:
+                await ask(witness, "PING")
+                await ask(probe, "PING")
+                try:
+                    await ask(probe, "EVALSHA", "0" * 40, 1, self.prefix, *arguments)
+                except exceptions.ResponseError as error:
+                    return not _is_protocol_error(error)
+                except exceptions.ConnectionError:
+                    await ask(witness, "PING")
+                return False
+            finally:
+                for connection in (witness, probe):
+                    await connection.disconnect(nowait=True)
 
     async def run_on_arrival(self, stream: str, after: str, seconds: float, script: str, *arguments: Argument) -> Any:
         """Run a script once the stream has an entry behind `after`, or the time is up.
@@ -147,6 +187,15 @@ class RedisClient:
             finally:
                 await subscription.aclose()
             await asyncio.sleep(next(pauses))
+
+
+def size_of(arguments: Sequence[Argument]) -> int:
+    """About how many bytes these take in a command."""
+    return sum(len(argument) for argument in arguments if not isinstance(argument, int))
+
+
+def _is_protocol_error(error: Exception) -> bool:
+    return str(error).startswith("Protocol error")
 
 
 def backoff() -> Iterator[float]:

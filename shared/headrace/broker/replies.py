@@ -63,6 +63,11 @@ def state(reply: list[Any]) -> State | None:
     return found
 
 
+def moved(fields: dict[bytes, bytes]) -> State | None:
+    """The state of a request that was read from the file store."""
+    return state([b"", *(fields[name] for name in (b"status", b"record", b"answer", b"cancel"))]) if fields else None
+
+
 def ruined(uid: str, error: Damaged) -> State:
     """Stands in for a request whose own record is damaged, so that it can fail and expire."""
     request = Request(uid=uid, id="", tenant="", created=0, outlines=[Outline("", 0, 1, 0)])
@@ -101,9 +106,9 @@ def notices(message: bytes) -> Iterator[Notice]:
         kind, uid, detail, payload = line.split(b" ", 3)
         try:
             if kind == b"entry":
-                yield Wrote(uid.decode(), int(detail), decode(payload, Entry))
+                yield Wrote(uid.decode(), int(detail), decode(payload, Entry) if payload else None)
             elif kind == b"result":
-                yield Wrote(uid.decode(), int(detail), decode(payload, Result))
+                yield Wrote(uid.decode(), int(detail), decode(payload, Result) if payload else None)
             elif kind == b"settled":
                 yield Settled(uid.decode(), cast(Status, detail.decode()), decode(payload, Result) if payload else None)
             elif kind == b"revoked":

@@ -10,7 +10,7 @@ from headrace.client import calls, replies
 from headrace.client.calls import Options, Prompt, SpeechOptions, TranscriptionOptions
 from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways, Warnings
 from headrace.client.parts import Source
-from headrace.client.replies import Answer, Chunk, Event, Events, Listed, Status, Transcript
+from headrace.client.replies import Answer, ApiError, Chunk, Event, Events, Listed, Status, Transcript
 from headrace.client.sound import Sound
 
 
@@ -100,6 +100,16 @@ class AsyncClient:
     async def abort(self, request_id: str, *, tenant: str | None = None) -> Status:
         """Stop what is left of the request. The status is `aborted` unless it was too late; `wait` has the text."""
         return replies.read_answer(await self._send(calls.abort(request_id, tenant))).status
+
+    async def delete(self, request_id: str) -> bool:
+        """Delete a finished request and its answer. False if there was none, which a retried call may also find."""
+        try:
+            await self._send(calls.delete(request_id))
+        except ApiError as error:
+            if error.code != "request_not_found":
+                raise
+            return False
+        return True
 
     async def requests(self, status: Status | None = None) -> AsyncIterator[Listed]:
         """The tenant's requests, newest first."""

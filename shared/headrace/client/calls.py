@@ -116,6 +116,10 @@ def abort(request_id: str, tenant: str | None = None) -> Call:
     return Call("POST", f"{_path(request_id)}/abort", request_id, _given(tenant=tenant))
 
 
+def delete(request_id: str) -> Call:
+    return Call("DELETE", _path(request_id), request_id)
+
+
 def page(status: Status | None, after: str | None) -> Call:
     return Call("GET", "/v1/requests", query=_given(status=status, after=after, limit=_PAGE))
 

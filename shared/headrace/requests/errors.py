@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from headrace.broker import Full, Unavailable
+from headrace.broker import Full, TooLarge, Unavailable
 from headrace.broker.records import Conflict
 from headrace.messages import Damaged, UnknownFormat
 
@@ -52,6 +52,8 @@ def as_api_error(error: Exception) -> ApiError:
         case Conflict():
             message = f"the id {shown(str(error))} already names a request with another body; choose a new id"
             return ApiError(409, message, param="request_id", code="request_id_conflict", headers=NO_RETRY)
+        case TooLarge():
+            return ApiError(413, f"{error}, or send a shorter prompt", code="body_too_large")
         case Full():
             return ApiError(429, f"{error}; try again shortly", code="queue_full", headers=RETRY_SOON)
         case Unavailable():  # not its own text, which would reveal Redis's address

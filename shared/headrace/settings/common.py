@@ -11,6 +11,7 @@ from pydantic import AliasChoices, Field, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_ANSWER_BYTES = 64 << 20
 NAME = r"[A-Za-z0-9_.-]{1,64}"  # of a tenant or a namespace
 
 _LOGIN, _HOST = r"([^/?#]*@)?", r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:\d{1,5})?"
@@ -150,9 +151,25 @@ class FileSettings(StoreSettings):
     _well_formed_webhook_hosts = field_validator("webhook_hosts")(host_list)
 
 
-class AggregatorSettings(BackgroundSettings, FileSettings):
+class AnswerSettings(CommonSettings):
+    """For the services that store answers."""
+
+    max_answer_bytes: int = Field(
+        MAX_ANSWER_BYTES,
+        ge=1024,
+        description="A request with a larger answer fails. Give workers and aggregators the same value.",
+    )
+
+
+class AggregatorSettings(BackgroundSettings, FileSettings, AnswerSettings):
     retention_seconds: float = Field(
-        86_400, gt=0, allow_inf_nan=False, description="How long a finished request is kept."
+        86_400,
+        gt=0,
+        allow_inf_nan=False,
+        description="How long a finished request is kept. If given, it also cuts short those already stored.",
+    )
+    finished_max_bytes: int = Field(
+        256 << 20, ge=0, description="Redis's memory for finished requests. Beyond it the oldest go to the file store."
     )
     feed_jobs: int = Field(
         2048, ge=1, description="The most prompts of one batch to keep queued. Keep it above what all workers run."

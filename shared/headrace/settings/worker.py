@@ -9,6 +9,7 @@ from headrace.registry import TASKS, EngineName, text_tasks
 from headrace.settings.common import (
     DEFAULT_MODEL,
     NAME,
+    AnswerSettings,
     BackgroundSettings,
     StoreSettings,
     also_chat,
@@ -33,7 +34,7 @@ def numbers_by_tenant(entries: str) -> dict[str, float]:
     return numbers
 
 
-class WorkerSettings(BackgroundSettings, StoreSettings):
+class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     model: str = Field(DEFAULT_MODEL, description="A Hugging Face model name, or a folder.")
     revision: str | None = Field(None, description="The model's branch, tag or commit.")
     draft_model: str | None = Field(None, description="A small model with the same tokenizer, for speculation.")

@@ -1,5 +1,4 @@
--- A request by its tenant and id: {digest, state}.
-local name = P .. 'name:' .. arg() .. ':' .. arg()
-local uid = call('GET', name)
+-- A request by its tenant and id: {uid, digest, state}. The last two are empty if it has been moved.
+local uid = uid_named(arg(), arg())
 if not uid then return {} end
-return {call('HGET', P .. 'request:' .. uid, 'digest') or '', describe(uid, false)}
+return {uid, call('HGET', P .. 'request:' .. uid, 'digest') or '', describe(uid, false)}

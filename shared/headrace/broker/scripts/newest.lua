@@ -16,7 +16,10 @@ for i, place in ipairs(places) do
   if kind == 'batch' then
     page[i] = call('HGETALL', P .. 'batch:' .. place)
   else
-    local request = call('HMGET', P .. 'request:' .. string.match(place, ':(.*)$'), 'tenant', 'id', 'status', 'jobs')
+    local uid = string.match(place, ':(.*)$')
+    local request = call('HMGET', P .. 'request:' .. uid, 'tenant', 'id', 'status', 'jobs')
+    local it = not request[1] and moved(uid)
+    if it then request = {it.tenant, it.id, it.status, it.jobs} end
     page[i] = {place, request[1], request[2], request[3], request[4]}
   end
 end

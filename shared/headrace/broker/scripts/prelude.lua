@@ -4,11 +4,12 @@
 --   name:TENANT:ID        string  the uid of the request that has this id
 --   request:UID           hash    format, record, tenant, id, digest, status, listed, jobs, open, tether,
 --                                 waiting and reading (gateways to tell), timeline, trail:NAME (what short event ids
---                                 stand for), and at last the answer;
+--                                 stand for), and at last the answer and its size;
 --                                 a batch's row has batch and slice, and is neither named nor listed
 --   cancel:UID            string  the cancellation key: "aborted" or "expired"
 --   jobs:UID              hash    for job I: at:I ("lane entry size", while it is open), holder:I, stalls:I,
---                                 tries:I, stage:I (where a later stage's entries begin), and then result:I or failure:I
+--                                 tries:I, stage:I (where a later stage's entries begin), and then result:I or failure:I;
+--                                 entry-bytes and result-bytes (all that its jobs have written towards the answer)
 --   journal:UID:I         list    the job's entries
 --   list:TENANT:STATUS    zset    "created:uid", for listing
 --   lane:LANE             stream  open jobs, read through the group "workers"
@@ -21,6 +22,10 @@
 --   results               stream  requests with no open job, for the aggregator
 --   dead                  stream  the latest jobs that kept killing workers
 --   deadlines, expiry     zset    uid -> when
+--   kept                  zset    "uid size" of each finished request that is whole in Redis -> when it settled
+--   kept-bytes            hash    total -> the sum of those sizes
+--   moved                 hash    uid -> "pack start length status jobs created tenant id", once it is in the file store
+--   moved-names:TENANT    hash    id -> uid, for those; archive/prelude.lua lists the keys of packs
 --   members               zset    service -> when its lease ends, by the clock below
 --   about                 hash    service -> its Member record
 --   names                 hash    service -> its name, percent-encoded
@@ -106,17 +111,26 @@ local function backlog()
   return rows
 end
 
-local outbox = {}
+local outbox, posted = {}, {}
 local function post(channel, line)
   outbox[channel] = outbox[channel] or {}
   table.insert(outbox[channel], line)
 end
 
+-- Redis drops a subscriber whose buffer grows too large. So a notice beyond these sizes goes without its payload, which
+-- the member then fetches.
+local LARGEST_NOTICE, LARGEST_MESSAGE = 262144, 2097152
+
 local function tell(members, kind, uid, index, payload)
   if not members then return end
   local told = {}
   for member in string.gmatch(members, '%S+') do
-    if not told[member] then post('inbox:' .. member, kind .. ' ' .. uid .. ' ' .. index .. ' ' .. payload) end
+    if not told[member] then
+      local total = (posted[member] or 0) + #payload
+      local fits = #payload <= LARGEST_NOTICE and total <= LARGEST_MESSAGE
+      if fits then posted[member] = total end
+      post('inbox:' .. member, kind .. ' ' .. uid .. ' ' .. index .. ' ' .. (fits and payload or ''))
+    end
     told[member] = true
   end
 end

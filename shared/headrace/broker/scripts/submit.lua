@@ -4,8 +4,9 @@ local gateway, watch, tethered, lease = arg(), arg(), arg() == '1', arg()
 local deadline, max_jobs, max_bytes = tonumber(arg()), tonumber(arg()), tonumber(arg())
 
 local name = P .. 'name:' .. tenant .. ':' .. id
-local known = call('GET', name)
+local known = uid_named(tenant, id)
 if known then
+  if moved(known) then return {'moved'} end
   if call('HGET', P .. 'request:' .. known, 'digest') ~= digest then return {'conflict'} end
   return {'known', known}
 end

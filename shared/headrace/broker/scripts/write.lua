@@ -1,20 +1,35 @@
 -- Appends to journals and stores results, failures or next stages, for many jobs at once.
 -- Returns for each job 0 if it was refused, 1 if it was stored, or 2 if it was stored and a client is reading it.
-local member = arg()
+local member, most_bytes, too_large = arg(), tonumber(arg()), arg()
 local verdicts, bills = {}, {}
+
+-- Results repeat the text of journals, so the two have a sum each. Either sum is at most the size of the answer.
+local function outgrows(uid, sum, bytes)
+  return bytes > 0 and call('HINCRBY', P .. 'jobs:' .. uid, sum, whole(bytes)) > most_bytes
+end
+
 while more() do
   local ref, token, start, kind, ending, entries = arg(), arg(), tonumber(arg()), arg(), arg(), {}
   local lane, served, owed = string.match(arg(), '^(%S+) (%S+) (%S+)$')
-  for i = 1, tonumber(arg()) do entries[i] = {visible = arg() == '1', payload = arg()} end
+  for i = 1, tonumber(arg()) do entries[i] = {shown = tonumber(arg()), payload = arg()} end -- -1 if hidden
 
   local journal = P .. 'journal:' .. ref
   local length = call('LLEN', journal)
   -- A journal shorter than the worker believes has lost entries in a failover: the job must start again from it.
   local held_with, began_at = lease_of(member, ref)
   local accepted = held_with == token and length >= start
+  local uid, index = split(ref)
+  if accepted then
+    local shown = 0
+    for i = length - start + 1, #entries do shown = shown + math.max(entries[i].shown, 0) end
+    if kind == 'unstorable' or outgrows(uid, 'entry-bytes', shown)
+      or (kind == 'result' and outgrows(uid, 'result-bytes', #ending)) then
+      fail_whole(uid, kind == 'unstorable' and ending or too_large)
+      accepted = false
+    end
+  end
   local readers
   if accepted then
-    local uid, index = split(ref)
     if length == start then -- or else this is a repeat
       local bill = bills[lane] or {0, 0}
       bills[lane] = {bill[1] + tonumber(served), bill[2] + tonumber(owed)}
@@ -26,7 +41,7 @@ while more() do
     readers = call('HGET', P .. 'request:' .. uid, 'reading') or nil
     for i = length - start + 1, #entries do
       if kind ~= 'result' then call('RPUSH', journal, entries[i].payload) end -- a result replaces the journal
-      if entries[i].visible then tell(readers, 'entry', uid, index, entries[i].payload) end
+      if entries[i].shown >= 0 then tell(readers, 'entry', uid, index, entries[i].payload) end
     end
     local onward = string.match(kind, '^onward (.*)$')
     if onward then -- the job stays open, and keeps its journal

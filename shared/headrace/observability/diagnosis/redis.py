@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from headrace.broker.durability import NEEDED, RedisReport, too_old, weak_points
+from headrace.broker.durability import NEEDED, RedisReport, memory_of, too_old, weak_points
 from headrace.observability.diagnosis.findings import Finding, Level, counted, size
 
 _FAKE = Finding(
@@ -67,17 +67,18 @@ def _disk(redis: RedisReport) -> Iterator[Finding]:
 
 
 def _memory(redis: RedisReport) -> Finding:
-    # Redis leaves its buffers for replicas and the append-only file out of the comparison.
-    used = redis.info.get("used_memory", 0) - redis.info.get("mem_not_counted_for_evict", 0)
-    limit, host = redis.info.get("maxmemory", 0), redis.info.get("total_system_memory", 0)
+    (used, limit), host = memory_of(redis.info), redis.info.get("total_system_memory", 0)
     text = f"Redis uses {size(used)}" + (f" of its maxmemory of {size(limit)}" if limit else ", and has no maxmemory")
-    remedy = "raise maxmemory, or lower the aggregators' --retention-seconds"
+    remedy = (
+        "raise maxmemory, or lower the aggregators' --retention-seconds; they also move finished requests to the file"
+        " store by themselves, and their log says if they cannot"
+    )
     if limit and used >= limit:
         return Finding("problem", "redis", f"{text}, so there is no room for new requests", remedy)
     if limit and used >= _NEARLY_FULL * limit:
         return Finding("warning", "redis", f"{text}, at which new requests get 429", remedy)
     if host and used >= _NEARLY_FULL * host:
-        remedy = "set a maxmemory well below that, or lower the aggregators' --retention-seconds"
+        remedy = "set a maxmemory well below it, or lower the aggregators' --finished-max-bytes or --retention-seconds"
         return Finding("warning", "redis", f"{text}; its host has {size(host)}", remedy)
     return Finding("ok", "redis", text)
 

@@ -1,4 +1,30 @@
--- What is kept of the past: each request's timeline, and the deployment's totals.
+-- What is kept of the past: finished requests, each request's timeline, and the deployment's totals.
+
+local function uid_named(tenant, id)
+  return call('GET', P .. 'name:' .. tenant .. ':' .. id) or call('HGET', P .. 'moved-names:' .. tenant, id)
+end
+
+-- Counts a finished request against the memory budget.
+local function keep(uid, settled_at)
+  local KEYS_AND_INDEXES = 1650 -- about what Redis needs for a request beside these fields
+  local key, size = P .. 'request:' .. uid, KEYS_AND_INDEXES
+  for _, field in ipairs({'record', 'answer', 'timeline'}) do size = size + call('HSTRLEN', key, field) end
+  call('HSET', key, 'size', whole(size))
+  call('ZADD', P .. 'kept', settled_at, uid .. ' ' .. whole(size))
+  count('kept-bytes', 'total', size)
+end
+
+local ENDINGS = {c = 'completed', f = 'failed', a = 'aborted', e = 'expired'} -- stored by their first letter
+
+-- All that Redis has of a request that was moved to the file store; nil for any other.
+local function moved(uid)
+  local row = call('HGET', P .. 'moved', uid)
+  if not row then return nil end
+  local pack, start, length, rest = string.match(row, '^(%S+) (%d+) (%d+) (.*)$')
+  local status, jobs, created, tenant, id = string.match(rest, '^(%a) (%d+) (%d+) (%S+) (.*)$')
+  return {pack = pack, start = start, length = length, rest = rest, status = ENDINGS[status], jobs = jobs,
+    listed = created .. ':' .. uid, tenant = tenant, id = id}
+end
 
 local function labels_of(lane)
   local priority, task, model = string.match(lane, '^%d+:([^:]*):([^:]*):[^:]*:([^:]*):')

@@ -96,6 +96,19 @@ local function cancel(uid, outcome)
   return true
 end
 
+-- Fails every job of a request whose answer cannot be stored, and drops all that they have written.
+local function fail_whole(uid, reason)
+  local jobs = P .. 'jobs:' .. uid
+  for index = 0, tonumber(call('HGET', P .. 'request:' .. uid, 'jobs')) - 1 do
+    local i = whole(index)
+    if place_of(uid, i) then tell(close(uid, i, 'failed') or nil, 'revoked', uid, i, '') end
+    call('DEL', P .. 'journal:' .. uid .. ':' .. i)
+    call('HDEL', jobs, 'result:' .. i)
+    call('HSET', jobs, 'failure:' .. i, reason)
+  end
+  call('HDEL', jobs, 'entry-bytes', 'result-bytes')
+end
+
 -- batches/prelude.lua lists the keys of batches and their background jobs.
 local BACKGROUND, AT_ONCE, WHOLE_SLICE = P .. 'chores:' .. FORMAT, '1', 1000000
 
@@ -113,14 +126,14 @@ local function drop_claims(uid)
 end
 
 local function finish_row(batch, slice, outcome, row)
+  local LARGE_ROW = 262144 -- does not wait in Redis for the rest of its slice
   call('RPUSH', P .. 'finished:' .. batch .. ':' .. slice, outcome .. ' ' .. row)
   call('HINCRBY', P .. 'batch:' .. batch, outcome == 'completed' and outcome or 'failed', 1)
   local last = call('HINCRBY', P .. 'unfinished:' .. batch, slice, -1) == 0
-  call('ZINCRBY', P .. 'unstored:' .. batch, whole(last and WHOLE_SLICE + 1 or 1), slice)
-  if last then
-    call('HDEL', P .. 'unfinished:' .. batch, slice)
-    wake_background('advance_batch:' .. batch)
-  end
+  local due = last or #row > LARGE_ROW
+  call('ZINCRBY', P .. 'unstored:' .. batch, whole(due and WHOLE_SLICE + 1 or 1), slice)
+  if last then call('HDEL', P .. 'unfinished:' .. batch, slice) end
+  if due then wake_background('advance_batch:' .. batch) end
 end
 
 -- A batch's row stops being a request when it settles.
@@ -136,7 +149,6 @@ end
 
 -- Stores the answer of a request that has no open job. The first aggregator to do so wins.
 local function settle(uid, status, answer, retention)
-  local LARGEST_NOTICE = 262144 -- Redis drops a subscriber whose buffer grows too large
   local key = P .. 'request:' .. uid
   local request = call('HMGET', key, 'open', 'answer', 'jobs', 'tether', 'waiting', 'reading', 'batch')
   if request[1] ~= '0' or request[2] then return false end
@@ -154,8 +166,9 @@ local function settle(uid, status, answer, retention)
   call('HDEL', key, 'tether', 'waiting', 'reading')
   if request[4] then call('SREM', P .. 'tethered:' .. request[4], uid) end
   call('ZADD', P .. 'expiry', whole(now() + retention), uid)
+  keep(uid, whole(now()))
   local watchers = (request[5] or '') .. ' ' .. (request[6] or '')
-  tell(watchers, 'settled', uid, status, #answer <= LARGEST_NOTICE and answer or '')
+  tell(watchers, 'settled', uid, status, answer)
   return true
 end
 

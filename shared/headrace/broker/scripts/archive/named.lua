@@ -1,0 +1,1 @@
+return uid_named(arg(), arg()) or ''
