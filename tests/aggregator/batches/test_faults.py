@@ -12,8 +12,8 @@ from headrace.broker import Unavailable
 from headrace.files import FileStore
 from headrace.settings.common import AggregatorSettings
 from headrace.settings.gateway import FOR_ROWS, GatewaySettings
-from headrace_aggregator.batches import driver as driving
 from headrace_aggregator.batches import input, output
+from headrace_aggregator.batches import rows as preparing
 from headrace_aggregator.batches.driver import Driver
 from headrace_aggregator.main import Aggregator
 from rig.batching import Api, graph_row, ids_of, jsonl, solves, text_of, toy_row
@@ -166,7 +166,7 @@ async def test_an_unforeseen_error_fails_its_row_alone(broker, tmp_path, monkeyp
         real, calls = getattr(module, name), count()
         monkeypatch.setattr(module, name, lambda *arguments: real(*arguments) if next(calls) else 1 / 0)
 
-    failing(driving, "prepare")
+    failing(preparing, "prepare")
     failing(output.CompletionReply, "completion")
     settings = AggregatorSettings(data_dir=tmp_path)
     store = FileStore(settings)
