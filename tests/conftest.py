@@ -11,7 +11,7 @@ from headrace.broker import Broker
 from headrace_worker.engine.loading.host import detect_device
 from rig.deployment import LEASE, Deployment
 from rig.queueing import connect
-from rig.stack import PATIENCE, Process, RedisServer, Served, Stack, needed
+from rig.stack import PATIENCE, REDIS_PROGRAMS, Process, RedisServer, Served, Stack, needed
 from rig.toy import MODEL
 
 if detect_device() != "cuda":
@@ -20,7 +20,7 @@ if detect_device() != "cuda":
 
 @pytest.fixture(scope="session")
 def needs_redis() -> None:
-    needed("redis-server", "valkey-server")
+    needed(*REDIS_PROGRAMS)
 
 
 @pytest.fixture

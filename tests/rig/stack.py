@@ -1,6 +1,7 @@
 """Real processes for tests and benchmarks: start them, kill them, freeze them, and wait for what they do."""
 
 import asyncio
+import atexit
 import inspect
 import os
 import random
@@ -9,9 +10,11 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -32,6 +35,8 @@ LOADING_PATIENCE = 540.0  # a first start downloads the model and compiles kerne
 _SHARE = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = range(15_000 + _SHARE, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 _SETTINGS = ("HEADRACE_", "CHAT_", "OTEL_")
+_CHOSEN_REDIS = os.environ.get("REDIS_SERVER")  # a program's name or path, such as valkey-server
+REDIS_PROGRAMS = (_CHOSEN_REDIS,) if _CHOSEN_REDIS else ("redis-server", "valkey-server")
 _ports = iter(random.SystemRandom().sample(_PORTS, len(_PORTS)))
 
 
@@ -74,7 +79,19 @@ def http_status(url: str) -> int | None:
 
 def clean_environment(**added: str) -> dict[str, str]:
     """The caller's own settings must not reach the services under test."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)} | added
+    own = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
+    if _CHOSEN_REDIS:
+        own["PATH"] = _chosen_redis_folder().name + os.pathsep + own.get("PATH", os.defpath)
+    return own | added
+
+
+@cache
+def _chosen_redis_folder() -> tempfile.TemporaryDirectory[str]:
+    """A folder in which `headrace serve` finds the chosen server before any other."""
+    folder = tempfile.TemporaryDirectory(prefix="headrace-redis-")
+    atexit.register(folder.cleanup)
+    Path(folder.name, "redis-server").symlink_to(Path(redis_program()).absolute())
+    return folder
 
 
 def flags(settings: Mapping[str, Any]) -> list[str]:
@@ -251,7 +268,7 @@ class Stack:
 
 def redis_program() -> str:
     """Empty where there is none."""
-    return shutil.which("redis-server") or shutil.which("valkey-server") or ""
+    return next(filter(None, map(shutil.which, REDIS_PROGRAMS)), "")
 
 
 def needed(*names: str) -> str:
