@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -38,6 +38,16 @@ class Line:
     def unpacked(cls, data: bytes) -> "Line":
         number, failed, text = data.split(b" ", 2)
         return cls(int(number), failed == b"1", text)
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """Where a line lies in the file store."""
+
+    number: int
+    part: str
+    start: int
+    end: int
 
 
 def row_uid(batch: Batch, number: int) -> str:
@@ -138,7 +148,7 @@ async def join_parts(batch_store: BatchStore, store: FileStore, id: str) -> None
     try:
         async with store.writing(content_of(ids[0])) as output, store.writing(content_of(ids[1])) as errors:
             for slice, parts in slices:
-                for line in await _lines(store, state, slice, parts):
+                async for line in _lines(store, state, slice, parts):
                     await (errors if line.failed else output).write(line.text + b"\n")
     except Exception:
         for file_id in ids:
@@ -151,11 +161,16 @@ async def join_parts(batch_store: BatchStore, store: FileStore, id: str) -> None
             await batch_store.delete_file(file_id)
 
 
-async def _lines(store: FileStore, state: BatchState, slice: Slice, parts: Sequence[str]) -> list[Line]:
-    batch, progress = state.batch, state.progress
-    lines: list[Line] = []
-    for name in parts:
-        lines += map(Line.unpacked, (await store.read(f"{parts_of(batch.id)}/{name}")).split(b"\n")[:-1])
+async def _lines(store: FileStore, state: BatchState, slice: Slice, parts: Sequence[str]) -> AsyncIterator[Line]:
+    """Yield a slice's lines in the input's order. Beyond a part's worth, lines are read again and not held."""
+    batch, progress, room = state.batch, state.progress, _PART_BYTES
+    lines: list[Line | _Place] = []
+    for name in (f"{parts_of(batch.id)}/{part}" for part in parts):
+        start = 0
+        for packed in (await store.read(name)).split(b"\n")[:-1]:
+            line, end, room = Line.unpacked(packed), start + len(packed), room - len(packed)
+            lines.append(line if room >= 0 else _Place(line.number, name, start, end))
+            start = end + 1
     if progress.fed < slice.row + slice.rows:
         for row in await rows_of(store, batch, slice, progress.fed):
             if isinstance(row.content, ApiError):
@@ -164,7 +179,8 @@ async def _lines(store: FileStore, state: BatchState, slice: Slice, parts: Seque
                 lines.append(stopped(batch, progress.stop, row.line, row.custom_id))
     if len(lines) != slice.rows:
         raise Missing(f"the file store has {len(lines)} of the {slice.rows} rows from line {slice.line} on")
-    return sorted(lines, key=lambda line: line.number)
+    for it in sorted(lines, key=lambda line: line.number):
+        yield it if isinstance(it, Line) else Line.unpacked(await store.read(it.part, it.start, it.end))
 
 
 def _file(batch: Batch, id: str, kind: str, size: int) -> File | None:

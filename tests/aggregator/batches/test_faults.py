@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import tracemalloc
 from contextlib import suppress
 from itertools import count
 
 import pytest
 
-from headrace.batches import Batch, File, content_of
+from headrace.batches import Batch, File, Progress, content_of
 from headrace.broker import Unavailable
+from headrace.broker.batch_store import BatchState
 from headrace.files import FileStore
 from headrace.settings.common import AggregatorSettings
 from headrace.settings.gateway import FOR_ROWS, GatewaySettings
@@ -177,6 +179,26 @@ async def test_an_unforeseen_error_fails_its_row_alone(broker, tmp_path, monkeyp
     assert (progress.status, progress.completed, progress.failed) == ("completed", 1, 2)
     errors = map(json.loads, (await store.read(content_of(progress.errors))).splitlines())
     assert [line["error"]["message"] for line in errors] == ["the aggregator failed with ZeroDivisionError"] * 2
+
+
+async def test_large_answers_are_put_in_order_without_being_held_together(broker, tmp_path):
+    store, rows = FileStore(AggregatorSettings(data_dir=tmp_path)), 64
+    batch = await created(broker, store, jsonl(map(graph_row, range(rows))))
+    state = BatchState(batch, Progress(status="finalizing", fed=rows), None)
+    for part in range(rows // 2):
+        async with store.writing(f"{output.parts_of(batch.id)}/{part}") as writer:
+            for number in (rows - part, part + 1):
+                await writer.write(output.Line(number, False, b"%02d" % number * (1 << 19)).packed() + b"\n")
+    [slice], numbers = await input.cut(store, batch), []
+    tracemalloc.start()
+    try:
+        async for line in output._lines(store, state, slice, [str(part) for part in range(rows // 2)]):
+            assert line.text == b"%02d" % line.number * (1 << 19)
+            numbers.append(line.number)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert numbers == list(range(1, rows + 1)) and peak < 20 << 20  # of 64 MB
 
 
 async def test_a_file_of_too_many_rows_fails_the_batch(broker, tmp_path, monkeypatch):
