@@ -9,6 +9,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
+from headrace.disk import DISK_FULL, Disk
 from headrace.observability.diagnosis.machine import Folder, Program
 
 _REQUIREMENT = re.compile(r"""([\w.-]+)(?:\[([^]]*)\])?[^;]*;\s*extra == ['"]([\w-]+)['"]""")
@@ -31,15 +32,16 @@ def port_error(host: str, port: int) -> str:
     return ""
 
 
-def try_folder(path: Path) -> Folder:
+def try_folder(path: Path, reserve_mb: int | None = None) -> Folder:
     """Test whether a folder can be written. For one that does not exist yet, test its nearest ancestor."""
     path = Path(os.path.abspath(os.path.expanduser(path)))
     try:
         there = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
         with tempfile.TemporaryFile(dir=there):
-            return Folder(path, "", shutil.disk_usage(there).free)
+            return Folder(path, "", Disk.of(there, reserve_mb))
     except OSError as error:
-        return Folder(path, str(error.strerror))
+        # A full disk is no refusal: it passes, and a service that starts meanwhile must not give up.
+        return Folder(path, "" if error.errno in DISK_FULL else str(error.strerror))
 
 
 def _version_of(program: str) -> str:

@@ -27,9 +27,14 @@ def boundary_of(request: Request, limit: int) -> bytes:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise invalid(None, "the body must be multipart/form-data, with the field file")
-    if int(request.headers.get("content-length", 0)) > limit + _OTHER_BYTES:
+    if least_size(request) > limit:
         raise _too_large(limit)
     return options[b"boundary"]
+
+
+def least_size(request: Request) -> int:
+    """Return the fewest bytes that the form's file can have, going by the headers."""
+    return max(int(request.headers.get("content-length", 0)) - _OTHER_BYTES, 0)
 
 
 async def read_form(request: Request, boundary: bytes, writer: Writer, limit: int) -> Multipart:

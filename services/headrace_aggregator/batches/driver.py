@@ -8,7 +8,7 @@ from headrace.batches import Batch, Problem
 from headrace.broker import Broker, Full, TooLarge
 from headrace.broker.batch_store import BatchState, Step
 from headrace.broker.records import Bounds, Submission
-from headrace.files import FileStore, Missing, StoreError
+from headrace.files import FileStore, Missing, NoRoom, StoreError
 from headrace.observability import tracing
 from headrace.observability.logs import about
 from headrace.requests.errors import as_api_error
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _TURN_SECONDS = 1  # after which other batches go first
 _REST_SECONDS = 10  # the longest sleep of a batch's job; finished rows wake it sooner
-_WAIT_SECONDS = 1
+_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1, 60
 _MOST_UNSTORED = 1024  # beyond so many finished rows, a slice no longer waits for its slow ones
 
 
@@ -40,10 +40,11 @@ class Driver:
         with about(id):
             turn_ends = time.monotonic() + _TURN_SECONDS
             while (step := await self._batch_store.next_step(id, _REST_SECONDS)) and not step.state.progress.ended:
+                began = time.monotonic()
                 try:
                     worked = await self._take(step)
                 except (NotYet, Full, StoreError) as obstacle:
-                    return await self._wait(step.state, obstacle)
+                    return await self._wait(step.state, obstacle, time.monotonic() - began)
                 if not worked:
                     return Reschedule()
                 if step.state.problem:
@@ -118,7 +119,7 @@ class Driver:
         except Unusable as error:
             await self._batch_store.end(state.batch, "failed", problem=error.problem)
 
-    async def _wait(self, state: BatchState, obstacle: Exception) -> Reschedule:
+    async def _wait(self, state: BatchState, obstacle: Exception, spent: float) -> Reschedule:
         """Record the obstacle and try again soon. The batch fails only if no mended store could save finished rows."""
         batch, progress = state.batch, state.progress
         code = {NotYet: "model_loading", Full: "queue_full", Missing: "file_missing"}.get(type(obstacle))
@@ -130,7 +131,9 @@ class Driver:
         if problem != state.problem:
             log.warning("%s is waiting: %s", batch.id, problem.message)
             await self._batch_store.note_problem(batch.id, problem)
-        return Reschedule(_WAIT_SECONDS)
+        # A large output may fill the disk before it fails, and while it tries, no other file finds room.
+        wasted = spent if isinstance(obstacle, NoRoom) else 0
+        return Reschedule(min(_WAIT_SECONDS + 5 * wasted, _LONGEST_WAIT_SECONDS))
 
 
 def _span(name: str, batch: Batch) -> tracing.Span:

@@ -29,6 +29,7 @@ _SERVE_FLAGS = {
     "kv_cache_mb": ("N", None),
     "workers": ("N", None),
     "data_dir": ("PATH", None),
+    "disk_reserve_mb": ("N", None),
     "cache_dir": ("PATH", None),
     "port": ("N", None),
 }

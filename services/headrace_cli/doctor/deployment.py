@@ -11,6 +11,7 @@ import httpx
 from headrace import ApiError, Client, HeadraceError, Unreachable
 from headrace.client.calls import Call
 from headrace.observability.diagnosis.findings import Finding
+from headrace.observability.diagnosis.machine import check_disks
 from headrace_cli.failure import Exit, Failure
 
 _TIMEOUT = httpx.Timeout(30, connect=3)  # a gateway waits several seconds for a Redis that does not answer
@@ -55,13 +56,16 @@ def local(api_key: str | None) -> Found | None:
     with suppress(HeadraceError):
         return _ask(_local_url(), api_key)
     with suppress(ModuleNotFoundError, OSError), socket.socket(socket.AF_UNIX) as probe:
-        from headrace.settings.common import ServeSettings
+        from headrace.settings.common import StoreSettings
         from headrace_cli.flags import load
         from headrace_cli.serve.private_redis import SOCKET
 
+        settings = load(StoreSettings)
+        data_dir = settings.data_dir.expanduser().absolute()
         probe.settimeout(1)
-        probe.connect(path := os.path.abspath(os.path.expanduser(load(ServeSettings).data_dir / SOCKET)))
-        return through_redis(f"unix://{quote(path)}")
+        probe.connect(path := str(data_dir / SOCKET))
+        subject, findings = through_redis(f"unix://{quote(path)}")
+        return Found(subject, check_disks([data_dir], settings.disk_reserve_mb) + findings)
     return None
 
 

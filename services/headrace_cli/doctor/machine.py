@@ -40,7 +40,7 @@ def _port_and_data() -> Iterator[Finding]:
 
     settings = load(GatewaySettings)
     address = settings.host, settings.port
-    folder, port_error = host.try_folder(settings.data_dir), host.port_error(*address)
+    folder, port_error = host.try_folder(settings.data_dir, settings.disk_reserve_mb), host.port_error(*address)
     locked = is_locked(folder.path)
     own = locked and port_error and has_gateway()  # a running `serve` holds both, which is no problem
     yield checks.check_data(replace(folder, locked=locked and not own))

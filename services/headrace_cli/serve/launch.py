@@ -17,9 +17,10 @@ from headrace.settings.worker import WorkerSettings
 from headrace_cli.arguments import variables
 from headrace_cli.host import port_error
 from headrace_cli.serve.private_redis import private_redis
+from headrace_cli.serve.recovery import Recovery
 from headrace_cli.serve.scaler import Scaler
 from headrace_cli.serve.supervisor import Child, Supervisor
-from headrace_worker.engine.loading.host import gpus_for, usable_cores
+from headrace_worker.engine.loading.host import gpus_for, total_memory, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +50,21 @@ def launch(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSett
     check_traces(settings)  # fail once here, and not in every child
     settings = with_a_worker_per_gpu(settings, worker)
     with ExitStack() as resources:
-        redis = []
+        redis, recovery = [], Recovery(settings.data_dir.expanduser().absolute(), gateway.disk_reserve_mb)
         if not settings.redis_url:
-            child, url = resources.enter_context(private_redis(settings.data_dir))
+            child, url = resources.enter_context(private_redis(recovery, _maxmemory(settings)))
             redis, settings = [child], settings.model_copy(update={"redis_url": url})
         _await_port(gateway)
         supervisor = resources.enter_context(Supervisor())
         always, workers = (plan_workers(worker, count, usable_cores()) for count in settings.worker_range)
         spares = {name: workers.pop(name) for name in list(workers) if name not in always}
         services = _run_services(supervisor, settings, gateway, workers, spares, own_redis=bool(redis))
-        run_until_signal(together(supervisor.supervise(redis), services))
+        run_until_signal(together(supervisor.supervise(redis), services, recovery.watch_disk()))
+
+
+def _maxmemory(settings: ServeSettings) -> int:
+    # A quarter leaves room for the models, for accepted work that writes past the bound, and for a rewrite's fork.
+    return total_memory() // 4 if settings.redis_memory_mb is None else settings.redis_memory_mb << 20
 
 
 def _await_port(gateway: GatewaySettings) -> None:

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,6 +82,8 @@ class Child:
     cwd: Path | None = None
     pass_fds: Sequence[int] = ()
     log_file: Path | None = None  # for its output, which otherwise joins this process's
+    # Awaited before each start, with the last exit status. It returns True if that exit was not the child's fault.
+    prepare: Callable[[int | None], Awaitable[bool]] | None = None
 
     def spawn(self, error_pipe: int) -> WatchedProcess:
         env = {**os.environ, **self.env, ERROR_FD: str(error_pipe)}
@@ -136,7 +138,10 @@ class Supervisor:
 
     async def _restart_forever(self, child: Child) -> None:
         deaths, pause = 0, _FIRST_PAUSE
+        status: int | None = None
         while True:
+            if child.prepare and await child.prepare(status):
+                deaths, pause = 0, _FIRST_PAUSE
             started = time.monotonic()
             (status, cause), deaths = await self._run_once(child), deaths + 1
             ending = f"{child.name} {_describe(status)}" + f" ({cause})" * bool(cause)
@@ -147,7 +152,8 @@ class Supervisor:
                 raise Failure(f"{ending}, {deaths} times while starting; {hint}", Exit.CANNOT_START)
             if time.monotonic() - started > _STEADY_SECONDS:
                 pause = _FIRST_PAUSE
-            log.warning("%s; starting it again in %.1f s", ending, pause)
+            hint = f"; its log is {child.log_file}" if child.log_file and status > 0 else ""
+            log.warning("%s; starting it again in %.1f s%s", ending, pause, hint)
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
 

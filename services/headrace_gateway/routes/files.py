@@ -17,7 +17,7 @@ from headrace.requests.errors import ApiError, invalid, shown
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described
 from headrace_gateway.routes.context import admit
-from headrace_gateway.upload import Multipart, boundary_of, read_form
+from headrace_gateway.upload import Multipart, boundary_of, least_size, read_form
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["files"])
@@ -78,7 +78,7 @@ async def upload_file(request: Request) -> Response:
     boundary = boundary_of(request, limit)
     await batch_store.reserve_file(id)
     try:
-        async with gateway.files.writing(content_of(id)) as writer:
+        async with gateway.files.writing(content_of(id), least_size(request)) as writer:
             form = await read_form(request, boundary, writer, limit)
         now, purpose = time.time(), _purpose(form)
         expires, name = now + _lifetime(form, gateway), form.filename or "upload"

@@ -12,6 +12,7 @@ from headrace.lanes import workers_for
 from headrace.messages import Card, Load, Member, Wanted
 from headrace.observability.diagnosis.findings import Finding
 from headrace.observability.diagnosis.gathering import diagnose
+from headrace.observability.diagnosis.machine import check_disks
 from headrace.observability.metrics import catalog
 from headrace.observability.metrics.counts import Totals
 from headrace.registry import text_tasks
@@ -118,7 +119,9 @@ async def metrics(request: Request) -> Response:
 async def doctor(request: Request) -> Response:
     """What is right and wrong with Redis, the services and the workers, and what to do. It needs an operator's key."""
     gateway = _admit_operator(request)
-    return json_response(Diagnosis(await diagnose(gateway.broker, gateway.settings, gateway.settings.model)))
+    settings = gateway.settings
+    disks = check_disks([settings.data_dir.expanduser(), gateway.files.folder], settings.disk_reserve_mb)
+    return json_response(Diagnosis(disks + await diagnose(gateway.broker, settings, settings.model)))
 
 
 @router.post(_DRAIN, **described(Json))

@@ -137,6 +137,11 @@ class StoreSettings(CommonSettings):
     files_url: str = Field(
         "", repr=False, description="The file store: a folder, or an fsspec URL. Default: files/ in --data-dir."
     )
+    disk_reserve_mb: int | None = Field(
+        None,
+        ge=0,
+        description="Free space that a local file store leaves to Redis. Default: 256, or a quarter of a smaller disk.",
+    )
 
     _well_formed_data_dir = field_validator("data_dir")(folder_path)
 
@@ -195,6 +200,12 @@ class ServeSettings(CommonSettings):
         description="Where the private Redis keeps the queue, beside files/. Default: ~/.local/share/headrace.",
     )
     redis_url: str = Field("", repr=False, description="The Redis to use. Default: a private one, in --data-dir.")
+    redis_memory_mb: int | None = Field(
+        None,
+        ge=0,
+        le=1 << 30,
+        description="The private Redis's maxmemory; 0 for none. Default: a quarter of the machine's or container's.",
+    )
 
     @field_validator("workers")
     @classmethod

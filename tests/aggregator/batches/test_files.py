@@ -1,5 +1,8 @@
+import asyncio
+import os
 import random
 import stat
+from collections import Counter
 
 import fsspec
 import httpx
@@ -7,10 +10,11 @@ import openai
 import pytest
 from openai.types import FileObject
 
-from headrace.files import CHUNK, FileStore, Missing
+from headrace.files import CHUNK, FileStore, Missing, NoRoom
 from headrace.service import CannotStart
 from headrace.settings.common import FileSettings
 from rig.batching import graph_row, ids_of, toy_row
+from rig.disk import MB, SmallDisk, pretend
 from rig.stack import wait_for
 
 
@@ -97,6 +101,39 @@ async def test_the_store_works_at_any_fsspec_url():
         await store.remove("parts/a")
     with pytest.raises(Missing):
         await store.read("parts/a/b")
+
+
+@pytest.mark.parametrize("kind", ["unnamed files", "named files", "remote"])
+async def test_a_write_that_fails_leaves_no_file(tmp_path, monkeypatch, kind):
+    if kind == "named files":
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    store = FileStore(FileSettings(files_url=f"memory://{tmp_path}" if kind == "remote" else str(tmp_path)))
+    with pytest.raises(ZeroDivisionError):
+        async with store.writing("content/a") as writer:
+            await writer.write(bytes(2 * CHUNK))
+            raise ZeroDivisionError
+    with pytest.raises(Missing):
+        await store.read("content/a")
+    for content in (b"first", b"again"):
+        async with store.writing("content/a") as writer:
+            await writer.write(content)
+        assert await store.read("content/a") == content
+
+
+async def test_writers_together_leave_the_reserve(stack, monkeypatch):
+    disk = SmallDisk(stack, 32 * MB)
+    if not disk.real:
+        monkeypatch.setattr(os, "statvfs", os.statvfs)  # so that it is put back
+        pretend(str(disk.path), disk.size)
+    store = FileStore(FileSettings(data_dir=disk.path, disk_reserve_mb=21))
+
+    async def write(name: int) -> None:
+        async with store.writing(f"media/{name}") as writer:
+            await writer.write(bytes(3 * MB))
+
+    outcomes = await asyncio.gather(*map(write, range(12)), return_exceptions=True)
+    assert Counter(map(type, outcomes)) == {type(None): 3, NoRoom: 9}
+    assert len(list(disk.path.glob("files/media/*"))) == 3
 
 
 def test_a_store_that_fsspec_does_not_know_stops_the_start():

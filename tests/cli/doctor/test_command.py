@@ -1,7 +1,6 @@
 """`headrace doctor` against real Redis servers, real services and this machine."""
 
 import json
-import shutil
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ import pytest
 import redis
 
 from headrace import Client
+from headrace.disk import Disk
 from headrace_cli import host
 from rig.stack import MODEL, RedisServer, Served, Stack, free_port, redis_program, wait_for
 from rig.toy import TOY
@@ -162,8 +162,7 @@ def test_a_machine_with_nothing_running(doctor: Callable, tmp_path: Path, monkey
     assert has(found, "problem port", "in use") and has(found, "problem data", "Not a directory")
     assert has(doctor("--model", tmp_path), "problem model", "no config.json")
 
-    usage = shutil.disk_usage(tmp_path)._replace(free=1 << 20)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(Disk, "of", lambda *_: Disk(free=1 << 20, reserve=256 << 20))
     monkeypatch.setattr(host, "_is_installed", lambda package: package != "torch")
     found = doctor()
     assert has(found, "problem data", "1.0 MB free") and has(found, "warning install", "lacks torch")

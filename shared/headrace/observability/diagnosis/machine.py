@@ -1,12 +1,15 @@
 """Judges whether a machine is ready for `headrace serve`. The plain install runs this, so it needs no library."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from headrace.observability.diagnosis.findings import Finding, Level, size, some
+from headrace.disk import Disk
+from headrace.observability.diagnosis.findings import Finding, size, some
 
-_NO_ROOM, _LITTLE_ROOM = 64 << 20, 2 << 30
+_NO_ROOM, _LITTLE_ROOM = 1 << 20, 2 << 30
+_UNMEASURED = Disk(0, 0)
 _INSTALL_REDIS = "install redis-server or valkey-server, 7.0 or later, or give --redis-url"
 
 
@@ -26,7 +29,7 @@ class Program:
 class Folder:
     path: Path
     refusal: str  # why it cannot be written, if it cannot
-    free: int = 0  # bytes
+    disk: Disk = _UNMEASURED
     locked: bool = False  # by a `headrace serve`
 
 
@@ -58,15 +61,36 @@ def check_programs(programs: Sequence[Program], has_fake: bool) -> Finding:
 def check_data(folder: Folder) -> Finding:
     if folder.refusal:
         return Finding("problem", "data", f"cannot write to {folder.path}: {folder.refusal}", "give another --data-dir")
+    finding = check_disk(folder.path, folder.disk)
+    if finding.level == "problem":
+        return finding
     if folder.locked:
         remedy = "give its --url to check it; a second one needs another --data-dir"
         return Finding("warning", "data", f"a `headrace serve` is using {folder.path}", remedy)
-    text = f"{folder.path} can be written, and its disk has {size(folder.free)} free"
-    if folder.free < _LITTLE_ROOM:
-        level: Level = "problem" if folder.free < _NO_ROOM else "warning"
-        remedy = "free some space or give another --data-dir, since Redis refuses writes on a full disk"
-        return Finding(level, "data", text, remedy)
+    return replace(finding, text=f"{folder.path} can be written, and its disk has {size(folder.disk.free)} free")
+
+
+def check_disk(path: Path, disk: Disk) -> Finding:
+    """Judge the free space on the disk of a data directory or a file store."""
+    text, remedy = f"the disk of {path} has {size(disk.free)} free", "free some space on it"
+    reserve = f"the {size(disk.reserve)} that are left to Redis (--disk-reserve-mb)"
+    if disk.free < _NO_ROOM:
+        text = f"the disk of {path} is full, so no file can be stored, and a Redis on it stops"
+        return Finding("problem", "data", text, f"{remedy}; service then returns by itself")
+    if disk.room <= 0:
+        return Finding("problem", "data", f"{text}, within {reserve}, so uploads are refused and batches wait", remedy)
+    if disk.free < _LITTLE_ROOM:
+        return Finding("warning", "data", text, f"{remedy}, since files are refused that would take any of {reserve}")
     return Finding("ok", "data", text)
+
+
+def check_disks(paths: Iterable[Path | None], reserve_mb: int | None) -> list[Finding]:
+    """Judge each disk that holds one of these paths, leaving out the paths that do not exist."""
+    findings: dict[int, Finding] = {}
+    for path in filter(None, paths):
+        with suppress(OSError):
+            findings.setdefault(path.stat().st_dev, check_disk(path, Disk.of(path, reserve_mb)))
+    return list(findings.values())
 
 
 def check_port(host: str, port: int, refusal: str) -> Finding:
@@ -82,10 +106,10 @@ def serving(host: str, port: int) -> Finding:
 def check_download(model: str, needed: int, cache: Folder) -> Finding:
     """Judge whether the cache has room for the `needed` bytes of weights that have yet to be downloaded."""
     text = f"{model} needs a download of {size(needed)}"
-    if cache.refusal or cache.free < needed:
-        lack = f"cannot be written: {cache.refusal}" if cache.refusal else f"has only {size(cache.free)} free"
+    if cache.refusal or cache.disk.free < needed:
+        lack = f"cannot be written: {cache.refusal}" if cache.refusal else f"has only {size(cache.disk.free)} free"
         return Finding("problem", "model", f"{text}, and {cache.path} {lack}", "make room, or set HF_HOME elsewhere")
-    return Finding("ok", "model", f"{text}, and {cache.path} has {size(cache.free)} free")
+    return Finding("ok", "model", f"{text}, and {cache.path} has {size(cache.disk.free)} free")
 
 
 def check_variables(strays: Mapping[str, str | None]) -> Iterator[Finding]:
