@@ -4,6 +4,8 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from starlette.responses import Response
+
 from headrace.broker import Full, Unavailable
 from headrace.protocols import Reply
 from headrace.protocols.openai.reply import error_body, failure
@@ -12,25 +14,29 @@ from headrace_gateway.answer.audio import audio_reply
 from headrace_gateway.answer.position import SHORT
 from headrace_gateway.answer.stream import Gap, Stream
 from headrace_gateway.gateway import Gateway
+from headrace_gateway.outbox import PIECE, Outbox
 from headrace_gateway.relay import Follower, Stopping
-from headrace_gateway.wire import Wire, Write, json_response
+from headrace_gateway.wire import Wire, json_response
 
 log = logging.getLogger(__name__)
 
-_FLUSH = 1 << 16  # bytes; the most that is written before the client has to keep up
-
 
 async def deliver_whole(wire: Wire, follower: Follower, reply: Reply) -> None:
-    settled = await wire.wait(follower.settled())
+    response = await wire.wait(_whole(follower, reply))
+    follower.end_turn()
+    await wire.reply(response)
+
+
+async def _whole(follower: Follower, reply: Reply) -> Response:
+    settled = await follower.settled()
     assert settled.answer
     headers = {"X-Request-Id": reply.request.id}
     if settled.status == "failed":
         error = failure(settled.answer)
-        await wire.reply(json_response(error_body(error), error.status, error.headers | headers))
-    elif reply.shape.reply:
-        await wire.reply(audio_reply(reply.shape.reply, settled.status, settled.answer.choices[0], headers))
-    else:
-        await wire.reply(json_response(await reply.whole(settled.answer), headers=headers))
+        return json_response(error_body(error), error.status, error.headers | headers)
+    if reply.shape.reply:
+        return audio_reply(reply.shape.reply, settled.status, settled.answer.choices[0], headers)
+    return json_response(await reply.whole(settled.answer), headers=headers)
 
 
 async def deliver_stream(
@@ -50,36 +56,41 @@ async def deliver_stream(
             last_event = trail[:length].decode()
     stream = Stream(reply, with_usage, last_event)
 
-    async def pump(write: Write) -> None:
+    async def pump() -> None:
         try:
-            await _relay(gateway, follower, stream, write)
+            with wire.outbox() as outbox:
+                while not stream.over:
+                    await _next_events(gateway, follower, stream, outbox)
+                    follower.end_turn()
+                    await wire.flush(outbox)
         except Exception as error:
+            follower.end_turn()
             if not isinstance(error, EXPECTED):
                 log.error("the stream of request %s failed with %s", request.id, type(error).__name__)
                 log.debug("the cause of that failure", exc_info=True)
             if not (reconnects and isinstance(error, Stopping)):
-                await write(reply.error_event(as_api_error(error)))
+                await wire.write(reply.error_event(as_api_error(error)))
 
     await wire.stream(pump, {"X-Request-Id": request.id}, gateway.settings.keep_alive_seconds, lambda: follower.warning)
 
 
-async def _relay(gateway: Gateway, follower: Follower, stream: Stream, write: Write) -> None:
-    while not stream.over:
-        pending = bytearray()
-        try:
-            for news in await follower.news():
-                for event in stream.events(news):
-                    pending += event
-                    if len(pending) >= _FLUSH:
-                        await write(await _resumable(gateway, stream, bytes(pending)))
-                        await asyncio.sleep(0)  # a long replay must not hold up other streams
-                        pending.clear()
-                if stream.over:
-                    break
-        except Gap:
-            follower.resync()
-        if pending:
-            await write(await _resumable(gateway, stream, bytes(pending)))
+async def _next_events(gateway: Gateway, follower: Follower, stream: Stream, outbox: Outbox) -> None:
+    """Wait for news, and put all its events in the outbox, so that none of it stays in memory for a slow client."""
+    pending = bytearray()
+    try:
+        for news in await follower.news():
+            for event in stream.events(news):
+                pending += event
+                if len(pending) >= PIECE:
+                    outbox.add(await _resumable(gateway, stream, bytes(pending)))
+                    await asyncio.sleep(0)  # a long replay must not hold up other streams
+                    pending.clear()
+            if stream.over:
+                break
+    except Gap:
+        follower.resync()
+    if pending:
+        outbox.add(await _resumable(gateway, stream, bytes(pending)))
 
 
 async def _resumable(gateway: Gateway, stream: Stream, events: bytes) -> bytes:

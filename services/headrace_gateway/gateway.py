@@ -10,7 +10,7 @@ from headrace.broker.archive import STORE_ID
 from headrace.broker.connection import TIMEOUT
 from headrace.broker.records import Bounds, Submission
 from headrace.broker.redis_client import CONNECTIONS
-from headrace.event_loop import PriorityGate
+from headrace.event_loop import PriorityGate, Quota
 from headrace.files import FileStore, StoreError
 from headrace.messages import PRIORITIES, Member
 from headrace.requests.errors import RETRY_SOON, ApiError
@@ -26,6 +26,7 @@ from headrace_gateway.observed import accepted
 from headrace_gateway.relay import Relay
 
 _STORE_ID_SECONDS = 2
+_BODIES = 4  # of the largest size, that one tenant may have in memory
 
 
 class Gateway:
@@ -41,6 +42,9 @@ class Gateway:
         self.relay = Relay(broker, self.id, settings.keep_alive_seconds)
         self.no_worker = NoWorkerMonitor(broker, self.relay, settings.no_worker_seconds)
         self.heartbeat = Heartbeat(broker, self._describe)
+        self.bodies = Quota(_BODIES * settings.max_body_bytes)
+        self.unread = Quota(settings.max_unread_bytes)
+        self._submitting = Quota(CONNECTIONS)  # so that no heartbeat, and no other tenant, waits behind a whole burst
         self._gate = PriorityGate(CONNECTIONS)  # so many are then submitted at once, and share an fsync
         self._store_id = ""
         self._name = default_name()
@@ -70,7 +74,8 @@ class Gateway:
         if not self.heartbeat.connected:  # a refusal that is certain leaves nothing to clean up
             await self.broker.client.command(lambda redis: redis.ping())
         try:
-            uid = await self.broker.submit(submission, self._bounds)
+            async with self._submitting.holding():
+                uid = await self.broker.submit(submission, self._bounds)
         except (Unavailable, asyncio.CancelledError):
             if not named:
                 # It may be stored, or still be on its way there, and its client will never ask for it.

@@ -7,6 +7,7 @@ import logging
 import os
 import resource
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -24,7 +25,8 @@ from headrace_gateway.metrics import counting_replies
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 4096
+_BACKLOG = 65_535  # the system lowers it to its own limit
+_CLIENTS = 10_000  # that a gateway should be able to hold
 _IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that it is never closed under a request
 
 
@@ -64,6 +66,8 @@ def listen(settings: GatewaySettings) -> socket.socket:
 
 async def serve(gateway: Gateway, listener: socket.socket) -> None:
     """Until cancelled."""
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux then drops a client that has stopped reading
+        listener.setsockopt(socket.IPPROTO_TCP, option, round(gateway.settings.stall_seconds * 1000))
     config = uvicorn.Config(
         counting_replies(create_app(gateway), gateway.heartbeat.counts),
         http="httptools",
@@ -100,14 +104,24 @@ async def _drained(server: uvicorn.Server, seconds: float) -> None:
                 await asyncio.sleep(0.02)
 
 
+def _raise_file_limit() -> None:
+    """Each waiting client is an open file, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (10_240, 65_536, hard):  # macOS refuses the higher ones
+        if wanted > soft:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    if 0 < (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) <= _CLIENTS:
+        log.warning("the limit of %d open files also limits the waiting clients; raise it with ulimit -n", files)
+
+
 def run(settings: GatewaySettings) -> None:
     async def main() -> None:
         gc.freeze()  # what was imported stays, so no collection need walk it while streams wait
         await serve(Gateway(settings, Broker(settings)), listener)
 
     configure_logs("gateway", settings)
-    with suppress(OSError, ValueError):  # each waiting client is an open file, and the usual limit is 1,024
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536) if hard < 0 else hard, hard))
+    _raise_file_limit()
+    sys.setswitchinterval(0.0005)  # how long the event loop waits for the GIL, many times a request, beside a thread
     with sending_traces("gateway", settings), listen(settings) as listener:
         run_until_signal(main())

@@ -1,19 +1,21 @@
 """Brings what happens to requests to the clients that wait for them, over one subscription."""
 
 import asyncio
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import CardChanged, Missed, Settled, State, Watch, Wrote
+from headrace.event_loop import Quota, current_tenant
 from headrace.messages import Outline
 from headrace.requests.errors import RETRY_SOON, ApiError
 
 News = State | Wrote | Settled
 
-BACKLOG = (
-    128  # messages from Redis that are kept for a client that is not reading; beyond that it reads the state again
-)
+BACKLOG = 128  # messages from Redis that are kept for a client that is not reading; beyond it, it reads the state again
+_TURNS = 4  # half of the connections to Redis
+_CHECKS_A_SECOND = 100  # of quiet requests, however many there are
 
 
 class Stopping(ApiError):
@@ -27,6 +29,8 @@ class Relay:
         self.quiet_seconds = quiet_seconds
         self.stopping = False
         self.followers: dict[str, set[Follower]] = {}
+        # To read a request's state, which may have a long answer, and to turn that into bytes for the client.
+        self.turns = Quota(_TURNS)
         self._broker = broker
         self._member = member
         self._outage = asyncio.Lock()
@@ -35,6 +39,10 @@ class Relay:
     @property
     def clients(self) -> int:
         return sum(map(len, self.followers.values()))
+
+    def pause(self) -> float:
+        """Seconds until a follower next checks that it has heard something. Those of one burst drift apart."""
+        return max(self.quiet_seconds, len(self.followers) / _CHECKS_A_SECOND) * random.uniform(0.75, 1.25)
 
     async def run(self, cards_changed: Callable[[], None]) -> None:
         async for notices in self._broker.notices(self._member, "cards"):
@@ -65,11 +73,18 @@ class Relay:
             if not self.followers[uid]:
                 del self.followers[uid]
 
-    async def state(self, uid: str, watch: Watch) -> State:
+    async def state(self, uid: str, watch: Watch, follower: "Follower") -> State:
+        """Read a request's state in one of the tenant's turns. The follower keeps that turn, but not in an outage."""
+
         async def attempt() -> State | None:
-            if self.stopping:
-                raise Stopping
-            return await self._broker.watch(uid, self._member, watch)
+            try:
+                await follower.take_turn()
+                if self.stopping:
+                    raise Stopping
+                return await self._broker.watch(uid, self._member, watch)
+            except BaseException:
+                follower.end_turn()
+                raise
 
         try:
             state = await attempt()
@@ -104,7 +119,8 @@ class Follower:
         self._heard = False
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
-        self._timer = self._loop.call_later(relay.quiet_seconds, self._check)
+        self._timer = self._loop.call_later(relay.pause(), self._check)
+        self._tenant, self._has_turn = current_tenant(), False
 
     def hear(self, notice: Wrote | Settled, message: int) -> None:
         """Keep a notice. One message can have any number for a request, so only messages count as falling behind."""
@@ -131,9 +147,21 @@ class Follower:
 
     def close(self) -> None:
         self._timer.cancel()
+        self.end_turn()
+
+    async def take_turn(self) -> None:
+        await self._relay.turns.acquire(self._tenant)
+        self._has_turn = True
+
+    def end_turn(self) -> None:
+        """Let another of the tenant's clients read a state. Call it before anything that waits for this client."""
+        if self._has_turn:
+            self._has_turn = False
+            self._relay.turns.release(self._tenant)
 
     async def news(self) -> list[News]:
         """What has happened since the last call. It may repeat what an earlier state already had."""
+        self.end_turn()
         while not (self._news or self._stale):
             if self._dismissal and not self._owed:
                 raise self._dismissal
@@ -141,7 +169,7 @@ class Follower:
             await self._waiter
         if self._stale:
             self._stale = False
-            news: list[News] = [await self._relay.state(self._uid, self._watch)]
+            news: list[News] = [await self._relay.state(self._uid, self._watch, self)]
         else:
             news, self._news, self._messages = self._news, [], set()
         self._owed = self._owed or (self._watch == "reading" and any(map(_shows, news)))
@@ -149,12 +177,17 @@ class Follower:
 
     async def settled(self) -> Settled:
         """With its answer."""
-        while True:
-            for item in await self.news():
-                if not isinstance(item, Wrote) and item.answer:
-                    return Settled(self._uid, item.status, item.answer)
-                if isinstance(item, Settled):
-                    self.resync()
+        while not (settled := self._settled_in(await self.news())):
+            pass
+        return settled
+
+    def _settled_in(self, news: list[News]) -> Settled | None:
+        for item in news:
+            if not isinstance(item, Wrote) and item.answer:
+                return Settled(self._uid, item.status, item.answer)
+            if isinstance(item, Settled):
+                self.resync()
+        return None
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -165,7 +198,7 @@ class Follower:
         if not self._heard:
             self.resync()
         self._heard = False
-        self._timer = self._loop.call_later(self._relay.quiet_seconds, self._check)
+        self._timer = self._loop.call_later(self._relay.pause(), self._check)
 
 
 def _shows(news: News) -> bool:

@@ -94,8 +94,8 @@ def _with_transcripts(job: Job, engine: Engine) -> Job:
         return job
     text, card = job.text, engine.card
     for gap, choice in zip(job.options["gaps"], job.given.choices, strict=True):
-        text = text.replace(gap, choice.text)
-    tokens = engine.tokenizer.encode(text, add_special=False)
+        text = text.replace(gap, engine.tokenizer.markers.escape(choice.text))
+    tokens = engine.tokenizer.encode_chat(text)
     longest = min(job.options["longest"], card.context - 1)
     if (count := card.count(tokens)) > longest:
         message = f"this model's maximum context length leaves a prompt {longest} tokens"

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -14,11 +16,15 @@ import jinja2.parser
 import jinja2.sandbox
 import tokenizers
 
+from headrace.markers import Encoder, Markers
 from headrace.messages import Vocabulary, encode
 
 # The tags that a model writes around its reasoning, and around each tool call.
 THINK, THINK_END = "<think>", "</think>"
 CALL, CALL_END = "<tool_call>", "</tool_call>"
+
+WINDOW = 1 << 17  # characters that are tokenized at once in a longer text; each takes 130 bytes meanwhile, or more
+_MARGIN = 1 << 12  # at a window's edges, whose tokens could differ from those of the whole text
 
 
 class TemplateError(ValueError):
@@ -38,29 +44,71 @@ class Tokenizer:
         self.backend.no_padding()
 
     def encode(self, text: str, *, add_special: bool = True) -> list[int]:
-        # The batch form lets go of the GIL, so a long prompt can be tokenized on a thread.
-        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+        """Tokenize a raw prompt, in which a marker's text is that marker."""
+        return _whole(Encoder(text, self.backend), add_special)
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        """Tokenize a prompt in which the client's text is escaped."""
+        return _whole(self.markers.encoder(rendered))
+
+    def encode_windows(self, text: str, *, chat: bool, add_special: bool = False) -> Iterator[list[int]]:
+        """Tokenize a text of any length in bounded memory, a stretch at a time."""
+        before, after = self._specials_around if add_special else ([], [])
+        yield before
+        yield from _windows(self.markers.encoder(text) if chat else Encoder(text, self.backend))
+        yield after
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
+        if len(tokens) > _MARGIN:  # the batch form lets go of the GIL
+            return str(self.backend.decode_batch([tokens], skip_special_tokens=not keep_special)[0])
         return str(self.backend.decode(tokens, skip_special_tokens=not keep_special))
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """The chat template's text for `messages`, ending where the assistant's reply begins."""
+        """The chat template's text for `messages`, ending where the assistant's reply begins. It escapes nothing."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.vocabulary.special_tokens}
         try:
             return self._template.render({**defaults, **variables, "messages": messages})
         except (jinja2.TemplateError, TypeError) as error:
             raise TemplateError(f"the model's chat template refused the messages: {error}") from error
 
+    def render_as_text(self, render: Callable[[Any], str], given: Any, escaped: Any) -> str:
+        """Render a prompt for `encode_chat`, in which all that a client has `given` stays text.
+
+        A template may search or measure the text, so it sees the `escaped` form only if the markers depend on that.
+        """
+        safe = render(escaped)
+        if escaped == given:
+            return safe
+        with suppress(TemplateError):
+            if self.markers.agree(plain := render(given), safe):
+                return plain
+        return self.markers.respell_breaks(safe)
+
     def encode_instruction(self, text: str, now: datetime | None = None) -> list[int]:
         """A task's prompt: one user turn with thinking off, or the bare text for a model with no template."""
         if self.vocabulary.chat_template is None:
-            return self.encode(text)
+            before, after = self._specials_around
+            return before + self.encode_chat(self.markers.escape(text)) + after
         clock = now or datetime.now()  # some templates print the date
-        prompt = self.render([{"role": "user", "content": text}], enable_thinking=False, strftime_now=clock.strftime)
+
+        def render(it: str) -> str:
+            return self.render([{"role": "user", "content": it}], enable_thinking=False, strftime_now=clock.strftime)
+
+        prompt = self.render_as_text(render, text, self.markers.escape(text))
         if prompt.rstrip().endswith(THINK):  # the template has no switch, so the thought is left empty
             prompt = f"{prompt.rstrip()}\n\n{THINK_END}\n\n"
-        return self.encode(prompt, add_special=False)
+        return self.encode_chat(prompt)
+
+    @cached_property
+    def markers(self) -> Markers:
+        return Markers(self.backend, self.vocabulary.chat_template or "")
+
+    @cached_property
+    def _specials_around(self) -> tuple[list[int], list[int]]:
+        """The tokens, such as a BOS, that `add_special` puts before and after a text."""
+        sample = self.backend.encode("a")
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
 
     @cached_property
     def is_byte_level(self) -> bool:
@@ -77,6 +125,45 @@ class Tokenizer:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         return environment.from_string(self.vocabulary.chat_template)
+
+
+def _whole(encoder: Encoder, add_special: bool = False) -> list[int]:
+    # The batch form lets go of the GIL, so a long prompt can be tokenized on a thread.
+    return encoder.model_ids(encoder.backend.encode_batch_fast([encoder.text], add_special_tokens=add_special)[0].ids)
+
+
+def _windows(encoder: Encoder) -> Iterator[list[int]]:
+    """Tokenize overlapping windows, each from a token's start in the one before, and keep the middle of each.
+
+    The tokens are those of the whole text, unless it has thousands of characters with no word's end among them.
+    """
+    if len(encoder.text) <= WINDOW:
+        yield _whole(encoder)
+        return
+    start = done = 0  # in characters: where the window begins, and how much of it has been given out
+    while True:
+        [window] = encoder.backend.encode_batch([encoder.text[start : start + WINDOW]], add_special_tokens=False)
+        first, offset = _token_from(window, done)
+        if offset != done and done:  # the windows disagree, so this one begins where the last one stopped
+            start, done = start + done, 0
+            continue
+        if start + WINDOW >= len(encoder.text):
+            yield encoder.model_ids(window.ids[first:])
+            return
+        last, stop = _token_from(window, WINDOW - _MARGIN)
+        yield encoder.model_ids(window.ids[first:last])
+        _, restart = _token_from(window, stop - _MARGIN)
+        start, done = start + restart, stop - restart
+
+
+def _token_from(window: tokenizers.Encoding, offset: int) -> tuple[int, int]:
+    """The index and the offset of the first token that begins at `offset` or later."""
+
+    def start_of(index: int) -> int:
+        return span[0] if (span := window.token_to_chars(index)) else WINDOW
+
+    index = bisect_left(range(len(window)), offset, key=start_of)
+    return index, start_of(index)
 
 
 class _GenerationTag(jinja2.ext.Extension):

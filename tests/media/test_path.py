@@ -138,7 +138,6 @@ async def test_a_refusal_names_the_part_and_stores_nothing(services, stored, tmp
         assert (error["param"], cause in error["message"]) == ("messages[0].content[1]", True), error
     for content, cause in [
         ([image(RED)] * 4, "--max-media-parts"),
-        ([image(RED), "@"], "keeps for media"),
         ([image(RED), "#"], "stands for media"),
         ([image(RED), "x" * 64], "maximum context length"),
         ([{"type": "image_url"}], "needs the field image_url"),

@@ -46,7 +46,7 @@ async def asking(engine, *content, detail=None, sampling=GREEDY, **fields):
     parts = (image(it, detail=detail) if isinstance(it, bytes) else it for it in content)
     request, received = parse(msgspec.json.encode({"messages": [user(*parts)]})), Attachments(GatewaySettings())
     await received.receive_inserts(request, engine.card)
-    tokens = engine.tokenizer.encode(render(engine.tokenizer, request, received).text, add_special=False)
+    tokens = engine.tokenizer.encode_chat(render(engine.tokenizer, request, received).text)
     placed = with_spans(received.all_inserts(), tokens, "messages")
     attachments = [Attachment(media, received.files[media.digest]) for media in placed]
     return Generation(tokens, sampling, attachments=attachments, **fields)

@@ -16,6 +16,7 @@ import msgspec
 from headrace.batches import MAX_ROWS, Batch, Problem, Slice, content_of
 from headrace.files import FileStore
 from headrace.messages import FORMAT
+from headrace.protocols.parsing import check_structure
 from headrace.requests.errors import ApiError, invalid, shown
 
 SLICE_ROWS = 256
@@ -115,15 +116,18 @@ async def _lines(store: FileStore, batch: Batch) -> AsyncIterator[tuple[int, int
 
 
 def _row(batch: Batch, number: int, line: bytes, oversize: int) -> Row:
-    custom_id: Any = None
-    if oversize:
+    try:
+        if oversize:
+            message = f"the line has {oversize} bytes, and the limit is {batch.settings['max_body_bytes']}"
+            raise ApiError(413, message, code="body_too_large")
+        check_structure([line], "the line")
+        envelope = _decode(line.removeprefix(codecs.BOM_UTF8))
+    except ApiError as error:
+        custom_id: Any = None
         if match := _CUSTOM_ID.search(line):
             with suppress(ValueError):
                 custom_id = msgspec.json.decode(match[1])
-        message = f"the line has {oversize} bytes, and the limit is {batch.settings['max_body_bytes']}"
-        return Row(number, custom_id or None, ApiError(413, message, code="body_too_large"))
-    try:
-        envelope = _decode(line.removeprefix(codecs.BOM_UTF8))
+        return Row(number, custom_id or None, error)
     except (ValueError, RecursionError) as error:
         message = f"the line is not a JSON object in UTF-8: {error}"
         return Row(number, _legible_id(line), invalid(None, message, "invalid_json_line"))

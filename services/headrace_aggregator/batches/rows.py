@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from headrace.batches import Batch
 from headrace.broker.records import Submission
-from headrace.event_loop import SMALL, computed
+from headrace.event_loop import SMALL, computed, work_for
 from headrace.observability.tracing import Span
 from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
 from headrace.protocols.openai.requests import parse
@@ -81,6 +81,7 @@ async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Mo
         raise invalid("url", message, "invalid_url")
     if not (data := bytes(envelope.body)):
         raise invalid("body", "the row needs a body", "missing_required_parameter")
+    work_for(batch.tenant, len(data))
     parsed = await computed(lambda: parse(data, kind), long=len(data) > 16 * SMALL)
     parsed.priority, parsed.name = "low", None  # a row is identified by its line, and not by a name
     if parsed.seed is None:

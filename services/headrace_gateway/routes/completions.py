@@ -1,7 +1,8 @@
 """The routes that take prompts."""
 
-import asyncio
 import io
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 from headrace.broker import Unavailable
 from headrace.broker.records import State, Watch
-from headrace.event_loop import SMALL, computed
+from headrace.event_loop import SMALL, computed, work_for
 from headrace.files import Writer
 from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
 from headrace.protocols.openai.reply import CompletionReply
@@ -20,7 +21,7 @@ from headrace_gateway.delivery import deliver_stream, deliver_whole
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import Completion, Receipt, Transcript, described
 from headrace_gateway.relay import Follower
-from headrace_gateway.routes.context import admit, read
+from headrace_gateway.routes.context import admit, gateway_of, make_room, read, with_stall_limit
 from headrace_gateway.upload import boundary_of, read_form
 from headrace_gateway.wire import Exchange, Wire, json_response
 
@@ -56,62 +57,84 @@ async def speak(request: Request) -> Response:
 async def submit(request: Request) -> Response:
     """Queue any kind of body, and answer as soon as it is stored."""
     gateway, tenant = admit(request)
-    parsed = await _parsed(request, gateway, None)
-    if known := await _known(gateway, tenant, parsed):
-        id, status = known.request.id, known.status
-        warning = None if known.answer else await gateway.no_worker.of([known.request.uid])
-    else:
-        submission = await gateway.prepare(parsed, tenant)
-        warning = await gateway.no_worker.on(lane for lane, _ in submission.jobs)
-        await gateway.submit(submission, named=parsed.name is not None)
-        id, status = submission.request.id, "queued"
+    async with AsyncExitStack() as room:
+        parsed = await _parsed(request, gateway, None, room)
+        if known := await _known(gateway, tenant, parsed):
+            id, status = known.request.id, known.status
+            warning = None if known.answer else await gateway.no_worker.of([known.request.uid])
+        else:
+            submission = await gateway.prepare(parsed, tenant)
+            warning = await gateway.no_worker.on(lane for lane, _ in submission.jobs)
+            await gateway.submit(submission, named=parsed.name is not None)
+            id, status = submission.request.id, "queued"
     receipt = {"id": id, "status": status} | ({"warning": warning} if warning else {})
     return json_response(receipt, 202, {"X-Request-Id": id, "Location": f"/v1/requests/{id}"})
 
 
 async def _exchange(request: Request, kind: type[AnyBody]) -> Response:
-    gateway, tenant = admit(request)
-    parsed = await _parsed(request, gateway, kind)
+    _, tenant = admit(request)
+
+    async def conduct(wire: Wire) -> None:
+        with ExitStack() as following:
+            async with AsyncExitStack() as room:
+                deliver = await _accept(request, kind, tenant, wire, room, following)
+            work_for(tenant)
+            await deliver()
+
+    return Exchange(conduct)
+
+
+async def _accept(
+    request: Request, kind: type[AnyBody], tenant: str, wire: Wire, room: AsyncExitStack, following: ExitStack
+) -> Callable[[], Awaitable[None]]:
+    """Queue the request, or find the named one that is already known, and follow it.
+
+    Returns what delivers the answer. That keeps nothing of the body, since a client may wait for long.
+    """
+    gateway = gateway_of(request)
+    parsed = await _parsed(request, gateway, kind, room)
     if parsed.stream and not gateway.settings.streaming:
         raise unsupported("stream", "on this gateway, which was started with --no-streaming")
-    return Exchange(partial(_answer, gateway, tenant, parsed, request.headers.get("last-event-id")))
-
-
-async def _answer(gateway: Gateway, tenant: str, parsed: AnyRequest, last_event: str | None, wire: Wire) -> None:
-    """Queue the request and deliver its answer. A named one that is already known is followed instead."""
     named = parsed.name is not None
     watch: Watch = "reading" if parsed.stream else "waiting"
 
-    async def deliver(follower: Follower, form: CompletionReply, last_event: str | None = None) -> None:
+    def delivery(follower: Follower, form: CompletionReply, last_event: str | None) -> Callable[[], Awaitable[None]]:
         if not parsed.stream:
-            return await deliver_whole(wire, follower, form)
-        await deliver_stream(gateway, wire, follower, form, parsed.shape.usage, last_event)
+            return partial(deliver_whole, wire, follower, form)
+        return partial(deliver_stream, gateway, wire, follower, form, parsed.shape.usage, last_event)
 
     known = await _known(gateway, tenant, parsed)
     if known is None:
         submission = await gateway.prepare(parsed, tenant)
         submission = replace(submission, gateway=gateway.id, watch=watch, abort_on_disconnect=not named)
         uid, form = submission.request.uid, await CompletionReply.of(submission.request, gateway.models)
-        with gateway.relay.follow(uid, watch, submission.request.outlines) as follower:
-            if await gateway.submit(submission, named) == uid:
-                try:
-                    return await deliver(follower, form)
-                finally:
-                    if not named and not follower.over:
-                        gateway.abandon(uid)
+        follower = following.enter_context(gateway.relay.follow(uid, watch, submission.request.outlines))
+        if await gateway.submit(submission, named) == uid:
+            if not named:
+                following.callback(_abandon_unless_over, gateway, uid, follower)
+            return delivery(follower, form, None)
+        following.close()
         known = await _known(gateway, tenant, parsed)  # the same request came twice at once, and the other was first
         if known is None:
             raise Unavailable("a request was lost as it was stored")
-    with gateway.relay.follow(known.request.uid, watch, known.request.outlines) as follower:
-        follower.resync()
-        await deliver(follower, await CompletionReply.of(known.request, gateway.models), last_event)
+    follower = following.enter_context(gateway.relay.follow(known.request.uid, watch, known.request.outlines))
+    follower.resync()
+    form = await CompletionReply.of(known.request, gateway.models)
+    return delivery(follower, form, request.headers.get("last-event-id"))
 
 
-async def _parsed(request: Request, gateway: Gateway, kind: type[AnyBody] | None) -> AnyRequest:
+def _abandon_unless_over(gateway: Gateway, uid: str, follower: Follower) -> None:
+    if not follower.over:
+        gateway.abandon(uid)
+
+
+async def _parsed(request: Request, gateway: Gateway, kind: type[AnyBody] | None, room: AsyncExitStack) -> AnyRequest:
     key = request.headers.get("idempotency-key")
     if kind in (None, TranscriptionBody) and request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return await asyncio.to_thread(parse_form, *await _upload(request, gateway.settings.max_media_bytes), key)
-    data = await read(request, gateway.settings.max_body_bytes)
+        limit = gateway.settings.max_media_bytes
+        await make_room(request, min(int(request.headers.get("content-length", limit)), limit), room)
+        return await computed(partial(parse_form, *await _upload(request, limit), key), long=True)
+    data = await read(request, gateway.settings.max_body_bytes, room)
     return await computed(lambda: parse(data, kind, key), long=len(data) > 16 * SMALL)
 
 
@@ -119,7 +142,7 @@ async def _upload(request: Request, limit: int) -> tuple[dict[str, str], bytes]:
     """Read a multipart form's fields, and the recording in it."""
     writer = Writer(file := io.BytesIO())
     try:
-        form = await read_form(request, boundary_of(request, limit), writer, limit)
+        form = await read_form(with_stall_limit(request), boundary_of(request, limit), writer, limit)
     except ApiError as error:
         if error.code != "file_too_large":
             raise
@@ -130,4 +153,7 @@ async def _upload(request: Request, limit: int) -> tuple[dict[str, str], bytes]:
 
 async def _known(gateway: Gateway, tenant: str, parsed: AnyRequest) -> State | None:
     """Find an earlier request of this name. This precedes `prepare`, so a retry survives a change of limits."""
-    return await gateway.broker.find(tenant, parsed.name, parsed.digest) if parsed.name else None
+    if not parsed.name:
+        return None
+    async with gateway.relay.turns.holding():
+        return await gateway.broker.find(tenant, parsed.name, parsed.digest)

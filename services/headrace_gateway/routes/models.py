@@ -1,21 +1,26 @@
 """The routes about models and their tokenizers."""
 
+from contextlib import AsyncExitStack
+
 from fastapi import APIRouter, Request, Response
 
-from headrace.event_loop import SMALL, computed
-from headrace.messages import Card
+from headrace.event_loop import LARGE, SMALL, computed
+from headrace.messages import Card, encode
 from headrace.protocols.openai.bodies import DetokenizeBody, TokenizeBody
 from headrace.protocols.openai.requests import conversation_of
 from headrace.requests.chat_template import render
-from headrace.requests.errors import invalid
+from headrace.requests.errors import ApiError, invalid
 from headrace.requests.media import Attachments
 from headrace.requests.models import ServedModel, check_ids, need_tokenizer
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import Json, Model, ModelList, Text, Tokens, described
+from headrace_gateway.outbox import Outbox
 from headrace_gateway.routes.context import admit, read_as
-from headrace_gateway.wire import json_response
+from headrace_gateway.wire import Exchange, HungUp, Wire, json_response
 
 router = APIRouter(tags=["models"])
+
+MAX_DETOKENIZED = 1 << 19  # tokens, unless the model's context has more; one can be a hundred characters
 
 
 @router.get("/v1/models", **described(ModelList))
@@ -37,33 +42,61 @@ async def get_model(request: Request, model: str) -> Response:
 async def tokenize(request: Request) -> Response:
     """The tokens that the model would get for a prompt, or for messages."""
     gateway, _ = admit(request)
-    body = await read_as(request, gateway.settings.max_body_bytes, TokenizeBody)
+
+    async def conduct(wire: Wire) -> None:
+        with wire.outbox() as outbox:
+            async with AsyncExitStack() as room:
+                await _tokenize(request, gateway, room, outbox)
+            await wire.reply_from(outbox, json_response(b""))
+
+    return Exchange(conduct)
+
+
+async def _tokenize(request: Request, gateway: Gateway, room: AsyncExitStack, outbox: Outbox) -> None:
+    """Write the reply a window of text at a time, since a list of millions of tokens would take too much memory."""
+    body = await read_as(request, gateway.settings.max_body_bytes, TokenizeBody, room)
     if (body.prompt is None) == (body.messages is None):
         raise invalid("prompt", "the body needs either prompt or messages")
-    model = await _with_tokenizer(gateway, body.model)
-    conversation, attachments = conversation_of(body), Attachments(gateway.settings)
-    await attachments.receive_inserts(conversation, model.card)
-
-    def tokens_of() -> list[int]:
-        if body.messages is None:
-            return model.tokenizer.encode(body.prompt or "", add_special=body.add_special_tokens is not False)
-        text = render(
-            model.tokenizer, conversation, attachments, open_reply=body.add_generation_prompt is not False
+    card, tokenizer = await _with_tokenizer(gateway, body.model)
+    text, chat, add_special = body.prompt or "", body.prompt is None, body.add_special_tokens
+    if chat:
+        conversation, attachments = (
+            await computed(lambda: conversation_of(body), long=True),
+            Attachments(gateway.settings),
+        )
+        await attachments.receive_inserts(conversation, card)
+        open_reply = body.add_generation_prompt is not False
+        text = (
+            await computed(lambda: render(tokenizer, conversation, attachments, open_reply=open_reply), long=True)
         ).text
-        return model.tokenizer.encode(text, add_special=bool(body.add_special_tokens))
+    windows = tokenizer.encode_windows(text, chat=chat, add_special=not chat if add_special is None else add_special)
 
-    tokens = await computed(tokens_of, long=body.prompt is None or len(body.prompt) > SMALL)
-    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.card.context})
+    count = 0
+    outbox.add(b'{"tokens":[')
+    while (tokens := await computed(lambda: next(windows, None), long=len(text) > SMALL)) is not None:
+        if tokens:
+            outbox.add(b"," * (count > 0) + encode(tokens)[1:-1])
+            count += len(tokens)
+        if len(text) > LARGE and await request.is_disconnected():
+            raise HungUp
+    outbox.add(b'],"count":%d,"max_model_len":%d}' % (count, card.context))
 
 
 @router.post("/detokenize", **described(Text, DetokenizeBody))
 async def detokenize(request: Request) -> Response:
     gateway, _ = admit(request)
-    body = await read_as(request, gateway.settings.max_body_bytes, DetokenizeBody)
-    model = await _with_tokenizer(gateway, body.model)
-    check_ids(body.tokens, model.card, "tokens")
-    text = await computed(lambda: model.tokenizer.decode(body.tokens, keep_special=True), long=len(body.tokens) > SMALL)
-    return json_response({"prompt": text})
+    async with AsyncExitStack() as room:
+        body = await read_as(request, gateway.settings.max_body_bytes, DetokenizeBody, room)
+        card, tokenizer = await _with_tokenizer(gateway, body.model)
+        if len(body.tokens) > (limit := max(MAX_DETOKENIZED, card.context)):
+            message = f"tokens has {len(body.tokens)} ids, and the limit is {limit}; send them in several requests"
+            raise ApiError(413, message, param="tokens", code="body_too_large")
+
+        def reply() -> Response:
+            check_ids(body.tokens, card, "tokens")
+            return json_response({"prompt": tokenizer.decode(body.tokens, keep_special=True)})
+
+        return await computed(reply, long=len(body.tokens) > SMALL)
 
 
 @router.get("/tokenizer_info", **described(Json))

@@ -3,13 +3,15 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Literal, TypedDict
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 
 from headrace.broker.records import Event, State
-from headrace.messages import Status
+from headrace.messages import Request as Record
+from headrace.messages import Result, Status
 from headrace.protocols.openai.bodies import AbortBody
 from headrace.protocols.openai.reply import CompletionReply, usage
 from headrace.protocols.parsing import is_request_id
@@ -101,22 +103,26 @@ async def get_request(
     """A request's status and, once it has finished, its result."""
     gateway, tenant = admit(request)
 
+    async def outcome(record: Record, status: Status, answer: Result | None) -> Response:
+        result = answer and msgspec.Raw(await (await CompletionReply.of(record, gateway.models)).whole(answer))
+        fields = {"id": id, "status": status, "result": result}
+        warning = None if answer else await gateway.no_worker.of([record.uid])
+        return json_response(fields | {"warning": warning} if warning else fields)
+
+    async def read(wire: Wire, wait: float) -> Response:
+        """Apart from the sending, so that the answer is not kept in memory for a slow client."""
+        async with gateway.relay.turns.holding():
+            state = await _found(gateway, tenant, id)
+            if state.answer or not wait:
+                return await outcome(state.request, state.status, state.answer)
+        with suppress(TimeoutError), gateway.relay.follow(state.request.uid, "waiting") as follower:
+            follower.resync()
+            settled = await wire.wait(asyncio.wait_for(follower.settled(), wait))
+            return await outcome(state.request, settled.status, settled.answer)
+        return await read(wire, 0)
+
     async def conduct(wire: Wire) -> None:
-        state = await _found(gateway, tenant, id)
-        status, answer = state.status, state.answer
-        if wait and answer is None:
-            with gateway.relay.follow(state.request.uid, "waiting") as follower:
-                follower.resync()
-                try:
-                    settled = await wire.wait(asyncio.wait_for(follower.settled(), wait))
-                    status, answer = settled.status, settled.answer
-                except TimeoutError:
-                    state = await _found(gateway, tenant, id)
-                    status, answer = state.status, state.answer
-        result = answer and msgspec.Raw(await (await CompletionReply.of(state.request, gateway.models)).whole(answer))
-        outcome = {"id": id, "status": status, "result": result}
-        warning = None if answer else await gateway.no_worker.of([state.request.uid])
-        await wire.reply(json_response(outcome | {"warning": warning} if warning else outcome))
+        await wire.reply(await read(wire, wait))
 
     return Exchange(conduct)
 
@@ -145,7 +151,8 @@ async def stream_request(request: Request, id: str, last_event_id: Annotated[str
     gateway, tenant = admit(request)
     if not gateway.settings.streaming:
         raise switched_off("streaming", "streaming")
-    reply = await CompletionReply.of((await _found(gateway, tenant, id)).request, gateway.models)
+    async with gateway.relay.turns.holding():
+        reply = await CompletionReply.of((await _found(gateway, tenant, id)).request, gateway.models)
 
     async def conduct(wire: Wire) -> None:
         with gateway.relay.follow(reply.request.uid, "reading") as follower:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +13,8 @@ from headrace.requests.request import Json
 T = TypeVar("T")
 
 MAX_NESTING = 64
+MAX_STRUCTURE = 250_000  # arrays, objects and keys. Decoding holds the GIL, and each takes 30 times its bytes
+_BLOCK = 1 << 16
 REQUEST_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}"
 is_request_id = re.compile(REQUEST_ID).fullmatch
 _NOT_DIGESTED = ("stream", "stream_options", "request_id")  # a retry may attach to its request in another way
@@ -20,6 +23,7 @@ _PATH_STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
 
 def fields_of(data: bytes) -> Json:
     """Decode a body, leaving out its null fields."""
+    check_structure([data])
     try:
         fields = msgspec.json.decode(data)
     except RecursionError:
@@ -31,6 +35,26 @@ def fields_of(data: bytes) -> Json:
     if data.count(b"[") + data.count(b"{") > MAX_NESTING and too_deep(fields):
         raise _too_deep()
     return {field: _int_if_whole(value) for field, value in fields.items() if value is not None}
+
+
+def check_structure(texts: Sequence[bytes], what: str = "the body") -> None:
+    """Refuse JSON texts that together have too many arrays, objects and keys, without decoding them."""
+    if sum(map(len, texts)) <= MAX_STRUCTURE or sum(map(_openers, texts)) <= MAX_STRUCTURE:
+        return
+    count = 0
+    for text in texts:  # count again, without what is in strings
+        data, in_string = text.replace(b"\\\\", b"").replace(b'\\"', b""), 0
+        for start in range(0, len(data), _BLOCK):
+            pieces = data[start : start + _BLOCK].split(b'"')
+            count += _openers(b"".join(pieces[in_string::2]))
+            in_string = (in_string + len(pieces) - 1) % 2
+            if count > MAX_STRUCTURE:
+                message = f"{what} has more than the limit of {MAX_STRUCTURE} arrays, objects and keys; send fewer"
+                raise ApiError(413, message, code="body_too_large")
+
+
+def _openers(data: bytes) -> int:
+    return data.count(b"[") + data.count(b"{") + data.count(b":")
 
 
 def _int_if_whole(value: Any) -> Any:

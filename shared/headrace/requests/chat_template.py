@@ -5,8 +5,9 @@ import re
 import secrets
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from headrace.markers import BREAK
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.media import Attachments, Insert
 from headrace.requests.request import ChatRequest, Json, Message, Thinking, Tool, ToolCall
@@ -17,10 +18,11 @@ _RESERVED_VARIABLES = ("messages", "tools", "self", "add_generation_prompt")
 # one random mark separates the parts, and the other precedes a file's kind. No client can write either.
 _BREAK, _MEDIUM = secrets.token_hex(16), secrets.token_hex(16)
 _MEDIA_PARTS = {"image": {"type": "image"}, "audio": {"type": "audio", "audio": ""}}  # some templates test for "audio"
+_SPLITS_THOUGHT = re.compile(rf"split\(\s*['\"]{THINK_END}")
 
 
 class Rendered(NamedTuple):
-    text: str
+    text: str  # for `Tokenizer.encode_chat`
     thinking: Thinking
 
 
@@ -33,17 +35,28 @@ def render(
     turns = [_turn(message, attachments) for message in request.messages]
     tools = [] if request.tool_choice.names == [] else [*map(_tool, request.tools)]
     uses_tools = bool(tools) or any(message.tool_calls or message.role == "tool" for message in request.messages)
-    try:
+
+    def apply(given: list[Any]) -> str:
+        turns, tools, variables = given
         if not uses_tools:
-            text = _apply(tokenizer, turns, variables)
-        elif template_has_tools(tokenizer):
-            text = _apply(tokenizer, turns, variables | {"tools": tools or None})
+            return _apply(tokenizer, turns, variables)
+        if template_has_tools(tokenizer):
+            return _apply(tokenizer, turns, variables | {"tools": tools or None})
+        return _apply_with_tools_as_text(tokenizer, turns, tools, variables)
+
+    inserts = attachments.all_inserts() if attachments else []
+    placeholders = {insert.placeholder for insert in inserts}
+    apart = [_with_thought_apart(turn, tokenizer) if turn["role"] == "assistant" else turn for turn in turns]
+    escaped = tokenizer.markers.escape([apart, tools, variables], placeholders)
+    try:
+        if inserts or (attachments and attachments.gaps):  # more is put into this text, which could complete a marker
+            text = tokenizer.markers.respell_breaks(apply(escaped))
         else:
-            text = _apply_with_tools_as_text(tokenizer, turns, tools, variables)
+            text = tokenizer.render_as_text(apply, [turns, tools, variables], escaped)
     except (ValueError, LookupError, ArithmeticError, AttributeError) as error:  # a template can raise any of these
         raise invalid(request.param("messages"), str(error)[:500]) from None
-    if attachments and attachments.inserts:
-        text = _expand_placeholders(text, attachments.all_inserts(), request.param("messages"))
+    if inserts:
+        text = _expand_placeholders(text, inserts, request.param("messages"))
 
     ending = text[-64:].rstrip()
     if THINK_END not in template or ending.endswith(THINK_END):
@@ -79,6 +92,16 @@ def _turn(message: Message, attachments: Attachments | None) -> Json:
     }
     turn = {"role": message.role, "content": _content(message, attachments)}
     return turn | {name: value for name, value in extras.items() if value}
+
+
+def _with_thought_apart(turn: Json, tokenizer: Tokenizer) -> Json:
+    """Split an earlier reply's thought from its content, for a template that would, but cannot once it is escaped."""
+    template, content = tokenizer.vocabulary.chat_template or "", turn["content"]
+    if THINK_END not in content or _BREAK in content or not _SPLITS_THOUGHT.search(template):
+        return turn
+    thought, *_, answer = content.split(THINK_END)
+    apart = {"reasoning_content": thought.rpartition(THINK)[2].strip("\n"), "content": answer.lstrip("\n")}
+    return turn if "reasoning_content" in turn else turn | apart
 
 
 def _content(message: Message, attachments: Attachments | None) -> str:
@@ -117,10 +140,9 @@ def _apply(tokenizer: Tokenizer, turns: list[Json], variables: Json) -> str:
 def _expand_placeholders(text: str, inserts: Sequence[Insert], param: str) -> str:
     """Replace each media placeholder that the template wrote with the text of its file's tokens."""
     placeholders = [insert.placeholder for insert in inserts]
-    pieces = re.split(f"({'|'.join(map(re.escape, set(placeholders)))})", text)
-    if (found := len(pieces) // 2) > len(inserts):
-        raise invalid(param, f"the text has {pieces[1]}, which this model keeps for media; remove it")
+    pieces = re.split(f"({'|'.join(map(re.escape, set(placeholders)))})(?!{BREAK})", text)
     if pieces[1::2] != placeholders:
+        found = len(pieces) // 2
         message = f"the model's chat template shows {found} of the {len(inserts)} media; put them in user messages"
         raise invalid(param, message)
     pieces[1::2] = [insert.text for insert in inserts]

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed
 from headrace.lanes import Lane
+from headrace.markers import unescape
 from headrace.messages import Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
 from headrace.observability import tracing
 from headrace.registry import TASKS, ChatOptions, Options, Task
@@ -38,7 +39,7 @@ from headrace.requests.request import (
 from headrace.service import new_id
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
-from headrace.tokenizer import TemplateError, Tokenizer
+from headrace.tokenizer import WINDOW, TemplateError, Tokenizer
 
 R = TypeVar("R", bound=BaseRequest, covariant=True)
 
@@ -144,7 +145,7 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
     request, card, tokenizer = builder.request, builder.card, builder.tokenizer
     if isinstance(request, CompletionRequest):
         text = render(tokenizer, ChatRequest(messages=[Message("user", [prompt.text])])).text
-        return _add_verbatim(builder, prompt._replace(text=text), None, add_special=False)
+        return _add_verbatim(builder, prompt._replace(text=text), None, chat=True)
     for name in ("template_variables", "reasoning_effort"):
         if getattr(request, name):
             need_tokenizer(card, request.param(name))
@@ -153,9 +154,9 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
     request.shape.thinking = thinking
     request.shape.calls = "never" if not calling else "instead" if request.format else "anywhere"
 
-    builder.refuse_vast(prompt, text)
+    builder.refuse_vast(prompt, text, chat=True)
     gaps = list(attachments.gaps.values())
-    tokens = tokenizer.encode(re.sub("|".join(gaps), "", text) if gaps else text, add_special=False)
+    tokens = tokenizer.encode_chat(re.sub("|".join(gaps), "", text) if gaps else text)
     sampling = replace(
         builder.sampling,
         max_tokens=builder.max_tokens(prompt, tokens),
@@ -169,20 +170,25 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
 
 def prepare_completion(builder: "JobBuilder[CompletionRequest]", prompt: Prompt) -> None:
     """Add one job for all the choices, with the prompt as the client wrote it."""
-    _add_verbatim(builder, prompt, _COMPLETION_TOKENS, add_special=builder.request.add_special_tokens)
+    _add_verbatim(builder, prompt, _COMPLETION_TOKENS, chat=False)
 
 
-def _add_verbatim(builder: "JobBuilder[Any]", prompt: Prompt, default_length: int | None, add_special: bool) -> None:
+def _add_verbatim(builder: "JobBuilder[Any]", prompt: Prompt, default_length: int | None, chat: bool) -> None:
     request: CompletionRequest = builder.request
     if not request.add_special_tokens:
         need_tokenizer(builder.card, request.param("add_special_tokens"))
     if prompt.tokens:
         need_tokenizer(builder.card, request.param("prompts"), "as token ids ")
-    builder.refuse_vast(prompt, prompt.text)
-    tokens = prompt.tokens or builder.tokenizer.encode(prompt.text, add_special=add_special)
+    builder.refuse_vast(prompt, prompt.text, chat)
+    if chat:
+        tokens = builder.tokenizer.encode_chat(prompt.text)
+    else:
+        tokens = prompt.tokens or builder.tokenizer.encode(prompt.text, add_special=request.add_special_tokens)
     sampling = replace(builder.sampling, max_tokens=builder.max_tokens(prompt, tokens, default_length))
     if request.echo:
-        request.shape.echoes.append(Echo(prompt.text or builder.tokenizer.decode(tokens, keep_special=True), tokens[0]))
+        text = unescape(prompt.text) if chat else prompt.text or builder.tokenizer.decode(tokens, keep_special=True)
+        request.shape.echoes.append(Echo(text, tokens[0]))
+        builder.charge(len(text))
     builder.add(prompt.task, "", tokens, sampling, choices=sampling.n)
 
 
@@ -259,18 +265,23 @@ class JobBuilder(Generic[R]):
         self._choices += choices
 
         # An estimate of the job's JSON, since encoding it here would double that work.
-        self._bytes += len(text) + 6 * len(job.tokens) + len(sampling.grammar or str(sampling.json_schema or ""))
-        self._bytes += 12 * len(sampling.logit_bias) + sum(map(len, sampling.stop))
+        size = len(text) + 6 * len(job.tokens) + len(sampling.grammar or str(sampling.json_schema or ""))
+        self.charge(size + 12 * len(sampling.logit_bias) + sum(map(len, sampling.stop)))
+
+    def charge(self, size: int) -> None:
+        """Count bytes that the request will store, and refuse it once they are too many."""
+        self._bytes += size
         if self._bytes > (limit := _MAX_GROWTH * self.settings.max_body_bytes):
             message = f"the request makes more than {limit} bytes of jobs; send its prompts in several requests"
             raise ApiError(413, message, code="body_too_large")
 
-    def refuse_vast(self, prompt: Prompt, text: str) -> None:
-        """Refuse a text whose beginning alone is far too long, since tokenizing megabytes takes seconds."""
-        enough = max(16 * self._max_prompt_tokens, 1 << 17)  # characters; tokens average about four
-        count = len(self.tokenizer.encode(text[:enough])) if len(text) > 2 * enough else 0
-        if count > 2 * self._max_prompt_tokens:
-            raise self._too_long(prompt, f"more than {count}")
+    def refuse_vast(self, prompt: Prompt, text: str, chat: bool) -> None:
+        """Refuse a long text as soon as it is seen to be far too long. Tokenizing megabytes whole takes gigabytes."""
+        count = 0
+        for tokens in self.tokenizer.encode_windows(text, chat=chat) if len(text) > 2 * WINDOW else ():
+            count += self.card.count(tokens)
+            if count > 2 * self._max_prompt_tokens:
+                raise self._too_long(prompt, f"more than {count}")
 
     def max_tokens(
         self: "JobBuilder[TextRequest]",

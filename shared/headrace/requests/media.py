@@ -1,18 +1,16 @@
 """Receives, decodes and stores a request's media, and finds the prompt tokens that stand for them."""
 
-import asyncio
 import hashlib
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby, islice
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from headrace.broker.batch_store import BatchStore
+from headrace.event_loop import Threads
 from headrace.files import FileStore, Missing
 from headrace.media import HEARING_RATE, BadMedia
 from headrace.media.sources import from_base64, receive
@@ -24,9 +22,7 @@ from headrace.service import new_id
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
 
-T = TypeVar("T")
-
-_decoders = ThreadPoolExecutor(2, "media")  # few, since a decoded picture can take 200 MB
+_decode = Threads("media", each=2, total=3).run  # few, since a decoded picture can take 200 MB
 _BYTES_A_SECOND = 2 * HEARING_RATE
 
 
@@ -184,10 +180,6 @@ def _blaming(param: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         message = f'{param} needs {error.name}; the operator must install the "media" extra'
         raise ApiError(501, message, param=param, code="media_not_installed") from None
-
-
-async def _decode(work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_decoders, work)
 
 
 def _media(kind: MediaKind, data: bytes, options: Json | None = None) -> Media:

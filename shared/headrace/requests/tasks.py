@@ -36,7 +36,7 @@ def add_instruction(
     The keywords are the task's defaults: the request's temperature replaces this one, and its length can only lower
     this one.
     """
-    builder.refuse_vast(prompt, prompt.text)
+    builder.refuse_vast(prompt, builder.tokenizer.markers.escape(prompt.text), chat=True)
     tokens, request = builder.tokenizer.encode_instruction(prompt.text), builder.request
     sampling = replace(
         builder.sampling,

@@ -54,6 +54,9 @@ class GatewaySettings(FileSettings):
     no_worker_seconds: float = Field(
         15, ge=0, description="A waiting client gets an error once its task has had no worker this long. 0: never."
     )
+    stall_seconds: float = Field(
+        300, gt=0, le=86_400, description="How long a client may send none of its body, or read none of its reply."
+    )
     drain_seconds: float = Field(3, ge=0, description="How long open replies may go on after a signal to stop.")
 
     max_prompt_tokens: int | None = Field(
@@ -66,6 +69,11 @@ class GatewaySettings(FileSettings):
         4096, ge=1, validation_alias=also_chat("max_new_tokens"), description="The highest max_tokens."
     )
     max_body_bytes: int = Field(8 << 20, ge=1024, description="The largest request body.")
+    max_unread_bytes: int = Field(
+        1 << 30,
+        ge=1,
+        description="Bytes of long replies that wait for one tenant's clients, beyond which they get 429.",
+    )
     max_choices: int = Field(2048, ge=1, description="The most choices in a request: its prompts times n.")
     queue_max_jobs: int = Field(100_000, ge=1, description="Unfinished prompts beyond which requests get 429.")
     queue_max_bytes: int = Field(1 << 30, ge=1, description="The same bound, on their size.")

@@ -10,7 +10,7 @@ import msgspec
 from headrace.messages import Sampling
 from headrace.protocols.openai import bodies
 from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
-from headrace.protocols.parsing import fields_of, name_and_digest, too_deep, typed
+from headrace.protocols.parsing import check_structure, fields_of, name_and_digest, too_deep, typed
 from headrace.requests import request as neutral
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.request import AnyRequest, Json, Shape
@@ -126,6 +126,8 @@ def conversation_of(
 ) -> neutral.ChatRequest:
     """A request with the body's messages, tools and template variables, and any other `fields`."""
     functions = [tool.function for tool in body.tools or ()]
+    arguments = [call.function.arguments for message in body.messages or () for call in message.tool_calls or ()]
+    check_structure([it.encode() for it in arguments if isinstance(it, str)], "the text of the tool calls' arguments")
     return neutral.ChatRequest(
         messages=[_message(message, f"messages[{number}]") for number, message in enumerate(body.messages or ())],
         tools=[neutral.Tool(it.name, it.description, it.parameters, it.strict) for it in functions],
