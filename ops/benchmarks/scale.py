@@ -18,7 +18,9 @@ from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import httpx
 import psutil
+import uvloop
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
@@ -32,7 +34,7 @@ ROOMY = Bounds(jobs=1 << 30)
 
 
 async def wait_as_client(port: int, number: int) -> bool:
-    """Half of them stream. A bare socket, since a thousand of httpx's cost more than the gateway does."""
+    """Half of them stream. A bare socket, since thousands of httpx's cost more than the gateway does."""
     prompt = f"Edges: A -> B: {number + 1}. What is the shortest path from A to B?"
     body = json.dumps({"prompt": prompt, "stream": number % 2 == 1})
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -43,11 +45,11 @@ async def wait_as_client(port: int, number: int) -> bool:
     return f"total weight of {number + 1}.".encode() in reply
 
 
-async def waiting_clients(stack: Stack, clients: int) -> dict[str, Any]:
+async def waiting_clients(stack: Stack, clients: int, seconds: float) -> dict[str, Any]:
     """The clients wait because no worker runs yet, so every connection to Redis is the gateway's."""
-    redis, gateway = stack.redis(), stack.gateway().ready()
-    memory, broker, port = psutil.Process(gateway.pid).memory_info, connect(redis.url), int(gateway.url.split(":")[2])
-    idle, connections = memory().rss, 0
+    redis, gateway = stack.redis(), stack.gateway(no_worker_seconds=0).ready()
+    process, broker, port = psutil.Process(gateway.pid), connect(redis.url), int(gateway.url.split(":")[2])
+    idle, connections, start = process.memory_info().rss, 0, time.monotonic()
 
     async def all_queued() -> bool:
         nonlocal connections
@@ -56,14 +58,31 @@ async def waiting_clients(stack: Stack, clients: int) -> dict[str, Any]:
         )  # less ours
         return sum(queue.waiting for queue in (await broker.survey()).queues) == clients
 
+    await all_queued()  # connect now, since the clients will keep this loop busy
     answers = asyncio.gather(*(wait_as_client(port, number) for number in range(clients)))
-    await until(all_queued, "every client to be waiting")
-    await all_queued()
-    each = (memory().rss - idle) / clients / 1024
+    await until(all_queued, "every client to be waiting", 300)
+    each, queued_in = (process.memory_info().rss - idle) / clients / 1024, time.monotonic() - start
+
+    # Long enough for the gateway's periodic work: keep-alives, checks of quiet requests, and the search for workers.
+    busy, slowest, start = sum(process.cpu_times()[:2]), 0.0, time.monotonic()
+    async with httpx.AsyncClient(base_url=gateway.url, trust_env=False) as probe:
+        while time.monotonic() < start + seconds:
+            slowest = max(slowest, (await probe.get("/health")).elapsed.total_seconds())
+            await asyncio.sleep(0.05)
+    busy = (sum(process.cpu_times()[:2]) - busy) / (time.monotonic() - start)
+    if not await all_queued():
+        raise SystemExit("some requests left the queue while their clients waited")
     await broker.close()
     stack.worker(tasks="graph"), stack.aggregator()
-    answered = sum(await asyncio.wait_for(answers, 120))
-    return {"clients": clients, "answered": answered, "redis_connections": connections, "gateway_kb_each": round(each)}
+    return {
+        "clients": clients,
+        "answered": sum(await asyncio.wait_for(answers, 300)),
+        "seconds_to_queue": round(queued_in, 1),
+        "redis_connections": connections,
+        "gateway_kb_each": round(each),
+        "gateway_cores_while_waiting": round(busy, 2),
+        "slowest_health_ms": round(slowest * 1000),
+    }
 
 
 class Backlog:
@@ -121,7 +140,8 @@ async def queue_costs(stack: Stack, jobs: int, rounds: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--clients", type=int, default=1000)
+    parser.add_argument("--clients", type=int, default=10_000)
+    parser.add_argument("--seconds", type=float, default=30, help="how long the clients wait")
     parser.add_argument("--jobs", type=int, default=100_000, help="the long backlog; the short one is a tenth of it")
     parser.add_argument("--rounds", type=int, default=500)
     options = parser.parse_args()
@@ -129,7 +149,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, options.clients + 256), hard))
 
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
-        waiting = asyncio.run(waiting_clients(stack, options.clients))
+        waiting = uvloop.run(waiting_clients(stack, options.clients, options.seconds))
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
         costs = asyncio.run(queue_costs(stack, options.jobs, options.rounds))
     print(json.dumps({"waiting": waiting, "queue": costs}, indent=2))

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _FRESH_SECONDS = 1.0
 _REST = 20  # asking who waits makes Redis read every followed job, so then rest for this many times as long
 _LONGEST_REST_SECONDS = 10.0
+_SLICE = 500  # requests that one script looks at, while Redis serves nobody else
 
 
 class NoWorker(ApiError):
@@ -53,7 +54,9 @@ class NoWorkerMonitor:
 
         if found and now < self._rest_until:
             return
-        waits = await self._broker.readings.waits(list(followers)) if found and followers else []
+        uids, waits = list(followers) if found else [], []
+        for start in range(0, len(uids), _SLICE):
+            waits += await self._broker.readings.waits(uids[start : start + _SLICE])
         self._rest_until = now + min(_REST * (time.monotonic() - now), _LONGEST_REST_SECONDS)
         waits = [wait for wait in waits if wait.lane in found]
         warnings = {wait.uid: found[wait.lane].message for wait in waits}
