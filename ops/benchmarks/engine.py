@@ -26,7 +26,8 @@ from headrace_worker.engine.disk_cache import default_cache_dir
 from headrace_worker.engine.loading.inspection.family import llama_shape
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE, Span
-from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
+from headrace_worker.engine.paged.scheduler import Scheduler
+from headrace_worker.engine.paged.state import SequenceState
 from headrace_worker.engine.sampling.draw import Draw, key_for
 
 SIZES = (

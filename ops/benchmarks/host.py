@@ -22,7 +22,8 @@ from timed_runner import PAGES, STEP_TOKENS, TIMES
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from headrace_worker.engine.paged.pool import PagePool
-from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
+from headrace_worker.engine.paged.scheduler import Scheduler
+from headrace_worker.engine.paged.state import SequenceState
 from headrace_worker.engine.remote.discovery import read_tokenizer
 from rig.stack import MODEL, Stack
 

@@ -10,7 +10,7 @@ from headrace.batches import content_of
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import State
 from headrace.files import FileStore
-from headrace.messages import Choice, Entry, Finish, Member, Outline, Request, Result, Status, Usage
+from headrace.messages import Choice, Entry, Finish, Member, Outline, Request, Result, Status, Usage, common_fingerprint
 from headrace.observability import tracing
 from headrace.observability.logs import about, configure_logs
 from headrace.observability.otlp import sending_traces
@@ -104,7 +104,8 @@ def assemble(state: State) -> tuple[Status, Result]:
         result = state.results.get(index)
         results.append(result or unfinished(outline, state.journals.get(index, []), state.failures.get(index)))
     choices = [choice for result in results for choice in result.choices]
-    answer = Result(choices, sum((result.usage for result in results), Usage()))
+    fingerprint = common_fingerprint(result.fingerprint for result in results)
+    answer = Result(choices, sum((result.usage for result in results), Usage()), fingerprint=fingerprint)
     return state.cancelled or ("failed" if all(choice.error for choice in choices) else "completed"), answer
 
 
@@ -132,7 +133,8 @@ def unfinished(outline: Outline, journal: list[Entry], error: str | None) -> Res
             )
         )
     made = sum(len(entry.tokens) for entry in journal)
-    return Result(choices, Usage(outline.prompt_tokens, made, journal[0].cached_tokens if journal else 0))
+    usage = Usage(outline.prompt_tokens, made, journal[0].cached_tokens if journal else 0)
+    return Result(choices, usage, fingerprint=common_fingerprint(entry.fingerprint for entry in journal))
 
 
 def _report(request: Request, status: Status = "completed", failures: int = 0, began: float | None = None) -> None:

@@ -13,7 +13,7 @@ from headrace_planner.engine import Job
 from headrace_planner.simulation import Arrival, Outcome, Unplannable
 from headrace_planner.worker import RANK, Worker, World
 from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import SequenceState
+from headrace_worker.engine.paged.state import SequenceState
 
 Layout = Literal["mixed", "migrating", "split"]  # all but the first have a controller
 ROLES: dict[Layout, tuple[Role, ...]] = {"mixed": ("mixed",), "migrating": ("mixed",), "split": ("prefill", "decode")}

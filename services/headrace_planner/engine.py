@@ -9,7 +9,8 @@ from headrace_planner.device import Device
 from headrace_planner.simulation import Arrival, Clock, Outcome
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
+from headrace_worker.engine.paged.scheduler import Scheduler
+from headrace_worker.engine.paged.state import SequenceState
 
 LONGEST_STRIDE = 32
 

@@ -13,7 +13,7 @@ from headrace_planner.device import Device
 from headrace_planner.engine import Engine, Job
 from headrace_planner.simulation import Clock, Outcome
 from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import SequenceState
+from headrace_worker.engine.paged.state import SequenceState
 from headrace_worker.migration.peers import Candidate, destination, migrants
 from headrace_worker.policy import Quotas, plan
 

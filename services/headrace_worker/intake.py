@@ -14,12 +14,14 @@ from headrace.broker.records import HeartbeatReply, Lease, LeaseTransfer, Missed
 from headrace.event_loop import PriorityGate
 from headrace.lanes import Lane, serves
 from headrace.messages import PRIORITIES, Member, Move
+from headrace.registry import TASKS
 from headrace.service import Heartbeat, together
 from headrace.settings.worker import WorkerSettings, numbers_by_tenant
 from headrace_worker.backlog import Backlog
 from headrace_worker.engine.interface import Engine, Hung
 from headrace_worker.jobs import run_job, writer_of
 from headrace_worker.journal import Journal, JournalWriter
+from headrace_worker.lookout import Lookout
 from headrace_worker.meters import Meters
 from headrace_worker.migration.migrator import Migrator
 from headrace_worker.policy import Quotas, plan
@@ -43,7 +45,7 @@ class Intake:
         self.heartbeat = Heartbeat(broker, self._describe)
         self._broker = broker
         self._settings = settings
-        self._member = member
+        self._member = member = replace(member, fingerprint=engine.card.fingerprint if engine else "")
         self._engine = engine
         self._size = (settings.batch_max_size or engine.batch_size) if engine else _ROOM_WITHOUT_MODEL
         self._quotas = Quotas(numbers_by_tenant(settings.tenant_weights), numbers_by_tenant(settings.tenant_rates))
@@ -51,9 +53,10 @@ class Intake:
         self._meters = Meters(self.heartbeat.counts, member.model)
         self._writer = JournalWriter(broker, member.id, self._drop, self._wake_if_needed)
         self._held: dict[str, _Held] = {}
-        self._running: Counter[Lane] = Counter()  # those jobs by lane
+        self._running: Counter[Lane] = Counter()  # the places of those jobs, by lane
         self._suspect: Journal | None = None  # the one among them that was given to run alone
         self._migrator = Migrator(broker, settings, member, engine, self._size, self._take_over, self._drop)
+        self._lookout = Lookout(broker, member.id, self._beat)
         self._queued: deque[Queued] = deque()  # notices that the backlog has yet to count
         self._stir = asyncio.Event()
         self._latest: Lane | None = None  # of its own lanes with no rate limit, the one that it last took from
@@ -69,6 +72,7 @@ class Intake:
                 self._stand_by(),
                 self._keep_beating(),
                 self._listen(),
+                self._lookout.run(),
                 self._writer.run(),
                 self._migrator.run(),
             )
@@ -121,7 +125,7 @@ class Intake:
                     self._start(leases)
 
     def _plan(self) -> list[tuple[Lane, int]]:
-        """How many jobs to take from each lane. It runs after every write, so its work must not grow with the jobs."""
+        """How many places to fill from each lane. It runs after every write, so it must not grow with the jobs."""
         if self._suspect and self._suspect.on_trial:
             return []
         engine = self._engine if self._held else None
@@ -142,16 +146,22 @@ class Intake:
             asyncio.get_running_loop().call_later(self._settings.batch_window_ms / 1000, self._window.set)
         for lease in leases:
             writer, meter = writer_of(lease.lane.task, self._engine), self._meters.job(lease)
-            journal = Journal(lease, writer, self._settings.stream_interval, self._writer.due, self._quotas, meter)
+            fingerprint = self._member.fingerprint if TASKS[lease.lane.task].needs == "generate" else None
+            interval = self._settings.stream_interval
+            journal = Journal(lease, writer, interval, self._writer.due, self._quotas, meter, fingerprint)
             self._held[lease.ref] = _Held(journal, asyncio.create_task(self._run(journal, self._window)))
-            self._running[lease.lane] += 1
+            self._running[lease.lane] += self._places_of(lease)
             self._suspect = journal if lease.alone else self._suspect
             self._migrator.started(journal, moved)
             if serves(self._member, lease.lane) and not self._quotas.rate(lease.lane.tenant):
                 self._latest = lease.lane
                 self._has_served.set()
-        if alone or moved or self._engine is None or len(self._held) >= self._size:
+        if alone or moved or self._engine is None or self._running.total() >= self._size:
             self._window.set()
+
+    def _places_of(self, lease: Lease) -> int:
+        """No one job fills a worker, however many choices it has."""
+        return max(1, min(lease.job.places, self._size // 2))
 
     async def _run(self, journal: Journal, window: asyncio.Event) -> None:
         await window.wait()
@@ -163,7 +173,7 @@ class Intake:
         held = self._held.get(lease.ref)
         if held and held.journal.lease is lease:
             del self._held[lease.ref]
-            self._running -= Counter([lease.lane])
+            self._running -= Counter({lease.lane: self._places_of(lease)})
             self._suspect = None if self._suspect is held.journal else self._suspect
             held.task.cancel()
             self._migrator.dropped(lease.ref)
@@ -181,6 +191,7 @@ class Intake:
                 elif isinstance(notice, Streamed) and notice.ref in self._held:
                     self._held[notice.ref].journal.set_streamed()
                 elif isinstance(notice, Missed):
+                    self._lookout.start_again()
                     await self._beat()
                     with suppress(Unavailable):
                         await self._publish_card(always=False)
@@ -203,6 +214,7 @@ class Intake:
                 if beat_reply := await self.heartbeat.beat():
                     await self._reconcile(beat_reply)
             if beat_reply:
+                self._lookout.workers = beat_reply.workers
                 await self._migrator.follow(beat_reply)
             if self._backlog.adopt(await self._broker.members() if self._backlog.foreign else ()):
                 log.warning("taking on jobs that were accepted for another model revision or task version")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from headrace.broker import Broker, persist
 from headrace.broker.records import Lease, Verdict, Write
-from headrace.messages import FORMAT, Chunk, Entry, Result, Stage
+from headrace.messages import FORMAT, Chunk, Entry, Result, Stage, common_fingerprint
 from headrace_worker.meters import JobMeter
 from headrace_worker.policy import Quotas
 
@@ -32,8 +32,12 @@ class Journal:
         due: Callable[["Journal", bool], None],
         quotas: Quotas = _EQUAL,
         meter: JobMeter | None = None,
+        fingerprint: str | None = None,
     ) -> None:
-        """`due` is told when there is something to store, and whether that is urgent."""
+        """`due` is told when there is something to store, and whether that is urgent.
+
+        `fingerprint` is the worker's, if the job generates text.
+        """
         self.lease = lease
         self.stored = len(lease.journal)
         self.streamed = lease.streamed  # a client is reading its text
@@ -57,6 +61,9 @@ class Journal:
         self._empty = not self._past
         seen = not self._past and any(entry.visible for entry in past)
         self._foreign = (past[0].writer or "another kind of worker") if seen else None
+        before = common_fingerprint(entry.fingerprint for entry in self._past) or "" if self._past else None
+        self._fingerprint = fingerprint and common_fingerprint([fingerprint, before])
+        self._unsigned = {False, True}  # hidden and visible entries, until one of each has the fingerprint
         for entry in self._past:
             self._lengths[entry.call, entry.choice] = entry.position + len(entry.tokens), entry.offset + len(entry.text)
 
@@ -150,6 +157,10 @@ class Journal:
     def finish(self, end: Result | str) -> None:
         """End with a result or with why it failed. A job that has a later stage goes on to that, with the result."""
         self.seal()
+        if isinstance(end, Result):
+            given = self.lease.job.given  # a spoken answer has the fingerprint of its text
+            fingerprint = common_fingerprint([self._fingerprint, given.fingerprint if given else None])
+            end = replace(end, fingerprint=fingerprint)
         self.end = end
         if isinstance(end, Result) and self.lease.job.then:
             stage, *later = self.lease.job.then
@@ -175,6 +186,9 @@ class Journal:
         entry = self._open.pop(key)
         if self._empty:
             entry.writer, self._empty = self._writer, False
+        if entry.visible in self._unsigned:
+            self._unsigned.remove(entry.visible)
+            entry.fingerprint = self._fingerprint
         self._lengths[key] = entry.position + len(entry.tokens), entry.offset + len(entry.text)
         self._sealed.append(entry)
         self.charge(0, len(entry.tokens))

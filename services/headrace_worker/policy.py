@@ -50,10 +50,11 @@ def plan(
     cache_full: Container[Priority] = (),
     overdue: Container[Lane] = (),
 ) -> list[tuple[Lane, int]]:
-    """How many jobs to take from each lane. `backlog` lists the longest unserved first.
+    """How many places to fill from each lane. `running` has places too, and `backlog` the longest unserved first.
 
     A priority has all the places that no higher one holds, so a worker that is full of lower work takes it at once.
     Under higher work it keeps a share. Apart from that share, a `cache_full` priority gets no place.
+    A tenant does not wait for another that holds more than its share, so a priority may hold up to twice `places`.
     """
     held = Counter(running)
     wanted: Counter[Lane] = Counter()
@@ -62,12 +63,38 @@ def plan(
         own = sum(jobs for lane, jobs in running.items() if lane.priority == priority)
         share = max(1, places // _SHARES) if above else 0
         room = max(0, share - own, 0 if priority in cache_full else places - above - own)
-        lanes = {lane: waiting for lane, waiting in backlog.items() if lane.priority == priority} if room else {}
-        chosen = list(islice(_turns(lanes, held, quotas, overdue), room)) if lanes else []
+        lanes = {lane: waiting for lane, waiting in backlog.items() if lane.priority == priority}
+        turns = _turns(lanes, held, quotas, overdue) if lanes else iter(())
+        chosen = list(islice(turns, room))
+        if lanes and own and places - above > 1:
+            here = Counter(dict.fromkeys((lane.tenant for lane in lanes), 0))
+            for lane, number in (held + Counter(chosen)).items():
+                here.update({lane.tenant: number} if lane.priority == priority else {})
+            owed = _within_share(turns, here, places - above, quotas, priority in cache_full)
+            chosen += islice(owed, max(0, 2 * places - own - len(chosen)))
         wanted.update(chosen)
         held.update(chosen)
         above += own + len(chosen)
     return list(wanted.items())
+
+
+def _within_share(
+    turns: Iterator[Lane], here: Counter[str], places: int, quotas: Quotas, cache_full: bool
+) -> Iterator[Lane]:
+    """The next turns, for as long as they go to tenants that others keep from their share of the places.
+
+    `here` has each tenant that holds places or waits for one. With the cache full, a share is one place.
+    """
+    if len(here) < 2:
+        return
+    weights = sum(map(quotas.weight, here))
+    shares = {tenant: 1 if cache_full else max(1, int(places * quotas.weight(tenant) / weights)) for tenant in here}
+    if cache_full or any(here[tenant] > shares[tenant] for tenant in here):
+        for lane in turns:
+            if here[lane.tenant] >= shares[lane.tenant]:
+                return
+            here[lane.tenant] += 1
+            yield lane
 
 
 def _turns(

@@ -1,6 +1,6 @@
 """The records that services exchange through Redis. They are stored as JSON, so their fields are a format."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Sized
 from functools import cache
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -18,6 +18,8 @@ Role = Literal["prefill", "decode", "mixed"]
 Move = Literal["handover", "migration"]  # of a job that has its first token, or of any other
 
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
+CONSTRAINT_FAILED = "the constraint cannot be met"  # begins the error of a job whose own grammar is at fault
+_CHOICES_A_PLACE = 8
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -92,6 +94,11 @@ class Job(Struct, frozen=True, kw_only=True):
     trace: Trace | None = None
     format: int = FORMAT
 
+    @property
+    def places(self) -> int:
+        """How many of a worker's places it takes."""
+        return -(-self.sampling.n // _CHOICES_A_PLACE)
+
 
 class Stage(Struct, frozen=True):
     """A job that takes another's place in its request."""
@@ -150,6 +157,7 @@ class Entry(Chunk, kw_only=True):
 
     format: int
     writer: str = ""  # on the first entry: the task version and model revision that the journal is good for
+    fingerprint: str | None = None  # as a Result's, so far; on a lease's first entry, and on its first visible one
     call: int = 0
     position: int = 0  # tokens of this choice before these
     offset: int = 0  # characters of this choice before these
@@ -187,6 +195,14 @@ class Result(Struct, frozen=True):
     choices: list[Choice]
     usage: Usage = field(default_factory=Usage)
     format: int = FORMAT
+    # Of the workers that generated it. Empty if they had none or differed, and None where nothing was recorded.
+    fingerprint: str | None = None
+
+
+def common_fingerprint(fingerprints: Iterable[str | None]) -> str | None:
+    """The fingerprint of a text whose parts have these."""
+    known = {it for it in fingerprints if it is not None}
+    return "" if len(known) > 1 else next(iter(known), None)
 
 
 class Vocabulary(Struct, frozen=True, kw_only=True):
@@ -296,6 +312,7 @@ class Member(Struct, frozen=True, kw_only=True):
     ready: bool = True  # false while a worker loads its model
     model: str = ""
     revision: str = ""
+    fingerprint: str = ""
     tasks: dict[str, int] = {}  # name and version
     figures: dict[str, Any] = {}  # running jobs, pages and the like
     load: Load | None = None  # of a worker that is ready

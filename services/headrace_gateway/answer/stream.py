@@ -4,8 +4,9 @@ An entry holds a chunk of tokens, and each of those becomes an event. Each event
 client that has seen any one of them can go on from exactly there.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from headrace.broker.records import Settled, State, Wrote
 from headrace.messages import Choice, Entry, Logprob, Result, Status
@@ -44,6 +45,9 @@ class Stream:
         self._only_text = not shape.tokenizer and shape.thinking == "never" and shape.calls == "never"
 
     def events(self, news: State | Wrote | Settled) -> Iterator[bytes]:
+        for record in _records_in(news):
+            if record.fingerprint is not None:
+                self.reply.made_by(record.fingerprint)
         if isinstance(news, Wrote):
             if news.record is None:
                 raise Gap
@@ -137,3 +141,11 @@ class Stream:
     def _finish(self, index: int, end: End) -> bytes:
         track = self._tracks.pop(index)
         return _EVENT % (self.position.finish(index), track.writer.write(track.reader.read("", (), end)))
+
+
+def _records_in(news: State | Wrote | Settled) -> Iterable[Entry | Result]:
+    if isinstance(news, Wrote):
+        return (news.record,)
+    if news.answer:
+        return (news.answer,)
+    return () if isinstance(news, Settled) else chain(news.results.values(), *news.journals.values())

@@ -15,17 +15,18 @@ from typing import Any, Final
 
 from headrace.messages import Card, Chunk
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.compiling import Compiler
 from headrace_worker.engine.interface import BATCH_SIZE, EngineError, Generation, Hung, Inbox, post
 from headrace_worker.engine.paged.connector import KVConnector
-from headrace_worker.engine.sampling.grammar import Grammars
+from headrace_worker.engine.sampling.grammar import Grammar, Grammars
 from headrace_worker.engine.sequence import SequenceGroup
+from headrace_worker.engine.suspects import Suspects
 
 log = logging.getLogger(__name__)
 
 Command = Callable[[], None]  # runs on the engine's thread, between two steps
 _OutputBatch = list[tuple[Inbox, list[Chunk], Exception | None]]
 
-_FAILURES_BEFORE_ALONE = 2
 _REST_SECONDS = 0.02
 # What a flush costs the worker, Redis and a gateway together, in processor time. It hardly depends on the tokens.
 _FLUSH_SECONDS, _FLUSH_SECONDS_A_SEQUENCE = 0.0008, 0.0002
@@ -115,17 +116,18 @@ class EngineLoop:
         """Tokens wait for others, at most `hold_seconds`, so that sending them takes no more than `spare_cores`."""
         self.card, self.tokenizer, self.core = card, tokenizer, core
         self.setup: dict[str, Any] = {}  # how it was loaded, for `headrace doctor`
-        self._grammars = Grammars(card, tokenizer)
+        self._compiler = Compiler(Grammars(card, tokenizer))
         self._commands: queue.SimpleQueue[list[Command]] = queue.SimpleQueue()
         self.connector = core.connect(lambda command: self._commands.put([command]))
         # The event loop's side.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._unsent: list[Command] = []
+        self._compiling: dict[Inbox, asyncio.Future[Grammar]] = {}
         # The thread's side.
         self._groups: dict[Inbox, SequenceGroup] = {}
         self._waiting: dict[SequenceGroup, None] = {}  # the core does not have them
         self._urgent: dict[SequenceGroup, None] = {}
-        self._suspects: dict[SequenceGroup, None] = {}  # of making steps fail, so they run one at a time
+        self._suspects = Suspects()
         self._streamed: dict[SequenceGroup, None] = {}  # they have a pace of their own, which bulk work cannot slow
         self._pace, self._streams_pace = _Pace(hold_seconds, spare_cores), _Pace(hold_seconds, spare_cores)
         self._idle, self._closing = True, False
@@ -134,8 +136,12 @@ class EngineLoop:
 
     def generate(self, generation: Generation) -> Inbox:
         self._loop = asyncio.get_running_loop()
-        inbox = Inbox(lambda inbox: self._send(partial(self._abort, inbox)))
-        self._send(partial(self._start, inbox, generation))
+        inbox = Inbox(self._close)
+        if generation.sampling.grammar:
+            compiling = self._compiling[inbox] = self._compiler.compile(generation)
+            compiling.add_done_callback(partial(self._compiled, inbox, generation))
+        else:
+            self._send(partial(self._start, inbox, generation, None))
         return inbox
 
     def kv_cache_full(self, priority: int) -> bool:
@@ -151,9 +157,24 @@ class EngineLoop:
         return {"engine": self.card.engine, "setup": self.setup, **self.core.figures()}
 
     def close(self) -> None:
+        self._compiler.close()
         self._commands.put([self._stop])
         self._thread.join()
         self.core.close()
+
+    def _compiled(self, inbox: Inbox, generation: Generation, grammar: asyncio.Future[Grammar]) -> None:
+        if not self._compiling.pop(inbox, None):  # it was aborted
+            return
+        if error := EngineError("the engine was closed") if grammar.cancelled() else grammar.exception():
+            inbox.deliver([], _for_client(error))
+        else:
+            self._send(partial(self._start, inbox, generation, grammar.result()))
+
+    def _close(self, inbox: Inbox) -> None:
+        if compiling := self._compiling.pop(inbox, None):
+            compiling.cancel()
+        else:
+            self._send(partial(self._abort, inbox))
 
     def _send(self, command: Command) -> None:
         """Queue a command with the others of this turn of the event loop, so that they start in the same step."""
@@ -235,9 +256,9 @@ class EngineLoop:
         if outputs and self._loop:
             post(self._loop, deliver)
 
-    def _start(self, inbox: Inbox, generation: Generation) -> None:
+    def _start(self, inbox: Inbox, generation: Generation, grammar: Grammar | None) -> None:
         try:
-            group = SequenceGroup(generation, inbox, self.card, self.tokenizer, self._grammars, self._urgent.setdefault)
+            group = SequenceGroup(generation, inbox, self.card, self.tokenizer, grammar, self._urgent.setdefault)
         except Exception as error:
             return self._deliver([(inbox, [], _for_client(error))])
         self._groups[inbox], self._waiting[group] = group, None
@@ -254,14 +275,14 @@ class EngineLoop:
             group.end(EngineError("the engine was closed"))
 
     def _admit(self) -> None:
-        for group in [next(iter(self._suspects))] if self._suspects else list(self._waiting):
+        for group in [suspect] if (suspect := self._suspects.next_to_try()) else list(self._waiting):
             if group in self._waiting and group.unfinished:
                 del self._waiting[group]
                 self.core.add(group)
 
     def _forget(self, group: SequenceGroup) -> None:
         del self._groups[group.inbox]
-        self._suspects.pop(group, None)
+        self._suspects.forget(group)
         self._pace.sequences -= len(group.sequences)
         if group in self._streamed:
             del self._streamed[group]
@@ -276,12 +297,8 @@ class EngineLoop:
         """Try the batch once more, and then its groups one at a time. Only a group that fails alone fails."""
         self.core.counts["failed_steps"] += 1
         batch = [group for group in self._groups.values() if group not in self._waiting]
-        for group in batch:
-            group.failures += 1
-            if group.failures >= _FAILURES_BEFORE_ALONE:
-                self._suspects[group] = None
-                if len(batch) == 1 and group.unfinished:
-                    group.end(failure)
+        if (culprit := self._suspects.blame(batch)) and culprit.unfinished:
+            culprit.end(failure)
         self._waiting = dict.fromkeys(self._groups.values())
         gc.collect()
         self.core.reset()
@@ -292,13 +309,13 @@ def _obey(commands: list[Command]) -> None:
         command()
 
 
-def _out_of_memory(error: Exception) -> bool:
+def _out_of_memory(error: BaseException) -> bool:
     # torch reports a lack of the host's memory, and of MPS's, as a plain RuntimeError.
     said = str(error).lower()
     return isinstance(error, MemoryError) or "out of memory" in said or "can't allocate memory" in said
 
 
-def _for_client(error: Exception) -> EngineError:
+def _for_client(error: BaseException) -> EngineError:
     if isinstance(error, EngineError):
         return error
     if _out_of_memory(error):

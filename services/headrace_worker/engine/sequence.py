@@ -10,9 +10,9 @@ from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.detokenizer import Detokenizer, Stops
 from headrace_worker.engine.interface import EngineError, Generation, Inbox
 from headrace_worker.engine.paged.lookup import Lookup
-from headrace_worker.engine.paged.scheduler import SequenceState
+from headrace_worker.engine.paged.state import SequenceState
 from headrace_worker.engine.sampling.draw import Draw
-from headrace_worker.engine.sampling.grammar import Grammars
+from headrace_worker.engine.sampling.grammar import Grammar
 from headrace_worker.engine.sampling.sampler import Sampler
 
 
@@ -23,24 +23,27 @@ class SequenceGroup:
         inbox: Inbox,
         card: Card,
         tokenizer: Tokenizer,
-        grammars: Grammars,
+        grammar: Grammar | None,
         urgent: Callable[["SequenceGroup"], None],
     ) -> None:
         """`urgent` is called when the group has something that must not wait for the next flush."""
         _check(generation, card)
         self.generation, self.inbox, self.urgent = generation, inbox, urgent
         self.error: EngineError | None = None
-        self.failures = 0  # steps that raised while it was in the batch
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprob] = []
         so_far = generation.choices
-        self.sequences = [Sequence(self, *choice, card, tokenizer, grammars) for choice in so_far.items()]
+        self.sequences = [Sequence(self, *choice, card, tokenizer, grammar) for choice in so_far.items()]
         self.unfinished = len(self.sequences)
         self._scores_prompt = generation.sampling.prompt_logprobs and 0 in so_far and not so_far[0]
 
     @property
     def live(self) -> list["Sequence"]:
         return [sequence for sequence in self.sequences if not sequence.finished]
+
+    @property
+    def generated(self) -> int:
+        return sum(sequence.generated for sequence in self.sequences)
 
     @property
     def unscored(self) -> int | None:
@@ -79,7 +82,7 @@ class Sequence(SequenceState):
         so_far: Iterable[int],
         card: Card,
         tokenizer: Tokenizer,
-        grammars: Grammars,
+        grammar: Grammar | None,
     ) -> None:
         generation, sampling = group.generation, group.generation.sampling
         super().__init__([*generation.prompt, *so_far], generation.priority, generation.salt)
@@ -102,7 +105,7 @@ class Sequence(SequenceState):
         self._ends = eos.union(sampling.stop_token_ids)
         self._unspoken = eos if sampling.include_stop_str_in_output else self._ends
         self._min_tokens = sampling.min_tokens
-        self.sampler = Sampler(sampling, generation.prompt, (generation.call, choice), grammars, self._ends)
+        self.sampler = Sampler(sampling, generation.prompt, (generation.call, choice), grammar, self._ends)
         stops = Stops(sampling.stop, sampling.include_stop_str_in_output)
         self._has_stops = bool(sampling.stop)
         self._detokenizer = Detokenizer(tokenizer, generation.prompt, stops, sampling.keep_special)
@@ -161,6 +164,8 @@ class Sequence(SequenceState):
         self._detokenize()
         self._texts[-1] += self._detokenizer.stops.flush()
         self._finish, self.finished = finish, True
+        if self.sampler.matcher:
+            self.sampler.matcher.release()
         self.group.unfinished -= 1
         self.group.urgent(self.group)
 

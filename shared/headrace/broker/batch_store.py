@@ -150,7 +150,7 @@ class BatchStore:
             deadline = max(1, _ms(row.deadline_seconds)) if row.deadline_seconds else 0
             arguments += (row.request.uid, row.request.id, encode(row.request), deadline, len(row.jobs))
             for lane, job in row.jobs:
-                arguments += (lane.name, encode(job))
+                arguments += (lane.name, encode(job), job.places)
         return bool(await self._run("feed", *arguments))
 
     async def unstored(self, id: str, slice: int, room: int) -> tuple[int, list[tuple[str, bytes]]]:

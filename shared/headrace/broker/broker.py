@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal, get_args
 from urllib.parse import quote
@@ -86,7 +86,7 @@ class Broker:
             *(bounds.jobs, bounds.bytes),
         ]
         for lane, job in submission.jobs:
-            arguments += (lane.name, encode(job))
+            arguments += (lane.name, encode(job), job.places)
         try:
             verdict, *details = await self.client.run("submit", *arguments, confirm=True)
         except Full:
@@ -171,7 +171,7 @@ class Broker:
     async def take(
         self, worker: str, plan: Iterable[tuple[Lane, int]], out_of_turn: Container[Lane] = ()
     ) -> tuple[list[Lease], dict[Lane, Waiting]]:
-        """Lease up to so many jobs from each lane. Also returns the backlog that is left."""
+        """Lease jobs for so many places from each lane. Also returns the backlog that is left."""
         token = secrets.token_hex(8)
         wanted: list[Argument] = []
         for lane, jobs in plan:
@@ -306,10 +306,21 @@ class Broker:
 
     async def beat(self, member: Member, counted: Addition | None = None) -> HeartbeatReply:
         about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"))
-        held, backlog, order, drain = await self.client.run("beat", *about, *_amounts(counted))
+        held, backlog, order, drain, workers = await self.client.run("beat", *about, _kind(member), *_amounts(counted))
         tokens = {ref: lease.partition(" ")[0] for ref, lease in replies.pairs(held).items()}
         orders = replies.readable(order.splitlines(), Order)
-        return HeartbeatReply(tokens, replies.backlog(backlog), next(orders, None), drain == b"1" if drain else None)
+        draining, ids = drain == b"1" if drain else None, tuple(worker.decode() for worker in workers)
+        return HeartbeatReply(tokens, replies.backlog(backlog), next(orders, None), draining, ids)
+
+    async def listening(self, members: Collection[str]) -> set[str]:
+        """Those of these members that are subscribed to their notices."""
+        channels = [f"{self.client.prefix}inbox:{member}" for member in members]
+        counts = await self.client.command(lambda redis: redis.pubsub_numsub(*channels))
+        return {member for member, (_, count) in zip(members, counts, strict=True) if count}
+
+    async def end_leases(self, members: Iterable[str]) -> None:
+        """Have the next heartbeat, from any service, treat these as dead."""
+        await self.client.run("end_leases", *members)
 
     async def leave(self, member: str, counted: Addition | None = None) -> None:
         await self.client.run("leave", member, *_amounts(counted))
@@ -328,6 +339,15 @@ class Broker:
                     except Unavailable:
                         message = None
                 yield [Missed()] if message is None else list(replies.notices(message))
+
+
+def _kind(member: Member) -> str:
+    """A ready worker's fingerprint, and each task whose begun jobs it would take. Empty for any other member."""
+    if member.service != "worker" or not member.ready:
+        return ""
+    takes = not (member.load and (member.load.draining or member.load.role == "decode"))
+    tasks = [f"{quote(task)}:{version}:{quote(member.model)}" for task, version in member.tasks.items() if takes]
+    return " ".join([member.fingerprint or "-", *tasks, ""])
 
 
 def _amounts(counted: Addition | None) -> list[Argument]:

@@ -117,6 +117,7 @@ class HeartbeatReply:
     backlog: dict[Lane, Waiting]
     order: Order | None = None
     drain: bool | None = None  # None: as before
+    workers: tuple[str, ...] = ()  # the ids of all that are ready
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,9 @@ class Reply(Protocol):
     request: Request
     shape: Shape
 
+    def made_by(self, fingerprint: str | None) -> None:
+        """Take note of the fingerprint of a part of the answer. Once two differ, the reply carries none."""
+
     async def whole(self, answer: Result) -> bytes: ...
 
     def choice(self, job: int, index: int) -> ChoiceWriter: ...

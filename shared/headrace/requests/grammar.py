@@ -9,7 +9,7 @@ from typing import NamedTuple
 import llguidance
 
 from headrace.requests.chat_template import template_has_tools
-from headrace.requests.checker import Checker
+from headrace.requests.checker import LARGE, Checker
 from headrace.requests.errors import invalid, unsupported
 from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Thinking, Tool
 from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END, Tokenizer
@@ -139,13 +139,16 @@ def _check(grammar: str, param: str, tools: Sequence[Tool] = (), tools_param: st
     """Return the grammar if it compiles. The error blames a tool whose own schema does not, and otherwise `param`."""
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
         raise invalid(param, f"{param} makes a grammar of {len(grammar)} characters; at most {MAX_GRAMMAR_CHARACTERS}")
-    if not (reason := _unsupported_reason(grammar)):
-        return grammar
+    reason = _unsupported_reason(grammar)
     for tool in tools:
-        if own := _unsupported_reason(f"start: {_arguments_rule(tool, tools_param)}"):
+        rule = _arguments_rule(tool, tools_param) if reason or len(grammar) > LARGE else ""
+        # The trial of the whole grammar may never come to a tool's arguments.
+        if (reason or len(rule) > LARGE) and (own := _unsupported_reason(f"start: {rule}")):
             advice = "" if tool.strict is False else '; with "strict": false, unsupported keywords are skipped'
             raise invalid(tools_param, f"the parameters of the tool {tool.name} cannot be enforced: {own}{advice}")
-    raise invalid(param, f"{param} cannot be enforced: {reason}")
+    if reason:
+        raise invalid(param, f"{param} cannot be enforced: {reason}")
+    return grammar
 
 
 @lru_cache(maxsize=64)

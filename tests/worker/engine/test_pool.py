@@ -8,7 +8,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from headrace_worker.engine.paged.pool import PagePool, hash_of, root_of
 from headrace_worker.engine.paged.runner import PAGE
-from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
+from headrace_worker.engine.paged.scheduler import Scheduler
+from headrace_worker.engine.paged.state import SequenceState
 
 ROOT = root_of("")
 LONGEST = 5 * PAGE

@@ -112,7 +112,8 @@ class Job:
     def start(self):
         unfinished = {choice: it.tokens[:] for choice, it in self.received.items() if not it.finish}
         generation = replace(self.generation, so_far=unfinished)
-        self.group = SequenceGroup(generation, self, CARD, TOKENIZER, GRAMMARS, lambda group: None)
+        grammar = generation.sampling.grammar and GRAMMARS.compile(generation.sampling.grammar)
+        self.group = SequenceGroup(generation, self, CARD, TOKENIZER, grammar, lambda group: None)
 
     def deliver(self, chunks):
         for chunk in chunks:

@@ -5,7 +5,8 @@ from collections import Counter
 from headrace_worker.engine.paged import scheduler
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE, PageTables, Span
-from headrace_worker.engine.paged.scheduler import Scheduler, SequenceState
+from headrace_worker.engine.paged.scheduler import Scheduler
+from headrace_worker.engine.paged.state import SequenceState
 
 HIGH, NORMAL, LOW = range(3)
 

@@ -11,6 +11,7 @@ are exact, and their work hides behind the forward pass.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -24,6 +25,10 @@ from headrace_worker.engine.paged.runner import EMBEDDED, ModelRunner, Request, 
 from headrace_worker.engine.paged.scheduler import Plan, Scheduler
 from headrace_worker.engine.paged.speculation import Proposal, Speculator
 from headrace_worker.engine.sequence import Sequence, SequenceGroup
+
+_SLOW_MASK_SECONDS = 0.002  # a quicker one hides behind the forward pass, or costs little beside it
+_MASK_SECONDS_A_STEP = 0.04  # so much work on masks counts as a step's whole budget
+_MOST_OVERDRAWN = 0.25
 
 
 @dataclass(slots=True)
@@ -56,6 +61,7 @@ class PagedCore(EngineCore):
         self._embedder = Embedder(encoders or {})
         self._embeddings: dict[SequenceGroup, Embeddings] = {}
         self._free_rows: list[int] = []
+        self._overdrawn: defaultdict[tuple[int, str], float] = defaultdict(float)  # in steps, by priority and tenant
         self._in_flight: _Launched | None = None
         self._collected_at = 0.0
         self._turns = 0
@@ -119,10 +125,13 @@ class PagedCore(EngineCore):
     def _sample(self, launched: _Launched) -> None:
         """Queue a draw for each sequence whose last token the step computes. The step is then in flight."""
         end = 0
+        self._overdrawn.clear()
         for (sequence, count), span in zip(launched.counts.items(), launched.spans, strict=True):
             output, end = end, end + span.outputs
             if sequence.finished:  # the step before ended it, after this one was launched
                 continue
+            if self._overdrawn and self._has_to_wait(sequence, count):
+                count -= 1  # its last token is computed again, in a step that has time for its mask
             self.scheduler.advance(sequence, count)
             if sequence.scored_from is not None:
                 output += self._score_prompt(launched, sequence, sequence.scored_from, output)
@@ -173,6 +182,23 @@ class PagedCore(EngineCore):
             launched.owners.append(sequence)
             sequence.tokens.append(0)
             sequence.pending = True
+            if sequence.sampler.matcher:
+                self._charge(sequence, sequence.sampler.matcher.seconds)
+
+    def _charge(self, sequence: Sequence, seconds: float) -> None:
+        """Have a slow mask count as so many tokens, for all the choices that follow that grammar."""
+        budget = self.scheduler.step_tokens
+        cost = 1 + int(min(seconds / _MASK_SECONDS_A_STEP, 1) * budget) if seconds > _SLOW_MASK_SECONDS else 1
+        if cost > sequence.cost:
+            self._overdrawn[sequence.priority, sequence.salt] += (cost - sequence.cost) / budget
+        if cost != sequence.cost:
+            for choice in sequence.group.sequences:
+                choice.cost = cost
+
+    def _has_to_wait(self, sequence: Sequence, count: int) -> bool:
+        """Whether it needs a mask now, and its tenant's masks have taken much longer than this step had planned."""
+        masked = sequence.sampler.matcher and sequence.generated and sequence.computed + count == len(sequence.tokens)
+        return bool(masked) and self._overdrawn[sequence.priority, sequence.salt] > _MOST_OVERDRAWN
 
     def _score_prompt(self, launched: _Launched, sequence: Sequence, first: int, output: int) -> int:
         """Ask for the logprobs of the prompt's tokens that the step reaches. Returns how many outputs that takes."""
@@ -211,6 +237,7 @@ class PagedCore(EngineCore):
         for sequence in group.sequences:  # after a failed step, they come with the state that it left
             sequence.restart([*prompt, *sequence.tokens[len(prompt) :][: sequence.generated]])
             sequence.row, sequence.forks, sequence.unembedded = None, [], unembedded
+        added: Sequence | None = None
         for sequence in group.live:
             sequence.lookup = self._speculator.lookup_for(sequence) if generation.speculate else None
             if sequence.generated:
@@ -221,7 +248,8 @@ class PagedCore(EngineCore):
             else:
                 first, sequence.scored_from = sequence, group.unscored
             sequence.row = self._new_row()
-            self.scheduler.add(sequence)
+            self.scheduler.add(sequence, added)
+            added = sequence
 
     def remove(self, group: SequenceGroup) -> None:
         self._embedder.forget(group)

@@ -4,58 +4,31 @@ There are no phases. A sequence has tokens and a count of those whose keys are i
 the counts catch up under one budget. That covers prefill in chunks, decoding, prefix hits and resuming.
 
 A higher priority has first claim on both the budget and the pages. Each lower one keeps a slice of every step, and
-its oldest sequence gets pages in the end.
+its oldest sequence gets pages in the end. Within a priority, tenants share both equally.
 """
 
 from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, filterfalse, groupby
 from operator import attrgetter
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from headrace.messages import Load
-from headrace_worker.engine.paged.pool import PagePool, hash_of, root_of
+from headrace_worker.engine.paged.fairness import Demand, demand_of, max_min_shares, pages_by_tenant
+from headrace_worker.engine.paged.pool import PagePool, hash_of
 from headrace_worker.engine.paged.runner import PAGE
+from headrace_worker.engine.paged.state import S, SequenceState
 
 _SCORED_AT_ONCE = 128  # each takes a row of logits
 _SLICES = 16  # of the budget; each lower priority keeps one
+_PROMPT_SHARE = 4  # streams leave prompts a quarter of their tenant's tokens, if those need it
+_REQUEST_SHARE, _LEAST_REQUEST_BUDGET = 4, 8  # the streams of one request take at most a quarter of the budget
 _WARY_STEPS = 2048  # for so long after a priority was last seen, more of it is expected
 _PATIENCE = 256  # steps that the oldest sequence of a priority waits for pages before it outranks all others
 
 
-class SequenceState:
-    """All that the scheduler knows of a sequence."""
-
-    __slots__ = (
-        *("priority", "salt", "rank", "tokens", "pending", "scored_from", "computed", "drafted", "reused", "pages"),
-        *("hashes", "published", "waited", "moved", "paused", "unembedded", "lacking"),
-    )
-
-    def __init__(self, tokens: list[int], priority: int = 0, salt: str = "") -> None:
-        self.priority = priority  # lower goes first
-        self.salt = salt
-        self.rank = (priority, 0, 0)  # its place in the batch: then by its group's arrival, and by its own
-        self.restart(tokens)
-
-    def restart(self, tokens: list[int]) -> None:
-        """Forget all that was computed."""
-        self.tokens = tokens
-        self.pending = False  # the last token is a placeholder, for one that the step in flight is drawing
-        self.scored_from: int | None = None  # logits are wanted from this position on, and not only at the end
-        self.computed = 0  # tokens whose keys are in its pages, or will be once the step in flight has run
-        self.drafted = 0  # the same for the draft model
-        self.reused = 0  # tokens that the prefix cache supplied when it was last admitted
-        self.pages: list[int] = []  # none while it waits
-        self.hashes = [root_of(self.salt)]  # then one for each full page, as far as they have been worked out
-        self.published = 0  # pages that the prefix cache knows of
-        self.waited = 0  # steps without pages, as the oldest of a lower priority
-        self.moved = False  # it was decoding on another worker, so it does not queue behind prompts
-        self.paused = False  # it keeps its pages, and computes nothing
-        self.unembedded = 0  # up to here it has media with no embeddings, so it starts only if the cache has that much
-        self.lacking = False  # the cache did not, and it waits for those embeddings
-
-
-S = TypeVar("S", bound=SequenceState)
 _rank = attrgetter("rank")
 
 
@@ -82,6 +55,7 @@ class Scheduler(Generic[S]):
         self.sequences: list[S] = []  # by rank
         self.preemptions = 0
         self.step_tokens = step_tokens
+        self._request_budget = max(step_tokens // _REQUEST_SHARE, _LEAST_REQUEST_BUDGET)
         self._patience = patience
         self._arrivals = count()
         self._steps = 0
@@ -98,7 +72,7 @@ class Scheduler(Generic[S]):
     def awaited(self) -> int:
         """The pages of the first sequence that has no room."""
         blocked = self._blocked
-        return -(-len(blocked.tokens) // PAGE) if blocked else 0
+        return blocked.pages_needed if blocked else 0
 
     def load(self) -> Load:
         """Report this scheduler's share of the worker's load. Safe to call from another thread."""
@@ -121,14 +95,15 @@ class Scheduler(Generic[S]):
         blocked = self._blocked
         return blocked is not None and (blocked.priority <= priority or self._overdue(blocked))
 
-    def add(self, sequence: S) -> None:
-        sequence.rank = (sequence.priority, next(self._arrivals), 0)
+    def add(self, sequence: S, sibling: S | None = None) -> None:
+        """`sibling` is another choice of the same generation, which was added before."""
+        arrival = next(self._arrivals)
+        sequence.rank = (sequence.priority, sibling.request if sibling else arrival, arrival)
         insort(self.sequences, sequence, key=_rank)
 
     def fork(self, parent: S, child: S) -> tuple[int, int] | None:
         """Add a sequence that starts with all that `parent` has computed. Returns the page to copy at once, if any."""
-        child.rank = (*parent.rank[:2], next(self._arrivals))
-        insort(self.sequences, child, key=_rank)
+        self.add(child, parent)
         full, rest = divmod(parent.computed, PAGE)
         child.hashes = parent.hashes[: full + 1]
         if not self.pool.available:
@@ -190,11 +165,49 @@ class Scheduler(Generic[S]):
 
     def _serve(self, group: list[S], plan: Plan[S]) -> bool:
         """Spend what is spare on the sequences of one priority. True if any of it went to a prompt."""
+        whole = demand_of(group, self._request_budget)
+        is_ample = whole.tokens <= plan.spare and all(it.pages for it in whole.prompts)
+        if is_ample or all(it.salt == group[0].salt for it in group):
+            return self._serve_tenant(whole, plan)
+
+        tenants: dict[str, list[S]] = defaultdict(list)
+        for sequence in group:
+            tenants[sequence.salt].append(sequence)
+        demands = {tenant: demand_of(own, self._request_budget) for tenant, own in tenants.items()}
+        shares = max_min_shares({tenant: demand.tokens for tenant, demand in demands.items()}, plan.spare)
+        # A sequence that finds no pages holds up all later ones, so the tenant that would hold the fewest goes first.
+        # One that has none at all moves up with each step, or a long prompt could wait for ever.
+        claims = pages_by_tenant(group, group[0].priority)
+        for tenant, demand in demands.items():
+            if first := next((it for it in demand.prompts if not it.pages), None):
+                first.passed_over += not claims[tenant]
+                claims[tenant] += first.pages_needed - first.passed_over
+        unshared, plan.spare, read = plan.spare - sum(shares.values()), 0, False
+        for tenant in sorted(demands, key=claims.__getitem__):
+            plan.spare += shares[tenant]
+            read |= self._serve_tenant(demands[tenant], plan)
+        plan.spare += unshared
+        return read
+
+    def _serve_tenant(self, demand: Demand[S], plan: Plan[S]) -> bool:
         # Running streams come first, so that a long prompt never holds them up for more than a step.
-        streams = [it for it in group if it.pages and it.computed + 1 == len(it.tokens)][: plan.spare]
-        plan.counts.update(dict.fromkeys(streams, 1))
-        plan.spare = spare = plan.spare - len(streams)
-        for sequence in filterfalse(plan.counts.__contains__, group):
+        streams = iter(demand.streams)
+        self._serve_streams(streams, plan, min(demand.prompt_tokens, plan.spare // _PROMPT_SHARE))
+        read = self._serve_prompts(demand.prompts, plan)
+        self._serve_streams(streams, plan, 0)
+        return read
+
+    def _serve_streams(self, streams: Iterator[S], plan: Plan[S], leaving: int) -> None:
+        spare, counts = plan.spare, plan.counts
+        while spare > leaving and (sequence := next(streams, None)):
+            if sequence.pages:  # or else another tenant's prompt has just taken them
+                counts[sequence] = 1
+                spare -= sequence.cost
+        plan.spare = max(spare, leaving)
+
+    def _serve_prompts(self, prompts: list[S], plan: Plan[S]) -> bool:
+        spare = plan.spare
+        for sequence in prompts:
             if not plan.spare:
                 break
             if not (sequence.pages or self._admit(sequence, plan)):
@@ -214,8 +227,12 @@ class Scheduler(Generic[S]):
         return sequence.waited >= self._patience
 
     def _victim(self) -> S | None:
-        """The last in rank of those that hold pages, and one that was overdue only if there is no other."""
-        return min((it for it in reversed(self.sequences) if it.pages), key=self._overdue, default=None)
+        """The newest sequence of the lowest priority's tenant with the most pages, sparing any that was overdue."""
+        holders = [it for it in reversed(self.sequences) if it.pages]
+        if not (holders := list(filterfalse(self._overdue, holders)) or holders):
+            return None
+        pages = pages_by_tenant(holders, priority := holders[0].priority)
+        return max((it for it in holders if it.priority == priority), key=lambda it: pages[it.salt])
 
     def _grow(self, sequence: S) -> None:
         """Find a page for its last token, unless it has to give way itself."""
@@ -226,10 +243,10 @@ class Scheduler(Generic[S]):
                 self._preempt(self._victim() or sequence)
 
     def _admit(self, sequence: S, plan: Plan[S], preempting: bool = True) -> bool:
-        """Give it pages for all its tokens, taking them from lower priorities if need be."""
+        """Give it pages for all its tokens, taking them from lower priorities or larger tenants if need be."""
         if sequence.lacking or self._blocked:  # to overtake one that is blocked might starve it
             return False
-        if preempting and self._still_short(sequence):
+        if preempting and self._still_short(sequence, plan):
             self._blocked = sequence
             return False
         reusable = len(sequence.tokens) - 1 if sequence.scored_from is None else sequence.scored_from
@@ -244,11 +261,11 @@ class Scheduler(Generic[S]):
             sequence.lacking = True
             plan.lacking.append(sequence)
             return False
-        needed = -(-len(sequence.tokens) // PAGE)
+        needed = sequence.pages_needed
         while self.pool.available < (short := needed - sum(map(self.pool.in_use, found))):
             if not preempting:
                 return False
-            if (victim := self._victim_of(sequence)) is None:
+            if (victim := self._victim_of(sequence, plan)) is None:
                 next_hash = sequence.hashes[len(found) + 1] if len(found) < reusable // PAGE else b""
                 self._blocked, self._shortfall = sequence, _Shortfall(sequence, short, next_hash)
                 return False
@@ -260,16 +277,16 @@ class Scheduler(Generic[S]):
         if start:  # even if that page has just been evicted, it is intact until the step
             plan.copies.append((start[0], sequence.pages[len(found)]))
             sequence.computed += start[1]
-        sequence.reused = sequence.computed
+        sequence.reused, sequence.passed_over = sequence.computed, 0
         if self._shortfall and self._shortfall.sequence is sequence:
             self._shortfall = None
         return True
 
-    def _still_short(self, sequence: S) -> bool:
+    def _still_short(self, sequence: S, plan: Plan[S]) -> bool:
         known = self._shortfall
         if known is None or known.sequence is not sequence or self.pool.find(known.next_hash) is not None:
             return False
-        return self.pool.available < known.pages and self._victim_of(sequence) is None
+        return self.pool.available < known.pages and self._victim_of(sequence, plan) is None
 
     def _cached_prefix(self, sequence: S, tokens: int) -> list[int]:
         """The full pages that the cache has of its first so many tokens."""
@@ -282,10 +299,16 @@ class Scheduler(Generic[S]):
             found.append(page)
         return found
 
-    def _victim_of(self, sequence: S) -> S | None:
+    def _victim_of(self, sequence: S, plan: Plan[S]) -> S | None:
         """The sequence that has to give its pages to this one, if any does."""
         victim = self._victim()
-        return victim if victim and victim.priority > sequence.priority and not self._overdue(victim) else None
+        if not victim or self._overdue(victim) or victim in plan.counts or victim.priority < sequence.priority:
+            return None
+        if victim.priority > sequence.priority:
+            return victim
+        pages = pages_by_tenant(self.sequences, sequence.priority)
+        is_larger = pages[victim.salt] - len(victim.pages) >= pages[sequence.salt] + sequence.pages_needed
+        return victim if is_larger else None
 
     def _preempt(self, sequence: S) -> None:
         """Take its pages. Later it computes its tokens again, but for those that are still in the cache."""

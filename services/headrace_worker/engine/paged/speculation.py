@@ -82,7 +82,8 @@ class Speculator:
     def propose(self, plan: Plan[Sequence]) -> dict[Sequence, Proposal]:
         """Spend the plan's spare budget on draft tokens, each sequence's from the source that gains it more."""
         self.is_active = False
-        streams = [it for it in plan.counts if it.lookup and it.generated and it.computed + 1 == len(it.tokens)]
+        asking = (it for it in plan.counts if it.lookup and it.cost == 1)  # each draft token would need a slow mask
+        streams = [it for it in asking if it.generated and it.computed + 1 == len(it.tokens)]
         if not streams:
             return {}
         tokens = sum(plan.counts.values())

@@ -1,14 +1,14 @@
 """Says how each of one choice's tokens is to be drawn. Its state follows from the tokens, so it can be made again."""
 
 from array import array
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from headrace.messages import Sampling
 from headrace_worker.engine.sampling.draw import COLDEST, Draw, Processors, key_for
-from headrace_worker.engine.sampling.grammar import Grammar
+from headrace_worker.engine.sampling.grammar import Grammar, Matcher
 
 _GREEDY = Draw()
 
@@ -35,19 +35,17 @@ class Sampler:
         sampling: Sampling,
         prompt: Sequence[int],
         stream: tuple[int, int],  # the call and the choice
-        grammar: Callable[[str], Grammar],
+        grammar: Grammar | None,
         ends: Collection[int],
     ) -> None:
         self._sampling = sampling
         self._stream = (sampling.seed, *stream)
         self._ends = list(ends)
-        self._grammar = grammar(sampling.grammar) if sampling.grammar else None
+        self.matcher = Matcher(grammar) if grammar else None
         self._seen = _Tally(set(prompt)) if sampling.repetition_penalty != 1 else None
         self._generated = _Tally() if sampling.presence_penalty or sampling.frequency_penalty else None
         self._read = len(prompt)  # the tokens that the three above know of
-        self._processed = bool(
-            self._generated or self._seen or self._grammar or sampling.logit_bias or sampling.allowed
-        )
+        self._processed = bool(self._generated or self._seen or grammar or sampling.logit_bias or sampling.allowed)
 
     def draw_at(self, position: int) -> Draw:
         """The draw of this position of the answer, without logits processors or logprobs."""
@@ -67,13 +65,11 @@ class Sampler:
 
     def _processors(self, tokens: Sequence[int], early: bool) -> Processors:
         sampling = self._sampling
-        for token in tokens[self._read :]:
+        for token in (new := tokens[self._read :]):
             if self._generated:
                 self._generated.add(token)
             if self._seen:
                 self._seen.add(token)
-            if self._grammar:
-                self._grammar.accept(token)
         self._read = len(tokens)
         biases = []
         if self._generated:
@@ -87,6 +83,6 @@ class Sampler:
             repeated=np.array(self._seen.tokens if self._seen else (), np.intp),
             repetition_penalty=sampling.repetition_penalty,
             biases=biases,
-            bitmask=self._grammar.bitmask() if self._grammar else None,
+            bitmask=self.matcher.bitmask_after(new) if self.matcher else None,
             banned=self._ends if early else [],
         )

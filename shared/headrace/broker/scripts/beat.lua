@@ -1,6 +1,6 @@
 -- Renews a service's lease, adds up what it has counted, and rescues the work of those whose lease is over.
--- Returns {leases, backlog, order, drain}.
-local member, record, lease, name = arg(), arg(), tonumber(arg()), arg()
+-- Returns {leases, backlog, order, drain, the workers that are ready}.
+local member, record, lease, name, kind = arg(), arg(), tonumber(arg()), arg(), arg()
 local TRIES, DEAD_LETTERS = 3, 1000
 
 -- A gap between heartbeats counts for a quarter of a lease at most, so an outage expires nobody.
@@ -10,6 +10,7 @@ local time = clock() + math.max(0, math.min(passed, lease / 4))
 call('HSET', P .. 'clock', 'time', whole(time), 'wall', whole(wall))
 renew(member, lease)
 if call('HSET', P .. 'about', member, record) == 1 then call('HSET', P .. 'names', member, name) end
+if kind ~= '' and call('HGET', P .. 'kinds', member) ~= kind then call('HSET', P .. 'kinds', member, kind) end
 add_counts(member)
 
 -- Puts a dead worker's job back on its lane. One that keeps making no progress, even alone, becomes a dead letter.
@@ -47,4 +48,10 @@ for _, dead in ipairs(call('ZRANGEBYSCORE', P .. 'members', '-inf', whole(time))
   if ours then forget(dead) end -- work of another format is left for a release that reads it
 end
 local order = controller() and call('HGET', P .. 'orders', member) or ''
-return reply({call('HGETALL', P .. 'held:' .. member), backlog(), order, call('HGET', P .. 'drains', member) or ''})
+local workers = {}
+for _, worker in ipairs(kind ~= '' and call('HKEYS', P .. 'kinds') or {}) do
+  -- A service of an earlier release forgets a member, and leaves its kind.
+  if call('ZSCORE', P .. 'members', worker) then table.insert(workers, worker) else call('HDEL', P .. 'kinds', worker) end
+end
+local held, drain = call('HGETALL', P .. 'held:' .. member), call('HGET', P .. 'drains', member) or ''
+return reply({held, backlog(kind ~= '' and member), order, drain, workers})

@@ -8,7 +8,8 @@
 --                                 a batch's row has batch and slice, and is neither named nor listed
 --   cancel:UID            string  the cancellation key: "aborted" or "expired"
 --   jobs:UID              hash    for job I: at:I ("lane entry size", while it is open), holder:I, stalls:I,
---                                 tries:I, stage:I (where a later stage's entries begin), and then result:I or failure:I;
+--                                 tries:I, maker:I (the fingerprint of who began it, once it has come back),
+--                                 stage:I (where a later stage's entries begin), and then result:I or failure:I;
 --                                 entry-bytes and result-bytes (all that its jobs have written towards the answer)
 --   journal:UID:I         list    the job's entries
 --   list:TENANT:STATUS    zset    "created:uid", for listing
@@ -29,6 +30,7 @@
 --   members               zset    service -> when its lease ends, by the clock below
 --   about                 hash    service -> its Member record
 --   names                 hash    service -> its name, percent-encoded
+--   kinds                 hash    ready worker -> "fingerprint task:version:model... ", with - for no fingerprint
 --   held:MEMBER           hash    a worker's leases: "uid:i" -> "token journal-length alone"
 --   tethered:MEMBER       set     the requests that end with this gateway
 --   clock                 hash    time that stands still while Redis is out of reach
@@ -105,9 +107,33 @@ local function waiting(lane, jobs)
   return table.concat({lane, jobs, call('HGET', P .. 'served', account) or '0', whole(owed)}, ' ')
 end
 
-local function backlog()
+local function fingerprint_of(member) return string.match(call('HGET', P .. 'kinds', member) or '', '^%w%S*') end
+
+-- The jobs that have come back to a lane, and that wait for a live worker with another fingerprint than this member's.
+-- Returns them as a set, and their number.
+local function reserved(lane, member)
+  if call('EXISTS', P .. 'returned:' .. lane) == 0 then return {}, 0 end
+  local work, own = ' ' .. (string.match(lane, '^%d+:[^:]*:([^:]*:[^:]*:[^:]*):') or '') .. ' ', fingerprint_of(member)
+  local others, kinds, refs, number = {}, call('HGETALL', P .. 'kinds'), {}, 0
+  for i = 1, #kinds, 2 do
+    local fingerprint = string.match(kinds[i + 1], '^%S*')
+    local takes = string.find(kinds[i + 1], work, 1, true) and call('ZSCORE', P .. 'members', kinds[i])
+    if takes and fingerprint ~= '-' and fingerprint ~= own then others[fingerprint] = true end
+  end
+  for _, ref in ipairs(next(others) and call('ZRANGE', P .. 'returned:' .. lane, 0, -1) or {}) do
+    local uid, index = split(ref)
+    if others[call('HGET', P .. 'jobs:' .. uid, 'maker:' .. index)] then refs[ref], number = true, number + 1 end
+  end
+  return refs, number
+end
+
+-- What waits for a worker. Given one, it leaves out what is reserved for others.
+local function backlog(worker)
   local flat, rows = call('HGETALL', P .. 'backlog'), {}
-  for i = 1, #flat, 2 do table.insert(rows, waiting(flat[i], flat[i + 1])) end
+  for i = 1, #flat, 2 do
+    local jobs = tonumber(flat[i + 1]) - (worker and select(2, reserved(flat[i], worker)) or 0)
+    if jobs > 0 then table.insert(rows, waiting(flat[i], whole(jobs))) end
+  end
   return rows
 end
 

@@ -13,7 +13,7 @@ end
 
 local jobs, bytes = {}, 0
 while more() do
-  local job = {uid = uid, index = whole(#jobs), lane = arg(), payload = arg()}
+  local job = {uid = uid, index = whole(#jobs), lane = arg(), payload = arg(), places = arg()}
   table.insert(jobs, job)
   bytes = bytes + #job.payload
 end

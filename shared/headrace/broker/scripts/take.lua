@@ -1,4 +1,4 @@
--- Leases jobs, lane by lane as the worker's plan says.
+-- Leases jobs, lane by lane for as many places as the worker's plan says.
 -- Returns {backlog, {{ref, lane, alone, job, journal, milliseconds since it was queued, fresh, streamed}...}}.
 local member, token, lease = arg(), arg(), arg()
 -- An "idle" take was sent long ago, so it must neither add to the worker's jobs nor give it a suspect.
@@ -7,6 +7,7 @@ if idle and call('EXISTS', P .. 'held:' .. member) == 1 then return {{}, {}} end
 local STALLS_BEFORE_ALONE = 2
 local taken = {}
 
+-- Returns the places that the job takes.
 local function grant(lane, entry, alone, fresh)
   local ref, payload = entry[2][2], entry[2][4]
   local uid, index = split(ref)
@@ -17,6 +18,7 @@ local function grant(lane, entry, alone, fresh)
   set_status(uid, 'running')
   note(uid, 'started', index, member)
   table.insert(taken, {ref, lane, alone, payload, journal, age_of(entry[1]), fresh, is_streamed(uid)})
+  return tonumber(entry[2][6] or 1)
 end
 
 -- Returns false once the worker has a suspect, which it must run with nothing beside it.
@@ -25,28 +27,32 @@ local function take_from(lane, wanted, in_turn)
   if idle and call('EXISTS', P .. 'returned:' .. lane) == 1 then return false end
   local account, pool = account_of(lane)
   if in_turn then lift(pool, account) end
-  for _, ref in ipairs(call('ZRANGE', P .. 'returned:' .. lane, 0, whole(wanted - 1))) do
-    local uid, index = split(ref)
-    local _, id = place_of(uid, index)
-    local entry = call('XRANGE', stream, id, id)[1]
-    call('ZREM', P .. 'returned:' .. lane, ref)
-    if tonumber(call('HGET', P .. 'jobs:' .. uid, 'stalls:' .. index) or 0) >= STALLS_BEFORE_ALONE then
-      for _, other in ipairs(call('HKEYS', P .. 'held:' .. member)) do release(member, other) end
-      taken = {}
-      grant(lane, entry, 1, 0)
-      return false
+  local others, skipped = reserved(lane, member)
+  for _, ref in ipairs(call('ZRANGE', P .. 'returned:' .. lane, 0, whole(wanted + skipped - 1))) do
+    if wanted > 0 and not others[ref] then
+      local uid, index = split(ref)
+      local _, id = place_of(uid, index)
+      local entry = call('XRANGE', stream, id, id)[1]
+      call('ZREM', P .. 'returned:' .. lane, ref)
+      if tonumber(call('HGET', P .. 'jobs:' .. uid, 'stalls:' .. index) or 0) >= STALLS_BEFORE_ALONE then
+        for _, other in ipairs(call('HKEYS', P .. 'held:' .. member)) do release(member, other) end
+        taken = {}
+        grant(lane, entry, 1, 0)
+        return false
+      end
+      wanted = wanted - grant(lane, entry, 0, 0)
     end
-    grant(lane, entry, 0, 0)
-    wanted = wanted - 1
   end
-  if wanted > 0 and call('HEXISTS', P .. 'backlog', lane) == 1 then
+  while wanted > 0 and call('HEXISTS', P .. 'backlog', lane) == 1 do
     -- One consumer name for all: who holds a job is kept in held:*, where a stale worker cannot take it back.
-    local read = call('XREADGROUP', 'GROUP', 'workers', 'any', 'COUNT', whole(wanted), 'STREAMS', stream, '>')
-    for _, entry in ipairs(read and read[1] and read[1][2] or {}) do grant(lane, entry, 0, 1) end
+    local read = call('XREADGROUP', 'GROUP', 'workers', 'any', 'COUNT', 1, 'STREAMS', stream, '>')
+    local entry = read and read[1] and read[1][2][1]
+    if not entry then break end
+    wanted = wanted - grant(lane, entry, 0, 1)
   end
   return true
 end
 
 while more() and take_from(arg(), tonumber(arg()), arg() == '1') do end
 if #taken > 0 then renew(member, lease) end
-return reply({backlog(), taken})
+return reply({backlog(member), taken})

@@ -2,11 +2,10 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
 
 from headrace.event_loop import computed
-from headrace.messages import Logprob, Request, Result, Status, Usage, encode
+from headrace.messages import CONSTRAINT_FAILED, Logprob, Request, Result, Status, Usage, common_fingerprint, encode
 from headrace.protocols.openai.logprobs import Spelling, characters_in, for_chat, for_completion, spelling_of
 from headrace.registry import tasks_needing
 from headrace.requests.errors import NO_RETRY, ApiError
@@ -25,6 +24,8 @@ class CompletionReply:
     def __init__(self, request: Request, shape: Shape, spelling: Spelling | None) -> None:
         """`spelling` is None where no logprobs were asked for."""
         self.request, self.shape, self.spelling = request, shape, spelling
+        self._fingerprint: str | None = None
+        self.head = self._head()  # how each event of the stream begins
 
     @classmethod
     async def of(cls, request: Request, models: Models) -> Self:
@@ -35,7 +36,13 @@ class CompletionReply:
         logprobs = sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in answer.choices)
         return await computed(lambda: encode(self.completion(answer)), long=logprobs > _FEW_LOGPROBS)
 
+    def made_by(self, fingerprint: str | None) -> None:
+        if (common := common_fingerprint([self._fingerprint, fingerprint])) != self._fingerprint:
+            self._fingerprint = common
+            self.head = self._head()
+
     def completion(self, answer: Result) -> Json:
+        self.made_by(answer.fingerprint)
         choices = []
         for job, outline in enumerate(self.request.outlines):
             own = answer.choices[outline.first_choice : outline.first_choice + outline.choices]
@@ -57,9 +64,7 @@ class CompletionReply:
     def last_events(self, status: Status, answer: Result) -> bytes:
         return (self.error_event(failure(answer)) if status == "failed" else b"") + b"data: [DONE]\n\n"
 
-    @cached_property
-    def head(self) -> bytes:
-        """How each event of the stream begins."""
+    def _head(self) -> bytes:
         return b"data: " + encode(self._envelope("chat.completion.chunk"))[:-1] + b',"choices":['
 
     def _envelope(self, chat_object: str) -> Json:
@@ -69,7 +74,9 @@ class CompletionReply:
             "created": int(self.request.created),
             "model": self.shape.model,
         }
-        return fields | {"system_fingerprint": self.shape.fingerprint} if self.shape.fingerprint else fields
+        # Where no worker has recorded one, it is the model's at the time that the request was accepted.
+        fingerprint = self.shape.fingerprint if self._fingerprint is None else self._fingerprint
+        return fields | {"system_fingerprint": fingerprint} if fingerprint else fields
 
 
 class _Choice:
@@ -78,15 +85,16 @@ class _Choice:
         self._task = reply.request.outlines[job].task
         self._echo = reply.shape.echoes[job] if reply.shape.echoes else None
         self._offset = 0  # in characters, of the next logprob's token
-        self._around_text: list[bytes] = []
+        self._head, self._around_text = b"", list[bytes]()
 
     def write(self, events: Sequence[Event]) -> bytes | None:
         return b"%b%b]}\n\n" % (self._reply.head, encode(self.fields(events, "delta"))) if events else None
 
     def write_text(self, text: str) -> bytes:
-        if not self._around_text:
+        if self._head is not self._reply.head:
+            self._head = self._reply.head
             before, _, after = encode(self.fields([Text("*")], "delta")).partition(b'"*"')
-            self._around_text = [self._reply.head + before, after + b"]}\n\n"]
+            self._around_text = [self._head + before, after + b"]}\n\n"]
         return encode(text).join(self._around_text)
 
     def fields(self, events: Sequence[Event], key: str) -> Json:
@@ -159,6 +167,8 @@ def failure(answer: Result) -> ApiError:
     """The error for a request of which every prompt failed. The queue has already retried where that could help."""
     first = answer.choices[0]
     status = 422 if first.task in tasks_needing(None) else 500  # with no engine, only the prompt can be at fault
+    if (first.error or "").startswith(CONSTRAINT_FAILED):
+        status = 400
     return ApiError(status, f"prompt 0 failed: {first.error}", code="generation_failed", headers=NO_RETRY)
 
 

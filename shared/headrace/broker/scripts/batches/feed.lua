@@ -10,7 +10,7 @@ while more() do
   local row = {uid = arg(), id = arg(), record = arg(), deadline = tonumber(arg()), jobs = tonumber(arg())}
   table.insert(rows, row)
   for index = 0, row.jobs - 1 do
-    table.insert(jobs, {uid = row.uid, index = whole(index), lane = arg(), payload = arg()})
+    table.insert(jobs, {uid = row.uid, index = whole(index), lane = arg(), payload = arg(), places = arg()})
     bytes = bytes + #jobs[#jobs].payload
   end
 end

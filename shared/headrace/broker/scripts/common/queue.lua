@@ -20,7 +20,7 @@ end
 
 local function is_streamed(uid) return call('HEXISTS', P .. 'request:' .. uid, 'reading') end
 
--- Puts jobs {uid, index, lane, payload} of one class on their lanes.
+-- Puts jobs {uid, index, lane, payload, places} of one class on their lanes.
 local function enqueue(jobs, bytes)
   local added = {}
   for _, job in ipairs(jobs) do
@@ -28,7 +28,8 @@ local function enqueue(jobs, bytes)
     if not added[job.lane] and call('EXISTS', stream) == 0 then
       call('XGROUP', 'CREATE', stream, 'workers', '0', 'MKSTREAM')
     end
-    local entry = call('XADD', stream, '*', 'ref', job.uid .. ':' .. job.index, 'job', job.payload)
+    local places = (job.places or '1') ~= '1' and {'places', job.places} or {}
+    local entry = call('XADD', stream, '*', 'ref', job.uid .. ':' .. job.index, 'job', job.payload, unpack(places))
     call('HSET', P .. 'jobs:' .. job.uid, 'at:' .. job.index, job.lane .. ' ' .. entry .. ' ' .. whole(#job.payload))
     added[job.lane] = (added[job.lane] or 0) + 1
   end
@@ -58,7 +59,7 @@ local function close(uid, index, outcome)
   call('XACK', P .. 'lane:' .. lane, 'workers', entry)
   call('XDEL', P .. 'lane:' .. lane, entry)
   if call('XLEN', P .. 'lane:' .. lane) == 0 then call('DEL', P .. 'lane:' .. lane) end
-  call('HDEL', jobs, 'at:' .. index, 'holder:' .. index, 'stalls:' .. index, 'tries:' .. index)
+  call('HDEL', jobs, 'at:' .. index, 'holder:' .. index, 'stalls:' .. index, 'tries:' .. index, 'maker:' .. index)
   count('load', class_of(lane) .. ':jobs', -1)
   count('load', class_of(lane) .. ':bytes', -tonumber(size))
   if call('HINCRBY', P .. 'request:' .. uid, 'open', -1) == 0 then
@@ -74,11 +75,14 @@ local function release(member, ref, event)
   note(uid, event or 'returned', index, member)
   local _, length = lease_of(member, ref)
   local lane, entry = place_of(uid, index)
-  if call('LLEN', P .. 'journal:' .. ref) > length then
-    call('HDEL', P .. 'jobs:' .. uid, 'stalls:' .. index, 'tries:' .. index)
+  local jobs, now_length = P .. 'jobs:' .. uid, call('LLEN', P .. 'journal:' .. ref)
+  if now_length > length then call('HDEL', jobs, 'stalls:' .. index, 'tries:' .. index) end
+  local fingerprint = fingerprint_of(member)
+  if fingerprint and now_length > tonumber(call('HGET', jobs, 'stage:' .. index) or 0) then
+    call(now_length > length and 'HSET' or 'HSETNX', jobs, 'maker:' .. index, fingerprint)
   end
   call('HDEL', P .. 'held:' .. member, ref)
-  call('HDEL', P .. 'jobs:' .. uid, 'holder:' .. index)
+  call('HDEL', jobs, 'holder:' .. index)
   call('ZADD', P .. 'returned:' .. lane, string.match(entry, '^%d+'), ref)
   count('backlog', lane, 1)
   post('wake', 'queued - 0 ' .. waiting(lane, '1'))
@@ -178,6 +182,7 @@ local function forget(member)
   call('ZREM', P .. 'members', member)
   call('HDEL', P .. 'about', member)
   call('HDEL', P .. 'names', member)
+  call('HDEL', P .. 'kinds', member)
   call('HDEL', P .. 'drains', member)
 end
 
