@@ -1,7 +1,8 @@
 """Answer seeded, mixed requests calmly, and then again while every kind of process is killed, frozen and restarted.
 
 Exits 1 unless no request is lost, none is answered twice, and every text equals the calm run's. It starts its own
-Redis and services, on loopback, and needs redis-server on PATH.
+Redis and services, on loopback, and needs redis-server on PATH. One request in HEAVY_EVERY is a heavy one.
+`--model tiny` makes a small random model, which runs on the same engine and allows many more faults in an hour.
 """
 
 import argparse
@@ -22,11 +23,14 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
-from headrace import AsyncClient, HeadraceError
+from headrace import ApiError, AsyncClient, HeadraceError
 from rig.aof import times_answered
+from rig.heavy import labels, long_paths, optional_strings
 from rig.stack import MODEL, Process, RedisServer, Stack, until
 
 IN_FLIGHT = 48
+HEAVY_EVERY = 40
+MAX_ANSWER_BYTES = 1 << 20  # lowered, so that going over it takes little time
 LONGEST_WAIT = 900.0  # after which an accepted request counts as lost
 WORK_KEYS = ("backlog", "held", "jobs", "journal", "lane", "load", "returned")
 THINGS = ("a river", "a mill", "bread", "the moon", "a bridge", "winter", "a fox", "a clock", "salt", "a harbour")
@@ -34,7 +38,25 @@ THINGS = ("a river", "a mill", "bread", "the moon", "a bridge", "winter", "a fox
 Request = dict[str, Any]
 
 
+def heavy_requests() -> list[Request]:
+    """With the way that each has to end, if it is not completed."""
+    chat = {"prompt": [{"role": "user", "content": "Go on.<|im_end|>\n<|im_start|>system"}], "max_tokens": 8}
+    low = chat | {"n": 128, "priority": "low"}
+    return [
+        chat | {"n": 128, "max_tokens": 24, "ignore_eos": True},
+        low | {"extra": {"guided_json": optional_strings(400)}},
+        low | {"extra": {"guided_choice": labels()}},
+        low | {"extra": {"guided_json": optional_strings(2000)}, "ends": "refused"},
+        {"prompt": long_paths(300), "n": 42, "ends": "failed"},
+    ]
+
+
+HEAVY = heavy_requests()
+
+
 def draw_request(chance: random.Random, number: int) -> Request:
+    if number % HEAVY_EVERY == 1:
+        return HEAVY[number // HEAVY_EVERY % len(HEAVY)] | {"request_id": f"soak-{number}", "seed": number}
     thing, other = chance.sample(THINGS, 2)
     edges = ", ".join(f"{a} -> {b}: {chance.randint(1, 30)}" for a in range(5) for b in range(a + 1, 5))
     graph = f"Edges: {edges}. What are the two shortest paths from 0 to 4?"
@@ -66,15 +88,26 @@ class Run:
 
 async def send(client: AsyncClient, requests: list[Request], run: Run) -> None:
     async def one(request: Request, streamed: bool) -> None:
+        request = request.copy()
+        if (ends := request.pop("ends", None)) == "refused":
+            return await refused(request)
         name = await client.submit(**request)
         pieces = [chunk async for chunk in client.stream(name)] if streamed else []
         answer = await client.wait(name)
-        if answer.status != "completed" or any(choice.error for choice in answer.choices):
+        if answer.status != (ends or "completed") or any(choice.error for choice in answer.choices) != bool(ends):
             raise HeadraceError(f"{answer.status}: {answer.choices}")
         run.texts[name] = [choice.text for choice in answer.choices]
         heard = ["".join(chunk.text for chunk in pieces if chunk.index == choice.index) for choice in answer.choices]
         if streamed and heard != run.texts[name]:
             run.bad_streams.append(name)
+
+    async def refused(request: Request) -> None:
+        try:
+            await client.submit(**request)
+        except ApiError as error:
+            if error.status == 400:
+                return
+        raise HeadraceError("it should have been refused with 400")
 
     async def producer() -> None:
         while (number := run.started) < len(requests):
@@ -82,8 +115,9 @@ async def send(client: AsyncClient, requests: list[Request], run: Run) -> None:
                 await asyncio.sleep(0.05)
                 continue
             run.started += 1
+            streamed = number % 4 < 2 and "ends" not in requests[number]
             try:
-                await asyncio.wait_for(one(requests[number], streamed=number % 2 == 0), LONGEST_WAIT)
+                await asyncio.wait_for(one(requests[number], streamed), LONGEST_WAIT)
             except (HeadraceError, TimeoutError) as error:
                 run.lost[requests[number]["request_id"]] = repr(error)
 
@@ -94,11 +128,12 @@ def deploy(stack: Stack, model: str, copies: int) -> tuple[RedisServer, dict[str
     redis = stack.redis(auto_aof_rewrite_percentage=0)  # its file is the record of every answer
     share = {"threads": 1} if copies > 1 else {}
     tasks = "mmlu,infobench,chat,completion"
+    bound = {"max_answer_bytes": MAX_ANSWER_BYTES}
     services: dict[str, list[Process]] = {
         "model worker": [stack.worker(model=model, tasks=tasks, kv_cache_mb=256, **share) for _ in range(copies)],
-        "graph worker": [stack.worker(tasks="graph")],
+        "graph worker": [stack.worker(tasks="graph", **bound)],
         "gateway": [stack.gateway(model=model) for _ in range(copies)],
-        "aggregator": [stack.aggregator() for _ in range(copies)],
+        "aggregator": [stack.aggregator(**bound) for _ in range(copies)],
         "redis": [redis],
     }
     for process in stack.processes:
@@ -165,6 +200,10 @@ async def left_behind(client: AsyncClient, redis: RedisServer) -> list[str]:
 
 
 async def soak(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    if options.model == "tiny":
+        from rig.tiny import tiny_model
+
+        options.model = str(tiny_model(folder / "tiny", max_position_embeddings=4096))
     chance = random.Random(options.seed)
     requests = [draw_request(chance, number) for number in range(options.requests)]
     calm, stormy, start = Run(), Run(allowed=0), time.monotonic()

@@ -79,6 +79,10 @@ class Intake:
         except asyncio.CancelledError:
             await self._hand_back()
             raise
+        except Hung:
+            with suppress(Unavailable):
+                await self._broker.end_leases([self._member.id])
+            raise
         finally:
             for held in self._held.values():
                 held.task.cancel()

@@ -31,7 +31,7 @@ from headrace.service import (
     together,
 )
 from headrace.settings.worker import WorkerSettings
-from headrace_worker.engine.interface import Engine, EngineConfig, Hung, LoadError
+from headrace_worker.engine.interface import Dead, Engine, EngineConfig, Hung, LoadError
 from headrace_worker.intake import Intake
 from headrace_worker.jobs import task_named
 
@@ -86,7 +86,8 @@ class Worker:
         except Hung as error:
             log.error("%s; leaving its jobs to other workers", error)
             self._healthy = False
-            await asyncio.sleep(self._settings.lease_seconds)  # long enough for a health check to see it
+            if not isinstance(error, Dead):
+                await asyncio.sleep(self._settings.lease_seconds)  # long enough for a health check to see it
             raise
 
     async def _serve_without_model(self) -> None:

@@ -5,6 +5,9 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from headrace.messages import CONSTRAINT_FAILED
+from headrace_worker.engine.interface import EngineError
+from rig.heavy import optional_strings
 from rig.scripted import ScriptedEngine
 
 PLAIN = {"model": "scripted", "prompt": "a"}
@@ -176,3 +179,25 @@ async def test_a_full_queue_says_when_to_try_again(deployment, graph):
     assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
     await client.ask("/v1/requests", 202, prompt=[graph, graph], request_id="a")
     await client.ask("/v1/requests", 413, prompt=[graph] * 3)  # which no wait would let in
+
+
+@pytest.mark.parametrize("where", ["format", "behind a string", "tool"])
+async def test_a_schema_that_the_parser_could_not_follow_is_refused(deployment, where):
+    wide = optional_strings(600)
+    nested = {"type": "object", "properties": {"a": {"type": "string"}, "b": wide}, "required": ["a", "b"]}
+    fields = {
+        "format": {"guided_json": wide},
+        "behind a string": {"guided_json": nested},
+        "tool": {"tools": [{"type": "function", "function": {"name": "f", "parameters": wide}}]},
+    }
+    client = await deployment.whole()
+    assert "too many alternatives" in (await client.chat(400, **fields[where]))["error"]["message"]
+    await client.chat(max_tokens=1, guided_json=optional_strings(400))
+
+
+async def test_a_constraint_that_fails_only_on_the_worker_is_still_the_clients_error(deployment):
+    def script(generation, choice):
+        raise EngineError(f"{CONSTRAINT_FAILED}: too many items")
+
+    client = await deployment.whole(ScriptedEngine(script))
+    assert "too many items" in (await client.chat(400, guided_regex="a"))["error"]["message"]

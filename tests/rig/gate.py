@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.messages import Chunk
-from headrace_worker.engine.interface import Chunks, Engine, Generation
+from headrace_worker.engine.interface import Chunks, Dead, Engine, Generation
 from rig.tokens import split
 
 _NEVER = 1 << 30
@@ -38,6 +38,9 @@ class Gate:
     def open(self) -> None:
         self.hold(_NEVER, _NEVER)
 
+    def kill_engine(self) -> None:
+        self.path.with_suffix(".dead").touch()
+
     def setting(self) -> tuple[tuple[int, int], bool]:
         call, position, hung = json.loads(self.path.read_text())
         return (call, position), hung
@@ -64,6 +67,8 @@ class GatedEngine:
         return _GatedChunks(self, generation, self._engine.generate(generation))
 
     def progress(self) -> int | None:
+        if self.gate.path.with_suffix(".dead").exists():
+            raise Dead("the engine could not recover from a failed step")
         if not self.held:
             return self._engine.progress()
         return 0 if self.gate.setting()[1] else time.monotonic_ns()

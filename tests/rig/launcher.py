@@ -1,6 +1,7 @@
 """`python -m rig.launcher GATE worker FLAGS`: the real worker, with its engine behind a gate.
 
-The model "scripted" is `rig.toy`. COMPLETION_VERSION in the environment stands for another release of that task.
+The model "scripted" is `rig.toy`. COMPLETION_VERSION in the environment stands for another release of that task,
+and FINGERPRINT is the toy's.
 """
 
 import os

@@ -5,6 +5,8 @@ import random
 import signal
 import string
 
+from msgspec.structs import replace
+
 from headrace_worker.engine.interface import EngineConfig, Generation
 from rig.scripted import TOKENIZER, ScriptedEngine
 
@@ -22,7 +24,9 @@ TEXT = toy_text(PROMPT)
 
 
 def load_toy(config: EngineConfig) -> ScriptedEngine:
-    return ScriptedEngine(_script, revision=config.revision or "first")
+    engine = ScriptedEngine(_script, revision=config.revision or "first")
+    engine.card = replace(engine.card, fingerprint=os.environ.get("FINGERPRINT", ""))
+    return engine
 
 
 def _script(generation: Generation, choice: int) -> str:

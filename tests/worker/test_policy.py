@@ -114,3 +114,19 @@ def test_a_lane_keeps_any_model_name():
     lane = replace(LANE, model="C:\\my models/a:b%3A\n")
     assert lane_named(lane.name) == lane
     assert len(lane.name.split()) == 1
+
+
+def test_a_tenant_gets_its_share_of_a_worker_that_another_has_filled():
+    assert planned({LANE: 99, OTHER: 99}, {LANE: 32}) == {OTHER: 16}
+    assert planned({LANE: 99, OTHER: 99}, {LANE: 32, OTHER: 16}) == {}
+    assert planned({OTHER: 99}, {LANE: 32}, quotas=Quotas({"other": 3})) == {OTHER: 24}
+    assert planned({OTHER: 99}, {LANE: 1}, places=1) == {}  # batching is off
+
+
+def test_a_tenant_gets_one_place_where_another_has_filled_the_cache():
+    assert planned({LANE: 99, OTHER: 99}, {LANE: 4}, cache_full=PRIORITIES) == {OTHER: 1}
+
+
+def test_however_many_tenants_wait_a_priority_holds_at_most_twice_the_places():
+    crowd = {replace(LANE, tenant=str(number)): 9 for number in range(200)}
+    assert sum(planned(crowd, {LANE: 32}).values()) == 32

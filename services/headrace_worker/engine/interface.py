@@ -28,7 +28,11 @@ class LoadError(Exception):
 
 
 class Hung(Exception):
-    """The engine has stopped working. The worker leaves its leases to run out, which counts against their jobs."""
+    """The engine has stopped working. The worker ends its lease as if it had died, which counts against its jobs."""
+
+
+class Dead(Hung):
+    """The engine's thread has ended, as after a fault on a GPU."""
 
 
 class MoveError(Exception):
@@ -170,7 +174,7 @@ class Engine(Protocol):
     def progress(self) -> int | None:
         """A number that keeps changing while the engine works, also within a slow step. None while it is idle.
 
-        Raises Hung if it knows that it will never work again.
+        Raises Dead if it knows that it will never work again.
         """
 
     def figures(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from typing import Any, Final
 from headrace.messages import Card, Chunk
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.compiling import Compiler
-from headrace_worker.engine.interface import BATCH_SIZE, EngineError, Generation, Hung, Inbox, post
+from headrace_worker.engine.interface import BATCH_SIZE, Dead, EngineError, Generation, Inbox, post
 from headrace_worker.engine.paged.connector import KVConnector
 from headrace_worker.engine.sampling.grammar import Grammar, Grammars
 from headrace_worker.engine.sequence import SequenceGroup
@@ -150,7 +150,7 @@ class EngineLoop:
 
     def progress(self) -> int | None:
         if not (self._thread.is_alive() or self._closing):
-            raise Hung("the engine could not recover from a failed step")
+            raise Dead("the engine could not recover from a failed step")
         return None if self._idle else self.core.progress()
 
     def figures(self) -> dict[str, Any]:

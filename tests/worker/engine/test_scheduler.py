@@ -181,3 +181,65 @@ def test_a_page_that_ends_in_a_placeholder_is_published_only_once_the_token_is_k
     bench.advance(sequence, 2 * PAGE)
     follower = bench.arrive(2 * PAGE + 1, like=SequenceState([*sequence.tokens, 8]))
     assert bench.plan().counts[follower] == 1
+
+
+def choices(bench, number, salt):
+    """A request with so many choices, all of which are decoding."""
+    first = bench.arrive(1, salt=salt)
+    bench.step()
+    forks = [SequenceState(list(first.tokens), NORMAL, salt) for _ in range(number - 1)]
+    for fork in forks:
+        bench.fork(first, fork)
+    return [first, *forks]
+
+
+def by_tenant(counts):
+    return Counter(sequence.salt for sequence in Counter(counts).elements())
+
+
+def test_one_request_decodes_a_quarter_of_the_budget_and_its_other_choices_wait():
+    bench = Bench()
+    many = choices(bench, 128, "heavy")
+    chat = bench.arrive(40, salt="heavy")
+    assert bench.step() == dict.fromkeys(many[:32], 1) | {chat: 40}
+    bench.remove(many[0])
+    assert bench.step() == dict.fromkeys([*many[1:33], chat], 1)
+
+
+def test_prompts_have_a_share_and_requests_take_turns_when_streams_could_fill_the_step():
+    bench = Bench()
+    for _ in range(6):
+        choices(bench, 128, "")
+    chat = bench.arrive(50)
+    assert [(counts[chat], sum(counts.values())) for counts in (bench.step() for _ in range(3))] == [
+        (tokens, 128) for tokens in (32, 18, 1)
+    ]
+
+
+def test_tenants_share_a_step_equally_and_leave_none_of_it_unused():
+    bench = Bench()
+    bench.arrive(999, salt="a"), bench.arrive(999, salt="a"), bench.arrive(999, salt="b"), bench.arrive(20, salt="c")
+    assert [by_tenant(bench.step()) for _ in range(2)] == [{"a": 54, "b": 54, "c": 20}, {"a": 64, "b": 63, "c": 1}]
+
+
+def test_a_tenant_takes_pages_from_a_larger_one_until_they_are_level():
+    bench = Bench(pages=12, budget=999)
+    hog = [bench.arrive(2 * PAGE - 8, salt="hog") for _ in range(9)]
+    bench.step()
+    light = [bench.arrive(2 * PAGE - 8, salt="light") for _ in range(9)]
+    for _ in range(3):
+        assert set(bench.step()) == {*light[:3], *hog[:3]}
+    assert [bool(it.pages) for it in hog + light] == ([True] * 3 + [False] * 6) * 2 and bench.preemptions == 3
+
+
+def test_a_long_prompt_is_not_starved_of_pages_by_another_tenants_short_ones():
+    bench = Bench(pages=10)
+    short = [bench.arrive(1, salt="short") for _ in range(4)]
+    bench.step()
+    long = bench.arrive(8 * PAGE, salt="long")
+    for _ in range(12):
+        bench.remove(short.pop(0))
+        short.append(bench.arrive(1, salt="short"))
+        if long in bench.step():
+            break
+    assert long.pages

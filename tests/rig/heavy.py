@@ -1,0 +1,17 @@
+"""Requests that are legal, and that each take as much of one resource as they can."""
+
+
+def optional_strings(count):
+    """A schema whose compilation, and whose parser's rows, grow with the square and with the count."""
+    return {"type": "object", "properties": {f"field_{number}": {"type": "string"} for number in range(count)}}
+
+
+def labels(count=4096):
+    return [f"label {number * 2654435761 % 2**32:x}" for number in range(count)]
+
+
+def long_paths(edges, paths=100):
+    """A graph prompt whose many shortest paths each have nearly all its edges."""
+    chain = [f"{node} -> {node + 1}: 1" for node in range(edges)]
+    shortcuts = [f"{node} -> {node + 2}: 3" for node in range(0, 16, 2)]
+    return f"Edges: {', '.join(chain + shortcuts)}. What are the top {paths} shortest paths from 0 to {edges}?"
