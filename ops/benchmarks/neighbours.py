@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from pathlib import Path
 
@@ -93,7 +93,7 @@ def beside_heavy_requests(stack, options):
     heavy, light = (Tenant(name, served.url, key, MODEL) for name, key in keys.items())
     lists = b'{"messages": [' + b",".join([b"[]"] * 2_700_000) + b"]}"
     cases = {
-        "nothing": lambda: suppress(),
+        "nothing": nullcontext,
         "n: 128, max_tokens: 4096": lambda: queued(heavy, _CHAT | {"n": 128, "max_tokens": 4096, "ignore_eos": True}),
         "2,000 optional strings": lambda: queued(heavy, _LOW | {"guided_json": optional_strings(2000)}),
         "400 optional strings": lambda: queued(heavy, _LOW | {"guided_json": optional_strings(400)}),
@@ -108,33 +108,22 @@ def beside_heavy_requests(stack, options):
         time.sleep(random.uniform(0.02, 0.2))  # so that it arrives at any point of a step
         return 1000 * light.first_token_seconds(f"{secrets.token_hex(2)} Name a river.")
 
-    def megabytes():
-        return max(it.memory_info().rss for it in services["worker"]) >> 20, services["gateway"][
-            0
-        ].memory_info().rss >> 20
+    def megabytes(service):
+        children = psutil.Process(served.pid).children()
+        return max(it.memory_info().rss for it in children if service in it.cmdline()) >> 20
 
-    children = psutil.Process(served.pid).children()
-    services = {name: [it for it in children if name in it.cmdline()] for name in ("worker", "gateway")}
-    print(
-        "| Beside | It got | First token, median, ms | Ratio | p95, ms | Worker, MB | Gateway, MB |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| Beside | It got | Median first token, ms | Ratio | p95, ms | Worker, MB | Gateway, MB |")
+    print("|---" * 7 + "|")
     first_token()
     medians = []
     for name, case in cases.items():
         with case() as outcomes:
             waits = sorted(first_token() for _ in range(options.chats))
-            memory = megabytes()
-        medians.append(statistics.median(waits))
-        figures = (
-            f"{medians[-1]:.0f}",
-            f"{medians[-1] / medians[0]:.1f}",
-            f"{waits[math.ceil(0.95 * len(waits)) - 1]:.0f}",
-        )
-        print(
-            "|", " | ".join(map(str, [name, ", ".join(map(str, outcomes or ())), *figures, *memory])), "|", flush=True
-        )
+            memory = megabytes("worker"), megabytes("gateway")
+        medians.append(median := statistics.median(waits))
+        figures = round(median), round(median / medians[0], 1), round(waits[math.ceil(0.95 * len(waits)) - 1])
+        cells = name, ", ".join(map(str, outcomes or ())), *figures, *memory
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
     served.terminate()
     return max(medians) <= 5 * medians[0]
 
@@ -159,9 +148,7 @@ def pause_after_a_kill(stack, options):
         pauses.append(max(later - earlier for earlier, later in pairwise(times)))
         victim.start()
     median, worst = statistics.median(pauses), max(pauses)
-    print(
-        f"\nAfter each of {options.kills} kills a stream paused: {median:.2f} s at the median, and {worst:.2f} s at most."
-    )
+    print(f"\nOver {options.kills} kills a stream paused for {median:.2f} s at the median, and {worst:.2f} s at most.")
     return worst < 1
 
 

@@ -25,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from headrace import ApiError, AsyncClient, HeadraceError
 from rig.aof import times_answered
+from rig.deployment import PYTHONPATH
 from rig.heavy import labels, long_paths, optional_strings
 from rig.stack import MODEL, Process, RedisServer, Stack, until
 
@@ -127,6 +128,8 @@ async def send(client: AsyncClient, requests: list[Request], run: Run) -> None:
 def deploy(stack: Stack, model: str, copies: int) -> tuple[RedisServer, dict[str, list[Process]]]:
     redis = stack.redis(auto_aof_rewrite_percentage=0)  # its file is the record of every answer
     share = {"threads": 1} if copies > 1 else {}
+    if copies > 1 and Path(model).name == "tiny":
+        share |= {"launcher": [sys.executable, "-m", "rig.slowed"], "env": {"PYTHONPATH": PYTHONPATH}}
     tasks = "mmlu,infobench,chat,completion"
     bound = {"max_answer_bytes": MAX_ANSWER_BYTES}
     services: dict[str, list[Process]] = {

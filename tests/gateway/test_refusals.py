@@ -190,7 +190,7 @@ async def test_a_schema_that_the_parser_could_not_follow_is_refused(deployment, 
         "behind a string": {"guided_json": nested},
         "tool": {"tools": [{"type": "function", "function": {"name": "f", "parameters": wide}}]},
     }
-    client = await deployment.whole()
+    client = await deployment.whole(ScriptedEngine(context=32_768))
     assert "too many alternatives" in (await client.chat(400, **fields[where]))["error"]["message"]
     await client.chat(max_tokens=1, guided_json=optional_strings(400))
 

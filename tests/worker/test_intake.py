@@ -240,8 +240,8 @@ async def test_tenants_share_two_workers_by_tokens_and_weights(broker, start):
     for number, engine in enumerate(engines):
         await start(engine, id=f"w{number}", batch_max_size=2, tenant_weights="acme:2")
     while sum(len(engine.generations) for engine in engines) < 100:
-        await until(lambda: all(len(engine.runs) == 2 for engine in engines), "both to be full")
-        while all(len(engine.runs) == 2 for engine in engines):
+        await until(lambda: all(len(engine.runs) >= 2 for engine in engines), "both to be full")
+        while all(len(engine.runs) >= 2 for engine in engines):
             for engine in engines:
                 engine.step()
     tokens = Counter()

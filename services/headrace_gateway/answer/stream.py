@@ -145,7 +145,7 @@ class Stream:
 
 def _records_in(news: State | Wrote | Settled) -> Iterable[Entry | Result]:
     if isinstance(news, Wrote):
-        return (news.record,)
+        return (news.record,) if news.record else ()
     if news.answer:
         return (news.answer,)
     return () if isinstance(news, Settled) else chain(news.results.values(), *news.journals.values())

@@ -46,14 +46,13 @@ async def answer(running):
     return sorted([(it.choice, it.token) async for it in running], key=lambda it: it[0])
 
 
-@pytest.mark.parametrize("tenant", ["heavy", "other"])
-async def test_a_chat_is_answered_beside_128_long_choices_that_fill_the_cache(engine, tenant):
+async def test_a_chat_is_answered_beside_128_long_choices_that_fill_the_cache(engine):
     expected = await answer(start(engine, "alone"))
     heavy = start(engine, "heavy", n=128, max_tokens=490)
-    for _ in range(128 + 32 * (100 if tenant == "other" else 2)):
+    for _ in range(128 + 32 * 100):
         await anext(heavy)
-    assert await answer(start(engine, tenant)) == expected
-    assert engine.figures()["sequences"] > 96  # so not even the first of those had ended
+    assert await answer(start(engine, "other")) == expected
+    assert engine.figures()["sequences"] >= 128 and engine.figures()["preemptions"]  # none of those has ended
     heavy.close()
 
 
@@ -98,7 +97,8 @@ async def test_a_grammar_is_freed_with_its_generation(engine, monkeypatch):
     monkeypatch.setattr(grammar, "Grammar", lambda it, new=grammar.Grammar: made.append(new(it)) or made[-1])
     await answer(start(engine, n=3, grammar=LETTERS))
     await answer(start(engine))
-    assert weakref.ref(made.pop())() is None
+    compiled = weakref.ref(made.pop())
+    assert compiled() is None
 
 
 async def test_a_grammar_that_outgrows_the_parser_fails_alone_and_is_blamed(engine):

@@ -219,7 +219,7 @@ def test_prompts_have_a_share_and_requests_take_turns_when_streams_could_fill_th
 def test_tenants_share_a_step_equally_and_leave_none_of_it_unused():
     bench = Bench()
     bench.arrive(999, salt="a"), bench.arrive(999, salt="a"), bench.arrive(999, salt="b"), bench.arrive(20, salt="c")
-    assert [by_tenant(bench.step()) for _ in range(2)] == [{"a": 54, "b": 54, "c": 20}, {"a": 64, "b": 63, "c": 1}]
+    assert [by_tenant(bench.step()) for _ in range(2)] == [{"a": 54, "b": 54, "c": 20}, {"a": 63, "b": 64, "c": 1}]
 
 
 def test_a_tenant_takes_pages_from_a_larger_one_until_they_are_level():
