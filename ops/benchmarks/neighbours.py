@@ -77,7 +77,7 @@ def posted(tenant, path, body, at_once=1):
 
 @contextmanager
 def unread(tenant, key, clients=20):
-    id = tenant.call("POST", "requests", json={"prompt": long_paths(10_000)}).json()["id"]
+    id = tenant.call("POST", "requests", json={"prompt": long_paths(9_900)}).json()["id"]
     tenant.call("GET", f"requests/{id}", params={"wait": 300})
     with ExitStack() as connections:
         for _ in range(clients):
@@ -101,7 +101,7 @@ def beside_heavy_requests(stack, options):
         "8 MB to /tokenize, three at once": lambda: posted(heavy, "/tokenize", {"prompt": "7" * 8_000_000}, 3),
         "2.7 million empty lists": lambda: posted(heavy, "/v1/chat/completions", lists),
         "20 clients that do not read": lambda: unread(heavy, keys["heavy"]),
-        "a graph answer of 400 MB": lambda: queued(heavy, {"prompt": long_paths(10_000), "n": 42}),
+        "a graph answer of 330 MB": lambda: queued(heavy, {"prompt": long_paths(9_900), "n": 42}),
     }
 
     def first_token():

@@ -12,6 +12,6 @@ def labels(count=4096):
 
 def long_paths(edges, paths=100):
     """A graph prompt whose many shortest paths each have nearly all its edges."""
-    chain = [f"{node} -> {node + 1}: 1" for node in range(edges)]
-    shortcuts = [f"{node} -> {node + 2}: 3" for node in range(0, 16, 2)]
-    return f"Edges: {', '.join(chain + shortcuts)}. What are the top {paths} shortest paths from 0 to {edges}?"
+    chain = [f"{node} -> {node + 1}, weight: 1" for node in range(edges)]
+    shortcuts = [f"{node} -> {node + 2}, weight: 3" for node in range(0, 16, 2)]
+    return "\n".join(["Edges:", *chain, *shortcuts, f"What are the top {paths} shortest paths from 0 to {edges}?"])
