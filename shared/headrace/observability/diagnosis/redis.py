@@ -70,8 +70,8 @@ def _memory(redis: RedisReport) -> Finding:
     (used, limit), host = memory_of(redis.info), redis.info.get("total_system_memory", 0)
     text = f"Redis uses {size(used)}" + (f" of its maxmemory of {size(limit)}" if limit else ", and has no maxmemory")
     remedy = (
-        "raise maxmemory, or lower the aggregators' --retention-seconds; they also move finished requests to the file"
-        " store by themselves, and their log says if they cannot"
+        "raise maxmemory (--redis-memory-mb for `serve`), or lower the aggregators' --retention-seconds; they also move"
+        " finished requests to the file store by themselves, and their log says if they cannot"
     )
     if limit and used >= limit:
         return Finding("problem", "redis", f"{text}, so there is no room for new requests", remedy)
