@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -18,6 +18,16 @@ Settings = TypeVar("Settings", bound=BaseSettings)
 
 _FORMS = {"device": "auto, cpu, mps, cuda or cuda:N", "namespace": "up to 64 letters, digits and _.-"}
 _PLACEHOLDERS: dict[object, str] = {int: "N", float: "NUMBER", Path: "PATH"}
+
+
+class _OneModel(argparse.Action):
+    """Other flags may be repeated, and the last wins. But whoever names two models expects both."""
+
+    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, model: Any, *_: Any) -> None:
+        if given.model not in (None, model):
+            message = f"--model is given as both {given.model} and {model}; start a `headrace worker` for each model"
+            raise Failure(message, Exit.BAD_SETTING)
+        given.model = model
 
 
 def export_flags(
@@ -36,7 +46,8 @@ def export_flags(
             if field.annotation is bool:
                 group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=_help(field))
             else:
-                group.add_argument(flag(name), metavar=_placeholder(field), help=_help(field))
+                action: Any = _OneModel if name == "model" else "store"
+                group.add_argument(flag(name), action=action, metavar=_placeholder(field), help=_help(field))
     given = vars(parser.parse_args(arguments))
     refuse_misspelt(given.keys())
     os.environ.update(variables(given))

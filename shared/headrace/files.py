@@ -117,6 +117,8 @@ class _RemoteFile:
     """A new file in one of fsspec's stores."""
 
     def __init__(self, system: Any, path: str) -> None:
+        if (bucket := path.partition("/")[0]) and not system.exists(bucket):  # `makedirs` would create it
+            raise StoreError("the file store's bucket does not exist; create it, or correct --files-url")
         system.makedirs(path.rpartition("/")[0], exist_ok=True)
         self._system, self._path, self._file = system, path, system.open(path, "wb")
 

@@ -8,9 +8,10 @@ import fsspec
 import httpx
 import openai
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from openai.types import FileObject
 
-from headrace.files import CHUNK, FileStore, Missing, NoRoom
+from headrace.files import CHUNK, FileStore, Missing, NoRoom, StoreError
 from headrace.service import CannotStart
 from headrace.settings.common import FileSettings
 from rig.batching import graph_row, ids_of, toy_row
@@ -139,3 +140,19 @@ async def test_writers_together_leave_the_reserve(stack, monkeypatch):
 def test_a_store_that_fsspec_does_not_know_stops_the_start():
     with pytest.raises(CannotStart, match=r"--files-url.*nowhere"):
         FileStore(FileSettings(files_url="nowhere://bucket"))
+
+
+async def test_a_mistyped_bucket_is_not_created():
+    class Buckets(MemoryFileSystem):
+        """As on S3, a path begins with its bucket."""
+
+        protocol, root_marker, store, pseudo_dirs = "buckets", "", {}, ["", "right"]
+        _strip_protocol = classmethod(lambda cls, path: path.removeprefix("buckets://"))
+
+    fsspec.register_implementation("buckets", Buckets, clobber=True)
+    async with FileStore(FileSettings(files_url="buckets://right/files")).writing("a/b") as writer:
+        await writer.write(b"text")
+    with pytest.raises(StoreError, match="bucket does not exist"):
+        async with FileStore(FileSettings(files_url="buckets://wrnog/files")).writing("a/b"):
+            pass
+    assert list(Buckets.store) == ["right/files/a/b"] and "wrnog" not in Buckets.pseudo_dirs

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import psutil
 import pytest
+import torch
 from msgspec import to_builtins
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
@@ -200,6 +201,47 @@ def test_damaged_weights_are_refused(loaded, copy, engine):
     assert "norm.weight" in refusal(loaded, copy, engine=engine)
     file.write_bytes(file.read_bytes()[:-5000])
     assert str(copy) in refusal(loaded, copy, engine=engine)
+
+
+@pytest.mark.parametrize("engine", ["auto", "windowed"])
+@pytest.mark.parametrize(
+    ("stated_in", "words"), [("config.json", "by novel"), ("hf_quant_config.json", "by modelopt"), (None, "down_proj")]
+)
+def test_weights_whose_scales_would_be_lost_are_refused(loaded, copy, engine, stated_in, words):
+    tensors = {name: it.clone() for name, it in load_file(copy / "model.safetensors").items()}
+    name = "model.layers.0.mlp.down_proj.weight"
+    tensors |= {name: (tensors[name] * 64).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(1 / 64)}
+    save_file(tensors, copy / "model.safetensors")
+    if stated_in == "config.json":
+        edit(copy / stated_in, quantization_config={"quant_method": "novel"})
+    elif stated_in:
+        (copy / stated_in).write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert words in refusal(loaded, copy, engine=engine)
+
+
+def test_a_model_that_is_refused_costs_no_download_of_weights(loaded, copy, hub_cache, monkeypatch):
+    edit(copy / "config.json", quantization_config={"quant_method": "novel"})
+    (copy / "model.safetensors").unlink()
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **how: asked.append(how) or str(copy))
+    assert "by novel" in refusal(loaded, "someone/model")
+    assert asked and not any("model.safetensors" in it["allow_patterns"] for it in asked)
+
+
+def test_a_tokenizer_that_loses_spaces_is_refused(loaded, copy):
+    edit(copy / "tokenizer.json", pre_tokenizer=None)
+    assert "into 'itistheone'" in refusal(loaded, copy)
+
+
+def test_a_forecast_for_a_folder_needs_nothing_imported_before(llama, cache_dir):
+    program = """
+import pathlib, sys
+from headrace_worker.engine.interface import EngineConfig
+from headrace_worker.engine.loading.sizing import forecast
+print(forecast(EngineConfig(sys.argv[1], device="cpu", cache_dir=pathlib.Path(sys.argv[2]))).download)
+"""
+    child = subprocess.run([sys.executable, "-c", program, llama, cache_dir], capture_output=True, text=True)
+    assert child.stdout == "0\n", child.stderr
 
 
 def test_what_was_asked_for_by_name_and_cannot_run_is_refused(loaded, llama, tmp_path):

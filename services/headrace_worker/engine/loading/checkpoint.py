@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from headrace_worker.engine.disk_cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.interface import LoadError, one_line
@@ -152,7 +152,7 @@ def _near(name: str) -> str:
     """Suggest a similar name, among the downloaded models and the folders beside the one that was asked for."""
     known: list[str] = []
     with suppress(OSError):
-        for folder in Path(huggingface_hub.constants.HF_HUB_CACHE).glob("models--*"):
+        for folder in Path(constants.HF_HUB_CACHE).glob("models--*"):
             known.append(folder.name.removeprefix("models--").replace("--", "/"))
         known += (str(file.parent) for file in Path(name).expanduser().parent.glob("*/config.json"))
     near = get_close_matches(name, known, 1, 0.7)

@@ -87,7 +87,7 @@ class Selection:
                     raise LoadError(f"8-bit weights cannot run here: {lack}; use --weights 16bit") from lack
                 log.warning("%s; using the slower portable path", lack)
                 passes, fallback_reason = ("portable",), str(lack)
-        checkpoint = locate(name, revision, self.cache_dir, with_weights=self._with_weights)
+        checkpoint = locate(name, revision, self.cache_dir, with_weights=False)
         info = model_info_of(checkpoint, passes, trust_remote_code=config.trust_remote_code, cache_dir=self.cache_dir)
         if info.vision and not info.tower and passes:
             if config.engine == "paged":
@@ -112,6 +112,8 @@ class Selection:
         forward = next((forward for forward in passes if forward not in info.unsupported_reasons), None)
         if forward != "kernels":
             fallback_reason = info.unsupported_reasons.get("portable") or reason or fallback_reason
+        if self._with_weights:  # only now, so that a model which is refused has cost no download
+            checkpoint = locate(name, revision, self.cache_dir)
         return Source(checkpoint, info, Tokenizer(info.vocabulary), forward, fallback_reason)
 
 

@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
+from huggingface_hub import constants
 from msgspec.structs import replace
 
 from headrace.observability.diagnosis.workers import Setup
@@ -84,7 +84,7 @@ def forecast(config: EngineConfig, workers: int = 1) -> Forecast:
         setup = setup_of(chosen, path, weights, cache_budget(chosen, free - workers * weights), 0)
     setup = replace(setup, host=chosen.device, memory=total) if total else setup
     download = sum(source.checkpoint.absent_bytes() for source in chosen.sources)
-    return Forecast(setup, free, download, Path(huggingface_hub.constants.HF_HUB_CACHE))
+    return Forecast(setup, free, download, Path(constants.HF_HUB_CACHE))
 
 
 def _room(device: str) -> tuple[int, int]:

@@ -25,13 +25,19 @@ def load_decoder(checkpoint: Checkpoint, device: torch.device, *, trust_remote_c
 
 
 def load_weights(kind: Any, checkpoint: Checkpoint, device: torch.device, **options: bool) -> Any:
-    """Load a model of this class in the device's precision. Raises LoadError if any of its weights is missing."""
+    """Load a model of this class in the device's precision. Raises LoadError if a weight is missing or left out."""
     transformers_logging.disable_progress_bar()
     model, report = kind.from_pretrained(
         checkpoint.folder, dtype=precision(device), use_safetensors=True, output_loading_info=True, **options
     )
     if report["missing_keys"]:  # transformers would fill them at random
         raise LoadError(f"its weights lack {min(report['missing_keys'])}")
+    # Checkpoints may hold harmless extras, but one beside a layer's weights, such as a scale, changes what those mean.
+    layers = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    for key in sorted(report["unexpected_keys"]):
+        layer, _, part = key.rpartition(".")
+        if layer in layers and part != "bias":
+            raise LoadError(f"its tensor {key} is not understood, so its weights may be quantized in an unknown way")
     return model
 
 

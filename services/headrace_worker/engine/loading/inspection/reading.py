@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from headrace.messages import Vocabulary
 from headrace_worker.engine.interface import LoadError, Unfit
@@ -16,6 +17,7 @@ from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 _UNSTATED_CONTEXT = 2048
+_SAMPLE = "it is the one"
 
 
 def inspect_model(request: InspectionRequest) -> ModelInfo:
@@ -77,7 +79,18 @@ def _config(request: InspectionRequest) -> Any:
     decodes = _decodes_alone(config) or media.takes_pictures(config) or media.takes_sound(config)
     if not decodes or getattr(config, "is_encoder_decoder", False):
         raise LoadError(f"a {config.model_type} model is not a decoder-only language model")
+    _require_known_quantization(config, Path(request.folder))
     return config
+
+
+def _require_known_quantization(config: Any, folder: Path) -> None:
+    """Given a method that it does not know, transformers only warns, and loads the weights without their scales."""
+    stated = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", {}
+    )
+    method = (stated or {}).get("quant_method", "modelopt" if (folder / "hf_quant_config.json").is_file() else None)
+    if method not in (None, "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+        raise LoadError(f"its weights are quantized by {method}, which cannot be read; use a 16-bit checkpoint")
 
 
 def _decodes_alone(config: Any) -> bool:
@@ -95,6 +108,10 @@ def _tokenizer(request: InspectionRequest) -> Any:
     # Without tokenizer files, transformers may make one that has only the special tokens.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LoadError(advice)
+    backend = tokenizer.backend_tokenizer
+    back = backend.decode(backend.encode(_SAMPLE, add_special_tokens=False).ids, skip_special_tokens=False)
+    if len(back.split()) < len(_SAMPLE.split()):
+        raise LoadError(f"its tokenizer turns {_SAMPLE!r} into {back!r}; check tokenizer_class in its configuration")
     return tokenizer
 
 
