@@ -66,24 +66,32 @@ class Intake:
         self._asking = asyncio.Lock()  # a heartbeat's list of leases must not cross a take
 
     async def run(self) -> None:
+        async def listen() -> None:
+            await asyncio.shield(listening)
+
+        # It outlasts the rest, since other workers take a closed subscription for a death.
+        listening = asyncio.create_task(self._listen())
         try:
             await together(
                 self._keep_taking(),
                 self._stand_by(),
                 self._keep_beating(),
-                self._listen(),
+                listen(),
                 self._lookout.run(),
                 self._writer.run(),
                 self._migrator.run(),
             )
         except asyncio.CancelledError:
-            await self._hand_back()
+            await self._store_the_rest()
+            listening.cancel()
+            await self.heartbeat.leave()
             raise
         except Hung:
             with suppress(Unavailable):
                 await self._broker.end_leases([self._member.id])
             raise
         finally:
+            listening.cancel()
             for held in self._held.values():
                 held.task.cancel()
 
@@ -238,13 +246,12 @@ class Intake:
         if self._engine and (always or self._engine.card.model not in await self._broker.cards()):
             await self._broker.publish_card(self._engine.card, self._engine.tokenizer.vocabulary)
 
-    async def _hand_back(self) -> None:
+    async def _store_the_rest(self) -> None:
         for held in self._held.values():
             held.task.cancel()
             held.journal.flush()
         with suppress(Unavailable, TimeoutError):
             await asyncio.wait_for(self._writer.write(), 2)
-        await self.heartbeat.leave()
 
     def _describe(self) -> Member:
         figures = self._engine.figures() if self._engine else {}

@@ -92,7 +92,7 @@ def _with_transcripts(job: Job, engine: Engine) -> Job:
     """Put the transcripts that the stage before made into the prompt, and tokenize it as if they had been typed."""
     if not (job.given and "gaps" in job.options):
         return job
-    text, card = job.text, engine.card
+    text, card = job.options.get("escaped", job.text), engine.card
     for gap, choice in zip(job.options["gaps"], job.given.choices, strict=True):
         text = text.replace(gap, engine.tokenizer.markers.escape(choice.text))
     tokens = engine.tokenizer.encode_chat(text)

@@ -15,8 +15,8 @@ _CONFIRM_SECONDS = 0.1  # a worker that lives has subscribed again by then
 class Lookout:
     """Ends the lease of a worker that has lost its subscription while this one has kept its own.
 
-    When Redis restarts or fails over, all lose theirs, and so nobody is suspected. A false alarm costs only work, since
-    Redis refuses the writes of a worker whose lease has ended.
+    When Redis restarts or fails over, all lose theirs, and so nobody is suspected. A false alarm counts as a death
+    against the jobs, but changes no answer, since Redis refuses the writes of a worker whose lease has ended.
     """
 
     def __init__(self, broker: Broker, member: str, beat: Callable[[], Awaitable[None]]) -> None:

@@ -61,6 +61,7 @@ class InfobenchOptions(Options):
 class ChatOptions(Options):
     gaps: list[str] | None = None  # the marks in `Job.text` that the worker replaces with transcripts
     longest: int | None = None  # the most tokens that the prompt may have after that
+    escaped: str | None = None  # `Job.text`, with the client's markers escaped; only where that differs
 
 
 @dataclass

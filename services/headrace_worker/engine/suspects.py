@@ -10,8 +10,8 @@ _PROBATION = 16  # tokens; it doubles each time, so that a batch which never fit
 
 
 class _Record(NamedTuple):
-    failures: int  # of steps with it in the batch, since its latest token
-    generated: int
+    failures: int  # of steps with it in the batch, since it last got further than ever before
+    furthest: tuple[int, int]  # the tokens that it had generated, and then those that were computed
 
 
 class Suspects:
@@ -23,9 +23,10 @@ class Suspects:
     def blame(self, batch: list[SequenceGroup]) -> SequenceGroup | None:
         """Note a failed step. Returns the group that has to fail, which is one that keeps failing by itself."""
         for group in batch:
-            failures, generated = self._records.get(group, (0, 0))
-            failures = 1 if group.generated > generated else failures + 1
-            self._records[group] = _Record(failures, group.generated)
+            failures, furthest = self._records.get(group, (0, (0, 0)))
+            reached = group.generated, max((it.computed for it in group.sequences), default=0)
+            failures = 1 if reached > furthest else failures + 1
+            self._records[group] = _Record(failures, max(reached, furthest))
             if failures >= _FAILURES_BEFORE_ALONE:
                 self._cleared_at[group] = group.generated + (_PROBATION << self._times[group])
                 self._times[group] += 1

@@ -164,8 +164,9 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
         keep_special=bool(calling) or thinking != "never",
     )
     media = with_spans(attachments.all_inserts(), tokens, request.param("messages"))
-    options = ChatOptions(gaps, builder.settings.max_prompt_tokens or card.context) if gaps else None
-    builder.add(prompt.task, text if gaps else "", tokens, sampling, options, media, choices=sampling.n)
+    plain, longest = unescape(text) if gaps else "", builder.settings.max_prompt_tokens or card.context
+    options = ChatOptions(gaps, longest, None if text == plain else text) if gaps else None
+    builder.add(prompt.task, plain, tokens, sampling, options, media, choices=sampling.n)
 
 
 def prepare_completion(builder: "JobBuilder[CompletionRequest]", prompt: Prompt) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import weakref
+from contextlib import nullcontext
 
 import llguidance
 import pytest
@@ -125,3 +126,18 @@ async def test_a_batch_runs_together_again_after_failed_steps(engine, steps, mon
     running = [start(engine, seed=seed, max_tokens=100) for seed in range(3)]
     assert [await answer(it) for it in running] == expected
     assert sum(len(step) == 1 for step in steps[:50]) == alone and len(steps[70]) == 3
+
+
+@pytest.mark.parametrize("is_transient", [True, False])
+async def test_a_long_prompt_fails_only_if_it_fails_twice_and_gets_no_further(engine, monkeypatch, is_transient):
+    launch, failing = engine.core.runner.launch, [128, 384]
+
+    def fail(spans):
+        if spans[0].start == (failing or [None])[0]:
+            del failing[: int(is_transient)]
+            raise MemoryError
+        return launch(spans)
+
+    monkeypatch.setattr(engine.core.runner, "launch", fail)
+    with nullcontext() if is_transient else pytest.raises(EngineError, match="out of memory"):
+        assert len(await answer(start(engine, prompt=[7] * 500))) == 4 and not failing

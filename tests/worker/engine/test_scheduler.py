@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from headrace_worker.engine.paged import scheduler
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import PAGE, PageTables, Span
@@ -232,14 +234,28 @@ def test_a_tenant_takes_pages_from_a_larger_one_until_they_are_level():
     assert [bool(it.pages) for it in hog + light] == ([True] * 3 + [False] * 6) * 2 and bench.preemptions == 3
 
 
-def test_a_long_prompt_is_not_starved_of_pages_by_another_tenants_short_ones():
-    bench = Bench(pages=10)
-    short = [bench.arrive(1, salt="short") for _ in range(4)]
-    bench.step()
-    long = bench.arrive(8 * PAGE, salt="long")
-    for _ in range(12):
-        bench.remove(short.pop(0))
-        short.append(bench.arrive(1, salt="short"))
-        if long in bench.step():
-            break
-    assert long.pages
+@pytest.mark.parametrize("length", [4000, 7000, 8100])
+def test_a_long_prompt_ends_beside_another_tenants_endless_short_ones(length):
+    bench, short = Bench(pages=512), []
+    for step in range(3000):
+        for ended in [it for it in short if len(it.tokens) > 100]:
+            bench.remove(ended)
+            short.remove(ended)
+        if len(short) < 31:
+            short.append(bench.arrive(20, salt="short"))
+        if step == 100:
+            long = bench.arrive(length, salt="long")
+        bench.step()
+        if step > 100 and len(long.tokens) > length + 50:
+            return
+    pytest.fail(f"it has computed {long.computed} tokens, after {bench.preemptions} preemptions")
+
+
+def test_a_costly_stream_sits_out_steps_to_pay_and_then_has_its_turn_among_any_number():
+    bench = Bench()
+    [costly] = bench.streams(1)
+    costly.cost = 999
+    assert costly in bench.step()  # alone, it makes way for nobody
+    bench.streams(120), bench.streams(120)
+    costly.cost = 100
+    assert [costly in bench.step() for _ in range(5)] == [False] * 4 + [True]

@@ -19,7 +19,16 @@ from headrace_worker.engine.audio.network import KVCache, Network
 from headrace_worker.engine.audio.rules import Rules
 from headrace_worker.engine.backends.torch.pretrained import load_weights
 from headrace_worker.engine.disk_cache import default_cache_dir
-from headrace_worker.engine.interface import EngineConfig, EngineError, Generation, Inbox, LoadError, one_line, post
+from headrace_worker.engine.interface import (
+    BATCH_SIZE,
+    EngineConfig,
+    EngineError,
+    Generation,
+    Inbox,
+    LoadError,
+    one_line,
+    post,
+)
 from headrace_worker.engine.loading.checkpoint import locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
 
@@ -47,6 +56,7 @@ class _Stretch:
 class WhisperEngine:
     capabilities: Final = ("transcribe",)
     connector = None
+    batch_size = BATCH_SIZE
 
     def __init__(self, card: Card, tokenizer: Tokenizer, network: Network, rules: Rules, threads: int) -> None:
         self.card, self.tokenizer = card, tokenizer

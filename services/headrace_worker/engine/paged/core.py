@@ -188,10 +188,10 @@ class PagedCore(EngineCore):
     def _charge(self, sequence: Sequence, seconds: float) -> None:
         """Have a slow mask count as so many tokens, for all the choices that follow that grammar."""
         budget = self.scheduler.step_tokens
-        cost = 1 + int(min(seconds / _MASK_SECONDS_A_STEP, 1) * budget) if seconds > _SLOW_MASK_SECONDS else 1
+        cost = 1 + int(seconds / _MASK_SECONDS_A_STEP * budget) if seconds > _SLOW_MASK_SECONDS else 1
         if cost > sequence.cost:
             self._overdrawn[sequence.priority, sequence.salt] += (cost - sequence.cost) / budget
-        if cost != sequence.cost:
+        if max(cost, sequence.cost) > 1:
             for choice in sequence.group.sequences:
                 choice.cost = cost
 

@@ -28,7 +28,10 @@ class Demand(NamedTuple, Generic[S]):
 
 
 def demand_of(sequences: Iterable[S], request_budget: int) -> Demand[S]:
-    """Requests take turns, and none decodes more than `request_budget`. Its other choices wait for these to end."""
+    """Requests take turns, and none decodes more than `request_budget`.
+
+    Its other choices wait for these to end, and one that costs more than that waits until it has paid the rest.
+    """
     streams, prompts = list[S](), list[S]()
     for it in sequences:
         (streams if it.pages and it.computed + 1 == len(it.tokens) else prompts).append(it)
@@ -36,7 +39,7 @@ def demand_of(sequences: Iterable[S], request_budget: int) -> Demand[S]:
         return Demand(streams, prompts)
     used, turns = Counter[int](), dict[S, int]()
     for it in streams:
-        if used[it.request] < request_budget:
+        if used[it.request] < request_budget and it.cost <= request_budget:
             turns[it] = used[it.request] = used[it.request] + it.cost
     return Demand(sorted(turns, key=turns.__getitem__), prompts)
 

@@ -137,6 +137,11 @@ class Scheduler(Generic[S]):
             if self._overdue(group[0]) and not group[0].pages:
                 self._admit(group[0], plan)
 
+        costly = [it for it in self.sequences if it.cost > 1]
+        if len(costly) == len(self.sequences):  # there is nobody to make way for
+            for sequence in costly:
+                sequence.cost = min(sequence.cost, self._request_budget)
+
         budget, slice_ = self.step_tokens, -(-self.step_tokens // _SLICES)
         used, prompt_above = 0, False
         for level, group in enumerate(classes):
@@ -149,6 +154,8 @@ class Scheduler(Generic[S]):
             used += allowed - plan.spare
         for group in classes[1:]:
             group[0].waited += not group[0].pages
+        for sequence in filterfalse(plan.counts.__contains__, costly):  # each step that it sits out pays a part
+            sequence.cost = max(sequence.cost - self._request_budget, 1)
         return plan
 
     def room_ahead(self, sequence: S, wanted: int) -> int:
@@ -227,12 +234,16 @@ class Scheduler(Generic[S]):
         return sequence.waited >= self._patience
 
     def _victim(self) -> S | None:
-        """The newest sequence of the lowest priority's tenant with the most pages, sparing any that was overdue."""
+        """The newest sequence of the lowest priority's tenant with the most pages, sparing any that was overdue.
+
+        The oldest of a priority goes last, so that one sequence always gets to its end.
+        """
         holders = [it for it in reversed(self.sequences) if it.pages]
         if not (holders := list(filterfalse(self._overdue, holders)) or holders):
             return None
         pages = pages_by_tenant(holders, priority := holders[0].priority)
-        return max((it for it in holders if it.priority == priority), key=lambda it: pages[it.salt])
+        *newer, oldest = (it for it in holders if it.priority == priority)
+        return max(newer, key=lambda it: pages[it.salt], default=oldest)
 
     def _grow(self, sequence: S) -> None:
         """Find a page for its last token, unless it has to give way itself."""

@@ -85,10 +85,9 @@ def _config(request: InspectionRequest) -> Any:
 
 def _require_known_quantization(config: Any, folder: Path) -> None:
     """Given a method that it does not know, transformers only warns, and loads the weights without their scales."""
-    stated = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", {}
-    )
-    method = (stated or {}).get("quant_method", "modelopt" if (folder / "hf_quant_config.json").is_file() else None)
+    outer, inner = (getattr(it, "quantization_config", None) for it in (config, config.get_text_config()))
+    unstated = "modelopt" if (folder / "hf_quant_config.json").is_file() else None
+    method = (outer or inner or {}).get("quant_method", unstated)
     if method not in (None, "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
         raise LoadError(f"its weights are quantized by {method}, which cannot be read; use a 16-bit checkpoint")
 
