@@ -165,7 +165,7 @@ async def test_a_write_that_redis_will_never_take_fails_its_request_alone(narrow
 async def test_an_answer_that_redis_will_never_take_fails_alone_as_it_settles(narrow, n, error):
     jobs = [(LANE, Job(first_choice=index * n, sampling=Sampling(max_tokens=1, n=n))) for index in range(4)]
     uids = [await submit(narrow, "before", 2), await submit(narrow, "large", jobs), await submit(narrow, "after", 2)]
-    for lease in await take(narrow, "w", 8):
+    for lease in await take(narrow, "w", 9999):
         assert await finish(narrow, "w", lease, "x" * 700_000 if lease.ref.startswith(uids[1]) else "y")
     endings = [await ending(narrow, uid) for uid in uids]
     assert [it[:2] for it in endings] == [("completed", "yy"), ("failed", ""), ("completed", "yy")]

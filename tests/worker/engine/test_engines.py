@@ -137,7 +137,9 @@ async def test_unlike_generations_share_a_batch_and_keep_their_answers(subject, 
     alone = [tokens_of(await subject.run(prompt, **settings)) for prompt, settings in jobs]
     sizes = []
     before_each_pass(lambda rows: sizes.append(len(rows)))
-    together = [subject.start(prompt, **settings) for prompt, settings in jobs]
+    constrained = subject.start(jobs[-1][0], **jobs[-1][1])
+    await next(iter(subject.engine._compiling.values()))  # so that all start in the turn in which its grammar is ready
+    together = [*(subject.start(prompt, **settings) for prompt, settings in jobs[:-1]), constrained]
     assert [tokens_of(await collect(deltas)) for deltas in together] == alone
     assert max(sizes) == len(jobs)
 
