@@ -60,7 +60,7 @@ def use_cuda_path(patch):
     from rig.recording import record_graphs
 
     for module in (load, pretrained):
-        patch.setattr(module, "precision", lambda _: torch.float32)
+        patch.setattr(module, "precision", lambda *_: torch.float32)
     if DEVICE.type != "cuda":
         prepare_interpreter()
         record_graphs(patch)

@@ -26,6 +26,7 @@ _SERVE_FLAGS = {
     "weights": ("16bit|8bit", None),
     "engine": ("auto|paged|windowed", None),
     "device": ("DEVICE", None),
+    "max_model_len": ("N", None),
     "kv_cache_mb": ("N", None),
     "workers": ("N", None),
     "data_dir": ("PATH", None),

@@ -64,7 +64,8 @@ def configure(options: Options) -> dict[str, Any]:
     serve, worker, gateway = load(ServeSettings), load(WorkerSettings), load(GatewaySettings)
     if any(kind == "audio" for kind, _ in options.media) and not worker.speech_model:
         raise Failure("--audio needs --speech-model, such as openai/whisper-small", Exit.BAD_SETTING)
-    deciding = worker.model_dump(include={"revision", "weights", "speech_model"}, exclude_defaults=True)
+    names = {"revision", "weights", "speech_model", "max_model_len"}
+    deciding = worker.model_dump(include=names, exclude_defaults=True)
     for name, value in gateway.model_dump(exclude_defaults=True).items():
         if name.startswith(("mmlu_", "infobench_", "max_video_frames")):
             deciding[name] = value

@@ -55,6 +55,7 @@ class EngineConfig:
     device: str = "auto"
     weights: Literal["16bit", "8bit"] = "16bit"
     threads: int | None = None
+    max_model_len: int | None = None
     kv_cache_mb: int | None = None
     step_tokens: int | None = None
     stream_hold_ms: float = 0

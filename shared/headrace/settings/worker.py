@@ -54,6 +54,9 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     )
     weights: Literal["16bit", "8bit"] = Field("16bit", description="8bit needs the CPU kernels.")
     threads: int | None = Field(None, ge=1, description="Compute threads. Default: the cores that it may use.")
+    max_model_len: int | None = Field(
+        None, ge=2, description="A shorter context than the model's own, in tokens, the answer included."
+    )
     kv_cache_mb: int | None = Field(None, ge=1, description="The KV cache's budget. Default: from free memory.")
     step_tokens: int | None = Field(
         None, ge=1, description="Tokens in one engine step; fewer steadies streams. Default: by device."

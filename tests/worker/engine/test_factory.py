@@ -14,6 +14,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
+from headrace_worker.engine.backends.torch.device import precision
 from headrace_worker.engine.interface import EngineConfig, LoadError
 from headrace_worker.engine.loading import factory, host, model_info, sizing
 from headrace_worker.engine.loading.checkpoint import locate
@@ -257,13 +258,27 @@ def test_what_was_asked_for_by_name_and_cannot_run_is_refused(loaded, llama, tmp
     assert "cannot run the draft model" in refusal(loaded, llama, draft_model=str(bloom))
 
 
-def test_a_draft_must_have_the_same_tokens(loaded, llama, copy, tmp_path):
-    wider = tiny_model(tmp_path / "wider", vocab_size=VOCAB_SIZE + 5)
-    assert f"vocabulary of {VOCAB_SIZE + 5}" in refusal(loaded, llama, draft_model=str(wider))
+def test_a_draft_must_have_the_same_tokens(loaded, llama, copy):
     model = json.loads((copy / "tokenizer.json").read_text())["model"]
     model["vocab"]["a"], model["vocab"]["b"] = model["vocab"]["b"], model["vocab"]["a"]
     edit(copy / "tokenizer.json", model=model)
     assert "another tokenizer" in refusal(loaded, llama, draft_model=str(copy))
+
+
+@pytest.mark.parametrize("engine", ["paged", "windowed"])
+def test_max_model_len_shortens_the_context_and_cannot_lengthen_it(loaded, llama, engine):
+    with loaded(llama, engine=engine, max_model_len=100) as shortened:
+        assert shortened.card.context == 100
+    assert "takes 512 tokens" in refusal(loaded, llama, engine=engine, max_model_len=513)
+
+
+@pytest.mark.parametrize(
+    ("capability", "model_type", "dtype"),
+    [((7, 5), "llama", torch.float16), ((7, 5), "gemma3_text", torch.float32), ((8, 0), "glm4", torch.bfloat16)],
+)
+def test_models_that_overflow_float16_never_get_it(monkeypatch, capability, model_type, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert precision(torch.device("cuda"), model_type) == dtype
 
 
 def test_the_context_is_no_longer_than_the_pool_which_a_draft_shares(loaded, tmp_path):

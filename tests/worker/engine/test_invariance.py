@@ -120,3 +120,17 @@ async def test_a_useless_draft_is_given_up_and_changes_nothing(loaded, tmp_path,
         ]
         assert guessed == plain
         assert 0 < engine.figures()["speculation"]["draft"]["proposed"] < 150
+
+
+@pytest.mark.parametrize("paddings", [(0, 200), (200, 0)], ids=["wider draft", "wider model"])
+async def test_a_draft_may_be_padded_differently(loaded, tmp_path, cheap_drafts, paddings):
+    """Random weights make the padding as likely as any token, so both models meet tokens that the other lacks."""
+    target, draft = (tiny_model(tmp_path / str(it), "granite", vocab_size=VOCAB_SIZE + it) for it in paddings)
+    sampling = Sampling(max_tokens=30, seed=1, ignore_eos=True)
+    with loaded(target, draft_model=str(draft)) as engine:
+        drafted, plain = [
+            [delta.token async for delta in Tokens(engine, Generation([5, 6], sampling, speculate=speculate))]
+            for speculate in (True, False)
+        ]
+        assert drafted == plain and engine.figures()["speculation"]["draft"]["proposed"]
+        assert "failed_steps" not in engine.figures()

@@ -18,7 +18,7 @@ from headrace_worker.engine.interface import Generation
 from headrace_worker.engine.paged.connector import Departure
 from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.engine.paged.runner import PAGE, HostStep, PageTables
-from headrace_worker.engine.paged.speculation import StepCost
+from headrace_worker.engine.paged.speculation import Draft, StepCost
 from headrace_worker.engine.sampling.draw import choose
 from headrace_worker.engine.sampling.grammar import Grammars
 from headrace_worker.engine.sequence import SequenceGroup
@@ -150,7 +150,8 @@ class Cores(RuleBasedStateMachine):
     def start(self, pages, budget, draft):
         self.cores, self.jobs, self.ended, self.names = [], [], [], 0
         for _ in range(2):
-            core = PagedCore(RunningAhead(Toy(pages)), RunningAhead(Toy(pages, 0.001)) if draft else None, budget)
+            small = Draft(RunningAhead(Toy(pages, 0.001)), CARD.vocab_size) if draft else None
+            core = PagedCore(RunningAhead(Toy(pages)), small, budget)
             core.connector = core.connect(lambda command: command())
             self.cores.append(core)
 

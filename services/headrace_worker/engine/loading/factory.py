@@ -18,6 +18,7 @@ from headrace_worker.engine.loop import SPARE_CORES, EngineCore, EngineLoop
 from headrace_worker.engine.media.embedder import Encoder, VisionEncoder
 from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.engine.paged.runner import PAGE
+from headrace_worker.engine.paged.speculation import Draft
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +82,8 @@ class _Factory:
             encoders: dict[MediaKind, Encoder] = {}
             if target.info.vision and target.tower and model.tower:
                 encoders["image"] = VisionEncoder(target.info.vision, target.tower, model.tower)
-            core = PagedCore(
-                runners[0], runners[1] if chosen.draft else None, self._config.step_tokens, cached, encoders
-            )
+            draft = Draft(runners[1], min(it.info.vocab_size for it in chosen.sources)) if chosen.draft else None
+            core = PagedCore(runners[0], draft, self._config.step_tokens, cached, encoders)
             on_failure.pop_all()
         setup = self._setup(model.runner.name, pages, page_bytes)
         slower = "; ".join(filter(None, [setup.fallback_reason, model.fallback_reason, proof.fallback_reason]))
@@ -97,7 +97,7 @@ class _Factory:
         decoder = transformers_model(self._chosen, target)
         page_bytes = PAGE * token_bytes(decoder)
         room = PAGE * self._pages(page_bytes)
-        card = self._card(target, "windowed", min(target.info.context, room), "")
+        card = self._card(target, "windowed", min(self._chosen.context, room), "")
         folder, trusted = target.checkpoint.folder, self._config.trust_remote_code
         media = Processed(folder, card, trust_remote_code=trusted) if card.vision or card.audio else None
         core = WindowedCore(card, decoder, room, media, self._config.batch_allow_vision)

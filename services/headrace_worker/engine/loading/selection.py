@@ -56,7 +56,9 @@ class Selection:
                 raise LoadError(f"--draft-model: {error}") from error
             _check_draft(self.draft, self.target)
         self.sources = [self.target, self.draft] if self.draft else [self.target]
-        self.context = min(source.info.context for source in self.sources)
+        if (asked := config.max_model_len or 0) > (longest := min(it.info.context for it in self.sources)):
+            raise LoadError(f"--max-model-len is {asked}, but {config.model} here takes {longest} tokens; lower it")
+        self.context = asked or longest
 
     def _allow_windowed(self) -> None:
         config = self.config
@@ -125,14 +127,10 @@ def kernels_name(eight_bit: bool) -> str:
 
 
 def _check_draft(draft: Source, target: Source) -> None:
+    """Their vocabularies may differ in size, since models pad them beyond the tokenizer's."""
     name, other = draft.checkpoint.name, target.checkpoint.name
     if draft.tokenizer.backend.get_vocab() != target.tokenizer.backend.get_vocab():
         raise LoadError(f"the draft model {name} has another tokenizer than {other}; choose one of the same family")
-    if draft.info.vocab_size != target.info.vocab_size:
-        raise LoadError(
-            f"the draft model {name} has a vocabulary of {draft.info.vocab_size} and {other} one of "
-            f"{target.info.vocab_size}; choose a draft of the same size"
-        )
     if not draft.forward:
         raise LoadError(
             f"the paged engine cannot run the draft model {name}: {draft.info.unsupported_reasons['portable']}"

@@ -23,7 +23,7 @@ from headrace_worker.engine.paged.connector import KVConnector
 from headrace_worker.engine.paged.pool import PagePool
 from headrace_worker.engine.paged.runner import EMBEDDED, ModelRunner, Request, Span, Step
 from headrace_worker.engine.paged.scheduler import Plan, Scheduler
-from headrace_worker.engine.paged.speculation import Proposal, Speculator
+from headrace_worker.engine.paged.speculation import Draft, Proposal, Speculator
 from headrace_worker.engine.sequence import Sequence, SequenceGroup
 
 _SLOW_MASK_SECONDS = 0.002  # a quicker one hides behind the forward pass, or costs little beside it
@@ -47,7 +47,7 @@ class PagedCore(EngineCore):
     def __init__(
         self,
         runner: ModelRunner,
-        draft: ModelRunner | None = None,
+        draft: Draft | None = None,
         step_tokens: int | None = None,
         cached_pages: int | None = None,
         encoders: Mapping[MediaKind, Encoder] | None = None,
@@ -55,7 +55,7 @@ class PagedCore(EngineCore):
         super().__init__()
         self.runner = runner
         self.scheduler = Scheduler[Sequence](PagePool(runner.pages, cached_pages), step_tokens or runner.step_tokens)
-        self._runners = [runner, draft] if draft else [runner]
+        self._runners = [runner, draft.runner] if draft else [runner]
         self._speculator = Speculator(runner, draft, self.scheduler)  # its trial steps warm the runners
         self._connector = KVConnector(runner, self.scheduler)
         self._embedder = Embedder(encoders or {})

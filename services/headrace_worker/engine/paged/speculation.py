@@ -7,7 +7,7 @@ It is proposed only if its chance of being accepted, over what it costs, beats t
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from headrace_worker.engine.paged.lookup import AcceptanceRates, Lookup
 from headrace_worker.engine.paged.runner import PAGE, ModelRunner, Span
@@ -66,12 +66,21 @@ class Proposal:
         return at < len(self.tokens) and self.tokens[at] == sequence.tokens[-1]
 
 
+class Draft(NamedTuple):
+    runner: ModelRunner
+    shared_tokens: int  # beyond so many, the two models' vocabularies are padded differently
+
+    def shared(self, token: int) -> int:
+        """Token 0 stands in for padding, and for media, of which the draft model has no embeddings."""
+        return token if 0 <= token < self.shared_tokens else 0
+
+
 class Speculator:
-    def __init__(self, runner: ModelRunner, draft: ModelRunner | None, scheduler: Scheduler[Sequence]) -> None:
+    def __init__(self, runner: ModelRunner, draft: Draft | None, scheduler: Scheduler[Sequence]) -> None:
         self.cost = StepCost.measure(runner)
         # The latest step has draft tokens, or would have had them if its sequences' last tokens had been known.
         self.is_active = False
-        self._draft = (draft, StepCost.measure(draft)) if draft else None
+        self._draft = (draft, StepCost.measure(draft.runner)) if draft else None
         self._scheduler = scheduler
         self._lookup_rates, self._draft_rate = AcceptanceRates(), _PRIOR
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -151,8 +160,7 @@ class Speculator:
         budget = self._scheduler.step_tokens
         for sequence, lookahead in wanted.items():
             # The draft model reads a prompt only once it is needed, and a long one over several steps.
-            # It has no embeddings for media, and gets token 0 in their place.
-            tokens = [max(token, 0) for token in sequence.tokens[sequence.drafted : sequence.drafted + budget]]
+            tokens = [draft.shared(token) for token in sequence.tokens[sequence.drafted : sequence.drafted + budget]]
             if tokens and lookahead:
                 assert sequence.row is not None
                 caught_up = sequence.drafted + len(tokens) == len(sequence.tokens)
@@ -160,7 +168,7 @@ class Speculator:
                 budget -= len(tokens)
         while spans:
             start = time.perf_counter()
-            step = draft.launch(list(spans.values()))
+            step = draft.runner.launch(list(spans.values()))
             for sequence, span in spans.items():
                 sequence.drafted += len(span.tokens)
             drawing = [sequence for sequence, span in spans.items() if span.outputs]
@@ -171,7 +179,7 @@ class Speculator:
             launched, spans = spans, {}
             for sequence, (token, _) in zip(drawing, sampled, strict=True):
                 proposal = proposals.setdefault(sequence, Proposal("draft", len(sequence.tokens), []))
-                proposal.tokens.append(token)
+                proposal.tokens.append(token := draft.shared(token))
                 if len(proposal.tokens) < wanted[sequence]:
                     spans[sequence] = Span(launched[sequence].row, [token], sequence.drafted, sequence.pages, 1)
         return proposals

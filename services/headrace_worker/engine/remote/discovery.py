@@ -79,10 +79,11 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
     own = await _tokenizer(server, config, name)
     tokenizer = own or Tokenizer(stand_in.vocabulary())
     stated = entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx")
+    context = config.upstream_context or (stated if isinstance(stated, int) else _UNSTATED_CONTEXT)
     card = Card(
         model=config.model,
         revision=digest_of(name, config.revision, tokenizer.digest)[:16],
-        context=config.upstream_context or (stated if isinstance(stated, int) else _UNSTATED_CONTEXT),
+        context=min(context, config.max_model_len or context),
         vocab_size=tokenizer.backend.get_vocab_size(),
         eos_tokens=(),  # the server knows them
         tokenizer=tokenizer.digest,

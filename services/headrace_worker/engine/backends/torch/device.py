@@ -4,6 +4,8 @@ import torch
 
 from headrace_worker.engine.interface import LoadError
 
+_OVERFLOW_FLOAT16 = ("gemma", "glm4")  # their activations pass 65,504
+
 
 def open_device(name: str, threads: int) -> torch.device:
     """Raises LoadError if torch cannot use this device."""
@@ -19,11 +21,11 @@ def open_device(name: str, threads: int) -> torch.device:
     return device
 
 
-def precision(device: torch.device) -> torch.dtype:
+def precision(device: torch.device, model_type: str = "") -> torch.dtype:
     if device.type == "cpu":
         return torch.float32  # on most processors torch's 16-bit products are slower
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
-        return torch.float16
+        return torch.float32 if model_type.startswith(_OVERFLOW_FLOAT16) else torch.float16
     return torch.bfloat16
 
 

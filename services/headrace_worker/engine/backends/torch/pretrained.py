@@ -1,5 +1,6 @@
 """Loads a checkpoint into transformers' own modules."""
 
+import json
 from typing import Any
 
 import torch
@@ -27,8 +28,9 @@ def load_decoder(checkpoint: Checkpoint, device: torch.device, *, trust_remote_c
 def load_weights(kind: Any, checkpoint: Checkpoint, device: torch.device, **options: bool) -> Any:
     """Load a model of this class in the device's precision. Raises LoadError if a weight is missing or left out."""
     transformers_logging.disable_progress_bar()
+    dtype = precision(device, json.loads((checkpoint.folder / "config.json").read_bytes()).get("model_type", ""))
     model, report = kind.from_pretrained(
-        checkpoint.folder, dtype=precision(device), use_safetensors=True, output_loading_info=True, **options
+        checkpoint.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
     )
     if report["missing_keys"]:  # transformers would fill them at random
         raise LoadError(f"its weights lack {min(report['missing_keys'])}")
