@@ -17,6 +17,7 @@ from headrace_worker.engine.backends.cpu.team import team_for
 from headrace_worker.engine.backends.parity import disagreement
 from headrace_worker.engine.interface import LoadError
 from headrace_worker.engine.models.config import LlamaShape
+from headrace_worker.engine.models.weights import WeightFiles
 from headrace_worker.engine.paged.runner import Span
 from headrace_worker.engine.sampling.draw import Draw, draw, key_for
 from rig.tiny import VOCAB_SIZE, tiny_model
@@ -52,7 +53,9 @@ def weights(tmp_path_factory):
 @pytest.fixture
 def logits_of(weights, cache_dir):
     def run(file=weights, *, chunk=75, eight_bit=False, threads=1, target=None):
-        model = CpuRunner(SHAPE, [file], eight_bit=eight_bit, threads=threads, cache_dir=cache_dir, target=target)
+        model = CpuRunner(
+            SHAPE, WeightFiles([file]), eight_bit=eight_bit, threads=threads, cache_dir=cache_dir, target=target
+        )
         model.allocate(8)
         rows = []
         for start in range(0, len(TOKENS), chunk):

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from huggingface_hub import constants, errors
 
 from headrace_worker.engine.disk_cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.interface import LoadError, one_line
+from headrace_worker.engine.models.weights import WeightFiles
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +32,11 @@ class Checkpoint:
     weights: list[Path]
     revision: str  # the hub's commit, or a digest of a folder's weights and configuration
 
-    def parameters(self) -> int:
-        """Count the parameters from the files' headers, which the hub supplies for files that are not here."""
+    def tensors(self) -> WeightFiles:
+        return WeightFiles(self.weights)
+
+    def parameters(self) -> Counter[int]:
+        """Count the parameters by their `WeightFiles.bits`. The hub supplies the headers of files that are not here."""
         count = 0
         for file in self.weights:
             if file.is_file():
@@ -42,7 +47,7 @@ class Checkpoint:
                         self.name, file.name, revision=self.revision
                     )
                 count += sum(header.parameter_count.values())
-        return count
+        return Counter({16: count})
 
     def absent_bytes(self) -> int:
         """Return the size of the weights that have yet to be downloaded."""

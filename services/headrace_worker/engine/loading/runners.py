@@ -55,9 +55,10 @@ def transformers_model(chosen: Selection, source: Source) -> Any:
 def _on_cpu_kernels(chosen: Selection, source: Source) -> LoadedModel:
     from headrace_worker.engine.backends.cpu.runner import CpuRunner
 
-    shape, files = source.info.shape, source.checkpoint.weights
+    shape = source.info.shape
     assert shape
     with _naming(source):
+        files = source.checkpoint.tensors()
         runner = CpuRunner(shape, files, eight_bit=chosen.eight_bit, threads=chosen.threads, cache_dir=chosen.cache_dir)
         tower = runner.tower(source.tower) if source.tower else None
     return LoadedModel(runner, tower, partial(Proof, runner.fingerprint))

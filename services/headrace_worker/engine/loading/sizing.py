@@ -30,7 +30,7 @@ def number_bytes(chosen: Selection, source: Source) -> float:
 
 
 def weight_bytes(chosen: Selection) -> int:
-    return int(sum(source.checkpoint.parameters() * number_bytes(chosen, source) for source in chosen.sources))
+    return int(sum(source.checkpoint.parameters().total() * number_bytes(chosen, source) for source in chosen.sources))
 
 
 def cache_budget(chosen: Selection, free: int) -> int:

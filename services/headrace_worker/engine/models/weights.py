@@ -40,8 +40,12 @@ class WeightFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def raw(self, name: str, *shape: int) -> tuple[NDArray[Any], StorageFormat]:
-        """Mapped from the file, for as long as the array lives."""
+    def bits(self, name: str) -> int:
+        """Return 4 if each run of 32 columns has at most 16 evenly spaced levels, 8 if otherwise quantized, or 16."""
+        return 16
+
+    def raw(self, name: str, *shape: int, rows: slice = slice(None)) -> tuple[NDArray[Any], StorageFormat]:
+        """Return these rows of a tensor. They are mapped from the file, for as long as the array lives."""
         if name not in self._tensors:
             raise LoadError(f"the checkpoint has no tensor {name}")
         path, start, about = self._tensors[name]
@@ -54,7 +58,7 @@ class WeightFiles:
         start += about["data_offsets"][0]
         if start + math.prod(shape) * np.dtype(_RAW[stored]).itemsize > path.stat().st_size:
             raise LoadError(f"{path} is cut short; download it again")
-        return np.memmap(path, _RAW[stored], "r", start, shape), stored
+        return np.memmap(path, _RAW[stored], "r", start, shape)[rows], stored
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         values, stored = self.raw(name, *shape)

@@ -29,7 +29,7 @@ class CpuRunner:
     def __init__(
         self,
         shape: LlamaShape,
-        files: Sequence[Path],
+        files: WeightFiles,
         *,
         eight_bit: bool,
         threads: int,
@@ -45,7 +45,7 @@ class CpuRunner:
         self.layers, self.layout = len(shape.windows), self.fingerprint
         self._shape, self._files = shape, files
         self._team = team_for(target, threads, cache_dir)
-        self._weights = Weights(shape, WeightFiles(files), self._team, eight_bit)
+        self._weights = Weights(shape, files, self._team, eight_bit)
         self._forward: Forward | None = None
         self._tables = PageTables()
 

@@ -1,9 +1,7 @@
 """The vision tower and connector of the Idefics3 family, on the CPU kernels."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from headrace_worker.engine.backends.cpu.cache import Cache
 from headrace_worker.engine.backends.cpu.kernels.fixed import layer_norm
@@ -70,9 +68,9 @@ class _Weights(Packed):
 class CpuTower:
     """Each layer is two passes over a tile's chunks: the first stores all keys, and the second attends to them."""
 
-    def __init__(self, shape: VisionShape, files: Sequence[Path], team: Team) -> None:
+    def __init__(self, shape: VisionShape, files: WeightFiles, team: Team) -> None:
         self._shape, self._team = shape, team
-        self._weights = weights = _Weights(shape, WeightFiles(files), team)
+        self._weights = weights = _Weights(shape, files, team)
         patches, tokens = shape.side**2, (shape.side // shape.merge) ** 2
         self._cache = Cache(shape.attention, pages := -(-patches // PAGE), team)
         self._cache.cover(patches)

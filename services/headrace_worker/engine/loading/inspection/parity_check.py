@@ -88,10 +88,13 @@ def plain_logits(model: Any, sequences: Sequence[Sequence[int]]) -> Floats:
 
 def _on_kernels(small: Any, folder: str, request: InspectionRequest) -> ModelRunner:
     from headrace_worker.engine.backends.cpu.runner import CpuRunner
+    from headrace_worker.engine.models.weights import WeightFiles
 
     file = Path(folder, "model.safetensors")
     save_file({name: weight.detach().bfloat16() for name, weight in small.named_parameters()}, file)
-    return CpuRunner(llama_shape(small.config), [file], eight_bit=False, threads=1, cache_dir=Path(request.cache_dir))
+    return CpuRunner(
+        llama_shape(small.config), WeightFiles([file]), eight_bit=False, threads=1, cache_dir=Path(request.cache_dir)
+    )
 
 
 def miniature(config: Any, *, trust_remote_code: bool) -> Any:
