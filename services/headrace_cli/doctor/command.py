@@ -23,7 +23,7 @@ _SERVE_FLAGS = {
     "model": ("NAME", "Check this machine, and how it would run this model. No weights are downloaded."),
     "revision": ("NAME", None),
     "draft_model": ("NAME", None),
-    "weights": ("16bit|8bit", None),
+    "weights": ("auto|16bit|8bit|4bit", None),
     "engine": ("auto|paged|windowed", None),
     "device": ("DEVICE", None),
     "max_model_len": ("N", None),

@@ -48,7 +48,7 @@ def _port_and_data() -> Iterator[Finding]:
 
 
 def _processor() -> Iterator[Finding]:
-    from headrace.settings.worker import WorkerSettings
+    from headrace.settings.worker import QUANTIZED, WorkerSettings
     from headrace_cli.flags import load
     from headrace_worker.engine.interface import LoadError
     from headrace_worker.engine.loading.host import detect_device, free_memory, total_memory, usable_cores
@@ -59,7 +59,7 @@ def _processor() -> Iterator[Finding]:
         yield Finding("ok", "path", f"models would run on {device}")
     else:
         try:
-            kernels = kernels_name(settings.weights == "8bit")
+            kernels = kernels_name(QUANTIZED.get(settings.weights, 0))
             yield Finding("ok", "path", f"{kernels}, on {counted(usable_cores(), 'core')}, for the Llama family")
         except LoadError as lack:
             yield Finding("warning", "path", f"portable, which is slower, since {lack}", "use a newer processor")
@@ -70,7 +70,7 @@ def _processor() -> Iterator[Finding]:
 def _model() -> Iterator[Finding]:
     from headrace.observability.diagnosis.workers import check_cache, check_host, check_path
     from headrace.settings.common import ServeSettings
-    from headrace.settings.worker import WorkerSettings
+    from headrace.settings.worker import QUANTIZED, WorkerSettings
     from headrace_cli.flags import load
     from headrace_worker.engine.interface import EngineConfig, LoadError
     from headrace_worker.engine.loading.host import gpus_for, usable_cores
@@ -79,7 +79,7 @@ def _model() -> Iterator[Finding]:
     settings, workers = load(WorkerSettings), max(load(ServeSettings).worker_range[1], 1)
     config = EngineConfig.of(settings)
     config = replace(config, threads=config.threads or max(usable_cores() // workers, 1))
-    if config.weights != "8bit":
+    if config.weights not in QUANTIZED:
         workers = math.ceil(workers / (gpus_for(config.device) or 1))  # those that share a device
     try:
         seen = forecast(config, workers)

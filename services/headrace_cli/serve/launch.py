@@ -13,7 +13,7 @@ from headrace.registry import TASKS
 from headrace.service import CannotStart, check_redis, default_name, run_until_signal, together
 from headrace.settings.common import ServeSettings
 from headrace.settings.gateway import GatewaySettings
-from headrace.settings.worker import WorkerSettings
+from headrace.settings.worker import QUANTIZED, WorkerSettings
 from headrace_cli.arguments import variables
 from headrace_cli.host import port_error
 from headrace_cli.serve.private_redis import private_redis
@@ -40,7 +40,7 @@ def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> di
 
 def with_a_worker_per_gpu(settings: ServeSettings, worker: WorkerSettings) -> ServeSettings:
     """Fill in the default of --workers. Each worker finds a GPU for itself."""
-    if "workers" in settings.model_fields_set or worker.engine == "remote" or worker.weights == "8bit":
+    if "workers" in settings.model_fields_set or worker.engine == "remote" or worker.weights in QUANTIZED:
         return settings
     return settings.model_copy(update={"workers": str(gpus_for(worker.device) or 1)})
 

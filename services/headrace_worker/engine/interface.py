@@ -53,7 +53,7 @@ class EngineConfig:
     draft_model: str | None = None
     engine: str = "auto"  # one of `registry.ENGINES`
     device: str = "auto"
-    weights: Literal["16bit", "8bit"] = "16bit"
+    weights: Literal["auto", "16bit", "8bit", "4bit"] = "auto"
     threads: int | None = None
     max_model_len: int | None = None
     kv_cache_mb: int | None = None

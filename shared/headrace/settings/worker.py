@@ -34,6 +34,9 @@ def numbers_by_tenant(entries: str) -> dict[str, float]:
     return numbers
 
 
+QUANTIZED = {"8bit": 8, "4bit": 4}  # the values of --weights that only the CPU kernels run, with their bits
+
+
 class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     model: str = Field(DEFAULT_MODEL, description="A Hugging Face model name, or a folder.")
     revision: str | None = Field(None, description="The model's branch, tag or commit.")
@@ -52,7 +55,9 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
         pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
         description="auto, cpu, mps, cuda (the GPU with the fewest workers) or cuda:N.",
     )
-    weights: Literal["16bit", "8bit"] = Field("16bit", description="8bit needs the CPU kernels.")
+    weights: Literal["auto", "16bit", "8bit", "4bit"] = Field(
+        "auto", description="The bits in which the CPU kernels hold weights; auto follows the checkpoint."
+    )
     threads: int | None = Field(None, ge=1, description="Compute threads. Default: the cores that it may use.")
     max_model_len: int | None = Field(
         None, ge=2, description="A shorter context than the model's own, in tokens, the answer included."

@@ -119,7 +119,8 @@ def test_the_fingerprint_follows_weights_and_precision_but_not_threads(loaded, l
 
     own = fingerprint(llama)
     assert fingerprint(llama, threads=2) == own
-    assert len({"", own, fingerprint(llama, weights="8bit"), fingerprint(tiny_model(tmp_path, seed=1))}) == 4
+    narrower = (fingerprint(llama, weights=bits) for bits in ("8bit", "4bit"))
+    assert len({"", own, *narrower, fingerprint(tiny_model(tmp_path, seed=1))}) == 5
 
 
 def test_a_folders_revision_follows_its_weights(llama, copy, tmp_path):
@@ -250,7 +251,7 @@ def test_what_was_asked_for_by_name_and_cannot_run_is_refused(loaded, llama, tmp
     assert "the paged engine cannot run" in refusal(loaded, bloom, engine="paged")
     assert "bloom is not of the Llama family" in refusal(loaded, bloom, weights="8bit")
     assert "8-bit weights need" in refusal(loaded, llama, weights="8bit", engine="windowed")
-    assert "8-bit weights need" in refusal(loaded, llama, weights="8bit", device="cuda")
+    assert "4-bit weights need" in refusal(loaded, llama, weights="4bit", device="cuda")
     assert "there is no device cuda:99" in refusal(loaded, llama, device="cuda:99")
     assert "leave out --revision" in refusal(loaded, llama, revision="main")
     assert "leave out --draft-model" in refusal(loaded, llama, draft_model=str(llama), engine="windowed")

@@ -59,7 +59,7 @@ def _on_cpu_kernels(chosen: Selection, source: Source) -> LoadedModel:
     assert shape
     with _naming(source):
         files = source.checkpoint.tensors()
-        runner = CpuRunner(shape, files, eight_bit=chosen.eight_bit, threads=chosen.threads, cache_dir=chosen.cache_dir)
+        runner = CpuRunner(shape, files, precision=source.precision, threads=chosen.threads, cache_dir=chosen.cache_dir)
         tower = runner.tower(source.tower) if source.tower else None
     return LoadedModel(runner, tower, partial(Proof, runner.fingerprint))
 

@@ -1,10 +1,12 @@
 """Chooses a device, an engine and a forward pass for a model. It needs the model's description, not its weights."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from headrace.settings.worker import QUANTIZED
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.disk_cache import default_cache_dir
 from headrace_worker.engine.interface import EngineConfig, LoadError
@@ -12,6 +14,7 @@ from headrace_worker.engine.loading.checkpoint import Checkpoint, locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
 from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, ForwardPass, ModelInfo, model_info_of
 from headrace_worker.engine.models.config import VisionShape
+from headrace_worker.engine.models.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +28,8 @@ class Source:
     tokenizer: Tokenizer
     forward: ForwardPass | None  # the best one that passed the parity check; with none, the engine is windowed
     fallback_reason: str  # why that is not the device's fastest
+    parameters: Counter[int]  # by the bits that the checkpoint has them in
+    precision: Precision  # on the CPU kernels
 
     @property
     def tower(self) -> VisionShape | None:
@@ -39,10 +44,10 @@ class Selection:
         self.config = config
         self.cache_dir = (config.cache_dir or default_cache_dir()).expanduser()
         self.threads = config.threads or usable_cores()
-        self.eight_bit = config.weights == "8bit"
+        self._quantized = QUANTIZED.get(config.weights)  # the bits that were asked for, if fewer than 16
         self.device = config.device
         if self.device == "auto":
-            self.device = "cpu" if self.eight_bit else detect_device()
+            self.device = "cpu" if self._quantized else detect_device()
         self.on_cuda = self.device.startswith("cuda")
         self._with_weights = with_weights
         self.target = self._source(config.model, config.revision)
@@ -79,14 +84,14 @@ class Selection:
         passes: tuple[ForwardPass, ...] = ("portable",) if self.device == "mps" else ("kernels", "portable")
         if config.engine == "windowed":
             passes, fallback_reason = (), "--engine is windowed"
-        if self.eight_bit and (self.on_cuda or "kernels" not in passes):
-            raise LoadError("8-bit weights need the paged engine on the CPU; use --weights 16bit")
+        if self._quantized and (self.on_cuda or "kernels" not in passes):
+            raise LoadError(f"{self._quantized}-bit weights need the paged engine on the CPU; leave out --weights")
         if "kernels" in passes:
             try:
-                kernels_name(self.eight_bit)
+                kernels_name()
             except LoadError as lack:  # kept out of the model info, since unlike hosts may share its cache
-                if self.eight_bit:
-                    raise LoadError(f"8-bit weights cannot run here: {lack}; use --weights 16bit") from lack
+                if bits := self._quantized:
+                    raise LoadError(f"{bits}-bit weights cannot run here: {lack}; leave out --weights") from lack
                 log.warning("%s; using the slower portable path", lack)
                 passes, fallback_reason = ("portable",), str(lack)
         checkpoint = locate(name, revision, self.cache_dir, with_weights=False)
@@ -106,9 +111,9 @@ class Selection:
         if info.vision_off_reason:
             log.warning("%s will take no pictures: %s", name, info.vision_off_reason)
         if reason := info.unsupported_reasons.get("kernels"):
-            if self.eight_bit:
+            if bits := self._quantized:
                 raise LoadError(
-                    f"8-bit weights need the CPU kernels, which cannot run {name}: {reason}; use --weights 16bit"
+                    f"{bits}-bit weights need the CPU kernels, which cannot run {name}: {reason}; leave out --weights"
                 )
             log.info("our own kernels cannot run %s: %s", name, reason)
         forward = next((forward for forward in passes if forward not in info.unsupported_reasons), None)
@@ -116,14 +121,16 @@ class Selection:
             fallback_reason = info.unsupported_reasons.get("portable") or reason or fallback_reason
         if self._with_weights:  # only now, so that a model which is refused has cost no download
             checkpoint = locate(name, revision, self.cache_dir)
-        return Source(checkpoint, info, Tokenizer(info.vocabulary), forward, fallback_reason)
+        parameters = checkpoint.parameters()
+        precision = Precision.of(config.weights, parameters)
+        return Source(checkpoint, info, Tokenizer(info.vocabulary), forward, fallback_reason, parameters, precision)
 
 
-def kernels_name(eight_bit: bool) -> str:
+def kernels_name(bits: int = 0) -> str:
     """Name the CPU kernels for this processor. Raises LoadError where it has none."""
     from headrace_worker.engine.backends.cpu.kernels.target import targets
 
-    return f"CPU kernels, {targets()[0].name}, {8 if eight_bit else 16}-bit weights"
+    return f"CPU kernels, {targets()[0].name}" + (f", {bits}-bit weights" if bits else "")
 
 
 def _check_draft(draft: Source, target: Source) -> None:

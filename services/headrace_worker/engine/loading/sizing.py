@@ -12,6 +12,7 @@ from headrace.observability.diagnosis.workers import Setup
 from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
 from headrace_worker.engine.loading.host import free_memory, total_memory, usable_cores
 from headrace_worker.engine.loading.selection import Selection, Source, kernels_name
+from headrace_worker.engine.models.precision import BYTES_PER_WEIGHT
 from headrace_worker.engine.paged.runner import PAGE
 
 MB = 1 << 20
@@ -19,18 +20,27 @@ _HOST_SHARE = 0.5  # of free memory, for the KV cache; Redis and the other servi
 _GPU_SHARE = 0.9
 _GPU_RESERVE = 1536 * MB  # for a step's activations and logits, and the CUDA graphs
 _MOST_CONTEXTS = 256  # a default pool is no larger than so many sequences of full length
-_EIGHT_BIT_BYTES = 34 / 32  # each group has a scale
-
-
-def number_bytes(chosen: Selection, source: Source) -> float:
-    """Return the bytes that one weight takes in memory."""
-    if source.forward == "kernels":
-        return _EIGHT_BIT_BYTES if chosen.eight_bit else 2
-    return 4 if chosen.device == "cpu" else 2
 
 
 def weight_bytes(chosen: Selection) -> int:
-    return int(sum(source.checkpoint.parameters().total() * number_bytes(chosen, source) for source in chosen.sources))
+    """Return the memory that the weights of the model and its draft take."""
+    return int(sum(_weight_bytes(chosen, source) for source in chosen.sources))
+
+
+def _weight_bytes(chosen: Selection, source: Source) -> float:
+    precision, shape = source.precision, source.info.shape
+    if source.forward != "kernels" or not shape or chosen.on_cuda:
+        return source.parameters.total() * _number_bytes(chosen)
+    sizes = {stored: BYTES_PER_WEIGHT[precision.bits_for(stored)] for stored in source.parameters}
+    widest = max(source.parameters)  # which the output layer is among
+    more_for_output = BYTES_PER_WEIGHT[precision.bits_for(widest, output=True)] - sizes[widest]
+    total = sum(count * sizes[stored] for stored, count in source.parameters.items())
+    return total + shape.vocab_size * shape.hidden * more_for_output
+
+
+def _number_bytes(chosen: Selection) -> int:
+    """Return the size of a number in torch's tensors."""
+    return 4 if chosen.device == "cpu" else 2
 
 
 def cache_budget(chosen: Selection, free: int) -> int:
@@ -74,7 +84,7 @@ def forecast(config: EngineConfig, workers: int = 1) -> Forecast:
     chosen = Selection(config, with_weights=False)
     weights, (free, total) = weight_bytes(chosen), _room(chosen.device)
     if chosen.target.forward == "kernels":
-        path = "native Triton" if chosen.on_cuda else kernels_name(chosen.eight_bit)
+        path = "native Triton" if chosen.on_cuda else kernels_name(chosen.target.precision.bits)
     else:
         path = "windowed" if not chosen.target.forward else "Triton attention" if chosen.on_cuda else "portable"
     if all(sizes := [_page_bytes(chosen, source) for source in chosen.sources]):
@@ -114,4 +124,4 @@ def _page_bytes(chosen: Selection, source: Source) -> int:
     heads = stated("num_attention_heads", "n_head")
     head = stated("head_dim") or stated("hidden_size", "n_embd") // (heads or 1)
     numbers = 2 * stated("num_hidden_layers", "n_layer") * (stated("num_key_value_heads") or heads) * head
-    return int(PAGE * numbers * number_bytes(chosen, source))
+    return int(PAGE * numbers * _number_bytes(chosen))

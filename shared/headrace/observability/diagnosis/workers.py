@@ -78,6 +78,7 @@ def check_host(setups: Collection[Setup], free: int | None = None) -> Finding:
     workers = counted(len(setups), "worker")
     if weights >= room:
         remedies = ["a smaller model", *["--weights 8bit"] * ("16-bit" in first.path)]
+        remedies += ["--weights 4bit"] * ("8-bit" in first.path)
         remedies += ["fewer workers"] * (len(setups) > 1) + ["free some memory"] * (weights < first.memory)
         text = f"{has}, and the weights of {workers} alone take {size(weights)}"
         return Finding("problem", "memory", text, f"use {', or '.join(remedies)}")

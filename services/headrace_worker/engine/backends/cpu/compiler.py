@@ -9,13 +9,14 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from headrace_worker.engine.backends.cpu.kernels import attention, dispatch, draw, fixed, linear
+from headrace_worker.engine.backends.cpu.kernels import attention, dispatch, draw, fixed, four_bit, linear
 from headrace_worker.engine.backends.cpu.kernels.target import Target
 
 log = logging.getLogger(__name__)
 
 _KERNELS = (
     *(fixed.pack, fixed.embed, fixed.quantise, linear.linear, fixed.layer_norm),
+    *(four_bit.pack_strip, four_bit.embed_codes, four_bit.quantise_groups),
     *(attention.rotate_and_store, attention.attend, draw.draw_rows),
 )
 
@@ -23,8 +24,8 @@ _KERNELS = (
 @cache
 def source_digest() -> str:
     here, engine = Path(__file__), Path(__file__).parents[2]
-    imported = engine / "sampling" / "draw.py", engine / "models" / "weights.py"  # the kernels use their constants
-    sources = [*sorted(here.parent.glob("kernels/*.py")), *imported, here]
+    imported = "sampling/draw.py", "models/weights.py", "models/precision.py"  # the kernels use their constants
+    sources = [*sorted(here.parent.glob("kernels/*.py")), *(engine / name for name in imported), here]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
 
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from headrace_worker.engine.backends.cpu.cache import Cache
 from headrace_worker.engine.backends.cpu.kernels.draw import RECORD, draw_rows
-from headrace_worker.engine.backends.cpu.kernels.fixed import embed
 from headrace_worker.engine.backends.cpu.kernels.linear import Ending
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Op
 from headrace_worker.engine.backends.cpu.team import Program, Team
-from headrace_worker.engine.backends.cpu.weights import Layer, Matrix, Projection, Rows, Weights
+from headrace_worker.engine.backends.cpu.weights import Layer, Matrix, Projection, Rows, Weights, embedding_op
 from headrace_worker.engine.models.config import LlamaShape
 from headrace_worker.engine.paged.runner import HostStep
 from headrace_worker.engine.sampling.draw import Draw, draw
@@ -53,22 +52,12 @@ class Forward:
         self.rows = rows
         self.logits = KernelLogits(team, rows, shape.vocab_size, weights.vocabulary.padded)
         self._weights, self._cache = weights, cache
-        widths = (weights.hidden.padded, weights.layers[0].qkv.rows, weights.queries.padded, weights.inner.padded)
+        qkv = weights.queries.padded + 2 * weights.keys.padded
+        widths = (weights.hidden.padded, qkv, weights.queries.padded, weights.inner.padded)
         self.stream, self._qkv, self._attended, self._inner = (Rows(rows, width) for width in widths)
         self._projection = Projection(rows, max(widths), weights.ones, shape.hidden, shape.norm_eps)
 
-        table = weights.embedding
-        ops = [
-            embed.op(
-                Batch.ROWS,
-                weights=table.strips,
-                units=table.units,
-                width=table.width,
-                eight_bit=table.eight_bit,
-                out=self.stream.block.address,
-                pitch=self.stream.pitch,
-            )
-        ]
+        ops = [embedding_op(weights.embedding, self.stream.at())]
         self.layer_ends = []  # in ops
         for index, layer in enumerate(weights.layers):
             ops += self._layer(index, layer)
@@ -81,8 +70,12 @@ class Forward:
         # Once the last layer has stored its keys, only the rows whose logits are wanted matter.
         last = index == len(self._weights.layers) - 1
         rows, tiles = (Batch.OUTPUTS, Batch.OUTPUT_TILES) if last else (Batch.ROWS, Batch.TILES)
+        ops, out = [], self._qkv.at()
+        for matrix in layer.qkv:
+            ops += self._projection.ops(Batch.ROWS, self.stream.at(), matrix, Ending.STORE, out, layer.attention_gains)
+            out = out._replace(address=out.address + matrix.rows * 4)
         return [
-            *self._project(Batch.ROWS, self.stream, layer.attention_gains, layer.qkv, Ending.STORE, self._qkv),
+            *ops,
             self._cache.store_op(index, self._qkv.at(), layer.head_gains),
             self._cache.attend_op(index, tiles, self._qkv.at(), self._attended.at()),
             *self._project(rows, self._attended, 0, layer.out, Ending.ADD, self.stream),

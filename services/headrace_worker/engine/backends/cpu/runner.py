@@ -15,6 +15,7 @@ from headrace_worker.engine.backends.cpu.team import team_for
 from headrace_worker.engine.backends.cpu.tower import CpuTower
 from headrace_worker.engine.backends.cpu.weights import Weights
 from headrace_worker.engine.models.config import LlamaShape, VisionShape
+from headrace_worker.engine.models.precision import Precision
 from headrace_worker.engine.models.weights import WeightFiles
 from headrace_worker.engine.paged.runner import EMBEDDED, PageTables, Span, Step
 from headrace_worker.engine.sampling.draw import Floats
@@ -31,21 +32,20 @@ class CpuRunner:
         shape: LlamaShape,
         files: WeightFiles,
         *,
-        eight_bit: bool,
+        precision: Precision,
         threads: int,
         cache_dir: Path,
         target: Target | None = None,
     ) -> None:
         target = target or targets()[0]
-        bits = 8 if eight_bit else 16
-        self.name = f"CPU kernels, {target.name}, {bits}-bit weights"
-        self.fingerprint = f"{bits}bit-{source_digest()}-{target.name}-numpy{np.__version__}"
+        self.name = f"CPU kernels, {target.name}, {precision.bits}-bit weights"
+        self.fingerprint = f"{precision.name}-{source_digest()}-{target.name}-numpy{np.__version__}"
         self.pages = 0
         self.page_bytes = page_bytes(shape)
         self.layers, self.layout = len(shape.windows), self.fingerprint
         self._shape, self._files = shape, files
         self._team = team_for(target, threads, cache_dir)
-        self._weights = Weights(shape, files, self._team, eight_bit)
+        self._weights = Weights(shape, files, self._team, precision)
         self._forward: Forward | None = None
         self._tables = PageTables()
 

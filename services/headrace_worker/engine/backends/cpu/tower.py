@@ -11,6 +11,7 @@ from headrace_worker.engine.backends.cpu.team import Program, Team
 from headrace_worker.engine.backends.cpu.weights import Axis, Matrix, Packed, Place, Projection, Rows, heads_axis
 from headrace_worker.engine.media.embedder import Encoding
 from headrace_worker.engine.models.config import VisionShape
+from headrace_worker.engine.models.precision import Precision
 from headrace_worker.engine.models.weights import WeightFiles
 from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.engine.sampling.draw import Floats
@@ -41,7 +42,7 @@ class _Weights(Packed):
         self.widest = max(axis.padded for axis in (self.inner, self.heads, self.pixels, self.merged))
         rows = shape.layers * (4 * self.heads.padded + 2 * self.inner.padded) + self.pixels.padded
         size = rows * (2 * self.hidden.padded + 64) + (self.text.padded + 2) * (2 * self.widest + 64)
-        super().__init__(checkpoint, team, False, size + ((shape.layers + 1) << 18), self.widest)
+        super().__init__(checkpoint, team, Precision(16), size + ((shape.layers + 1) << 18), self.widest)
 
         self.patches = self._matrix(self.pixels, ("vision_model.embeddings.patch_embedding", self.hidden))
         table = checkpoint.floats("vision_model.embeddings.position_embedding.weight", shape.side**2, shape.hidden)

@@ -1,20 +1,24 @@
 """A checkpoint's weights, padded and packed for the kernels, and the ops that multiply buffers of rows by them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pack, quantise
+from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, embed, pack, quantise
+from headrace_worker.engine.backends.cpu.kernels.four_bit import embed_codes, pack_strip, quantise_groups
 from headrace_worker.engine.backends.cpu.kernels.ir import LANES
 from headrace_worker.engine.backends.cpu.kernels.linear import Ending, linear
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Op
 from headrace_worker.engine.backends.cpu.team import Block, Program, Team
 from headrace_worker.engine.models.config import LlamaShape
-from headrace_worker.engine.models.weights import WeightFiles
+from headrace_worker.engine.models.precision import Precision
+from headrace_worker.engine.models.weights import StorageFormat, WeightFiles
 
-_ROWS_AT_ONCE = 4096  # bounds what is mapped or padded at a time
+_WEIGHTS_AT_ONCE = 1 << 20  # bounds what is mapped, dequantized or padded at a time
 
 
 class Axis(NamedTuple):
@@ -52,7 +56,7 @@ def heads_axis(shape: LlamaShape, heads: int) -> Axis:
 class Matrix:
     rows: int
     width: int
-    eight_bit: bool
+    bits: int
     strips: int  # an address, like the next two
     units: int
     bias: int
@@ -61,7 +65,7 @@ class Matrix:
 @dataclass(frozen=True)
 class Layer:
     attention_gains: int
-    qkv: Matrix
+    qkv: list[Matrix]  # several, where the queries, keys and values have unlike bits
     head_gains: int  # 0 where heads have no norm
     out: Matrix
     mlp_gains: int
@@ -72,37 +76,46 @@ class Layer:
 class Packed:
     """Weights in one block, so that all of it lies in huge pages."""
 
-    def __init__(self, files: WeightFiles, team: Team, eight_bit: bool, size: int, widest: int) -> None:
+    def __init__(self, files: WeightFiles, team: Team, precision: Precision, size: int, widest: int) -> None:
         """`size` is an upper bound, and the rest is never touched."""
-        self._checkpoint, self._team, self._eight_bit = files, team, eight_bit
+        self._checkpoint, self._team, self._precision = files, team, precision
         self._block, self._used = Block(size + 8 * widest), 0
         self.ones = self._vector(np.ones(widest, np.float32))
 
-    def _matrix(self, columns: Axis, *parts: tuple[str, Axis]) -> Matrix:
+    def _bits(self, name: str, output: bool = False) -> int:
+        return self._precision.bits_for(self._checkpoint.bits(f"{name}.weight"), output=output)
+
+    def _matrix(self, columns: Axis, *parts: tuple[str, Axis], output: bool = False) -> Matrix:
         """Pack these tensors into one matrix, with each one's rows after those of the one before."""
         rows, width = sum(axis.padded for _, axis in parts), columns.padded
-        row_bytes = width // GROUP * GROUP_BYTES[self._eight_bit] // LANES
+        bits = max(self._bits(name, output) for name, _ in parts)
+        row_bytes = width // GROUP * GROUP_BYTES[bits] // LANES
         units, bias, strips = (self._take(rows * size) for size in (4, 4, row_bytes))
         start = 0
         for name, axis in parts:
             if f"{name}.bias" in self._checkpoint:
                 self._floats_at(bias + start * 4, axis.padded)[:] = self._floats(f"{name}.bias", axis)
-            for first in range(0, axis.padded if axis.parts > 1 else axis.stored, _ROWS_AT_ONCE):
-                values, stored = self._checkpoint.raw(f"{name}.weight", axis.stored, columns.stored)
-                values = (axis.pad(values) if axis.parts > 1 else values)[first : first + _ROWS_AT_ONCE]
-                values = columns.pad(values, 1)
-                op = pack.op(
+            for first, values, stored in self._pieces(f"{name}.weight", axis, columns):
+                op = (pack_strip if bits == 4 else pack).op(
                     Batch.ROWS,
                     source=values.ctypes.data,
                     stored=stored,
                     width=width,
-                    eight_bit=self._eight_bit,
+                    bits=bits,
                     out=strips + (start + first) * row_bytes,
                     units=units + (start + first) * 4,
                 )
-                self._team.run(Program(self._team, [op]), len(values))
+                self._team.run(Program(self._team, [op]), len(values) // (LANES if bits == 4 else 1))
             start += axis.padded
-        return Matrix(rows, width, self._eight_bit, strips, units, bias)
+        return Matrix(rows, width, bits, strips, units, bias)
+
+    def _pieces(self, name: str, rows: Axis, columns: Axis) -> Iterator[tuple[int, NDArray[Any], StorageFormat]]:
+        """Read a tensor in pieces of whole, padded strips. Each comes with the number of its first row."""
+        whole = rows.parts > 1 and rows.padded > rows.stored  # its padding lies between its rows
+        count = rows.stored if whole else -(-_WEIGHTS_AT_ONCE // columns.padded // LANES) * LANES
+        for first in range(0, rows.stored, count):
+            values, stored = self._checkpoint.raw(name, rows.stored, columns.stored, rows=slice(first, first + count))
+            yield first, columns.pad((rows if whole else Axis(len(values), unit=LANES)).pad(values), 1), stored
 
     def _floats(self, name: str, axis: Axis) -> NDArray[np.float32]:
         return axis.pad(self._checkpoint.floats(name, axis.stored))
@@ -124,19 +137,21 @@ class Packed:
 
 
 class Weights(Packed):
-    def __init__(self, shape: LlamaShape, files: WeightFiles, team: Team, eight_bit: bool) -> None:
+    def __init__(self, shape: LlamaShape, files: WeightFiles, team: Team, precision: Precision) -> None:
         self.hidden, self.inner, self.vocabulary = Axis(shape.hidden), Axis(shape.intermediate), Axis(shape.vocab_size)
         self.head, self.queries, self.keys = (heads_axis(shape, heads) for heads in (1, shape.heads, shape.kv_heads))
         widest = max(self.queries.padded, self.inner.padded)
         rows = len(shape.windows) * (2 * self.queries.padded + 2 * self.keys.padded + 3 * self.inner.padded)
         rows += (1 if shape.tied else 2) * self.vocabulary.padded
         size = rows * (2 * self.hidden.padded + 64) + (len(shape.windows) << 18)
-        super().__init__(files, team, eight_bit, size, widest)
+        super().__init__(files, team, precision, size, widest)
 
-        self.embedding = self._matrix(self.hidden, ("embed_tokens", self.vocabulary))
+        self.embedding = self._matrix(self.hidden, ("embed_tokens", self.vocabulary), output=shape.tied)
         self.layers = [self._layer(f"layers.{index}") for index in range(len(shape.windows))]
         self.final_gains = self._vector(self._floats("norm.weight", self.hidden))
-        self.output = self.embedding if shape.tied else self._matrix(self.hidden, ("lm_head", self.vocabulary))
+        self.output = self.embedding
+        if not shape.tied:
+            self.output = self._matrix(self.hidden, ("lm_head", self.vocabulary), output=True)
         self._floats_at(self.output.bias, self.output.rows)[shape.vocab_size :] = -np.inf  # padding is never drawn
 
     def _layer(self, name: str) -> Layer:
@@ -145,7 +160,7 @@ class Weights(Packed):
         qkv = zip((f"{attention}.{part}_proj" for part in "qkv"), (self.queries, self.keys, self.keys), strict=True)
         return Layer(
             self._vector(self._floats(f"{name}.input_layernorm.weight", self.hidden)),
-            self._matrix(self.hidden, *qkv),
+            [self._matrix(self.hidden, *parts) for _, parts in groupby(qkv, lambda part: self._bits(part[0]))],
             self._vector(np.concatenate([self._floats(norm, self.head) for norm in norms])) if norms else 0,
             self._matrix(self.queries, (f"{attention}.o_proj", self.hidden)),
             self._vector(self._floats(f"{name}.post_attention_layernorm.weight", self.hidden)),
@@ -157,6 +172,19 @@ class Weights(Packed):
 class Place(NamedTuple):
     address: int
     pitch: int
+
+
+def embedding_op(table: Matrix, out: Place) -> Op:
+    """Make the op that looks up each row's token."""
+    return (embed_codes if table.bits == 4 else embed).op(
+        Batch.ROWS,
+        weights=table.strips,
+        units=table.units,
+        width=table.width,
+        bits=table.bits,
+        out=out.address,
+        pitch=out.pitch,
+    )
 
 
 class Rows:
@@ -180,7 +208,7 @@ class Projection:
         """Make the ops that quantise rows and multiply them by a matrix. With `gains`, an RMSNorm comes first."""
         half = matrix.rows // LANES // 2
         return [
-            quantise.op(
+            (quantise_groups if matrix.bits == 4 else quantise).op(
                 rows,
                 source=source.address,
                 pitch=source.pitch,
@@ -200,7 +228,7 @@ class Projection:
                 bias=matrix.bias,
                 half=half,
                 groups=matrix.width // GROUP,
-                eight_bit=matrix.eight_bit,
+                group_bytes=GROUP_BYTES[matrix.bits],
                 inputs=self._integers.address,
                 input_units=self._units.address,
                 ending=ending,

@@ -88,12 +88,17 @@ def plain_logits(model: Any, sequences: Sequence[Sequence[int]]) -> Floats:
 
 def _on_kernels(small: Any, folder: str, request: InspectionRequest) -> ModelRunner:
     from headrace_worker.engine.backends.cpu.runner import CpuRunner
+    from headrace_worker.engine.models.precision import Precision
     from headrace_worker.engine.models.weights import WeightFiles
 
     file = Path(folder, "model.safetensors")
     save_file({name: weight.detach().bfloat16() for name, weight in small.named_parameters()}, file)
     return CpuRunner(
-        llama_shape(small.config), WeightFiles([file]), eight_bit=False, threads=1, cache_dir=Path(request.cache_dir)
+        llama_shape(small.config),
+        WeightFiles([file]),
+        precision=Precision(16),
+        threads=1,
+        cache_dir=Path(request.cache_dir),
     )
 
 

@@ -26,16 +26,38 @@ from headrace_worker.engine.backends.cpu.kernels.ir import (
     vector,
 )
 from headrace_worker.engine.backends.cpu.kernels.ops import Kernel, Task, as_float
+from headrace_worker.engine.models.precision import BYTES_PER_WEIGHT
 from headrace_worker.engine.models.weights import StorageFormat
 
 GROUP = 32  # columns; every width is padded to a multiple
-GROUP_BYTES = {False: GROUP * LANES * 2, True: (GROUP + 2) * LANES}  # of a strip, by whether it has 8-bit weights
+GROUP_BYTES = {bits: int(size * GROUP * LANES) for bits, size in BYTES_PER_WEIGHT.items()}  # of a strip
 _LENGTH = 46_340
 
 
 def pitch_of(rows: Value) -> Value:
     """Return the bytes from one group of activations to the next. An odd number of rows spreads them over the cache."""
     return (rows | 1) * (GROUP * 2)
+
+
+def read_floats(code: Code, source: Value, stored: Value, at: Value) -> Value:
+    """Load a vector from a checkpoint's tensor, whose StorageFormat is `stored`, starting at its number `at`."""
+    values = code.variable(0, FLOATS)
+    with code.when(stored.equals(StorageFormat.BF16)):
+        values.value = (code.load(SHORTS, source + at * 2).to(INTS) << 16).view(FLOATS)
+    with code.when(stored.equals(StorageFormat.F16)):
+        values.value = code.load(HALVES, source + at * 2).to(FLOATS)
+    with code.when(stored.equals(StorageFormat.F32)):
+        values.value = code.load(FLOATS, source + at * 4)
+    return values.value
+
+
+def inverse_rms(code: Code, source: Value, width: Value, norm: Value, eps: Value) -> Value:
+    """Return the factor by which an RMSNorm over `norm` numbers multiplies a row, or 1 if `norm` is 0."""
+    squares = code.variable(0, FLOATS)
+    for column in code.range(0, code.choose(norm > 0, width, 0), LANES):
+        values = code.load(FLOATS, source + column * 4)
+        squares.value = code.math("fma", values, values, squares.value)
+    return code.choose(norm > 0, 1 / code.math("sqrt", squares.value.total() / norm.to(FLOAT) + as_float(eps)), 1)
 
 
 def _scale_for(code: Code, width: Value, read: Callable[[Value], Value], headroom: Value | float = 1.0) -> Value:
@@ -69,14 +91,10 @@ def quantise(
         return code.load(FLOATS, source + column * 4) * code.load(FLOATS, gains + column * 4)
 
     scale = _scale_for(code, width, read)
-    squares = code.variable(0, FLOATS)
     for column in code.range(0, width, LANES):
-        values = code.load(FLOATS, source + column * 4)
-        squares.value = code.math("fma", values, values, squares.value)
         place = (column // GROUP) * pitch_of(task.count) + (row * GROUP + column % GROUP) * 2
         code.store(out + place, nearest(read(column) * scale).to(SHORTS))
-    root = code.math("sqrt", squares.value.total() / norm.to(FLOAT) + as_float(eps))
-    code.store(units + row * 4, 1 / code.choose(norm > 0, scale * root, scale))
+    code.store(units + row * 4, inverse_rms(code, source, width, norm, eps) / scale)
 
 
 @Kernel
@@ -104,22 +122,15 @@ def layer_norm(
 
 
 @Kernel
-def pack(task: Task, source: Value, stored: Value, width: Value, eight_bit: Value, out: Value, units: Value) -> None:
+def pack(task: Task, source: Value, stored: Value, width: Value, bits: Value, out: Value, units: Value) -> None:
     """Quantise one row of a checkpoint's matrix, and write it into its strip."""
     code, row = task.code, task.number
-    narrow = eight_bit > 0
-    group_bytes = code.choose(narrow, GROUP_BYTES[True], GROUP_BYTES[False])
+    narrow = bits.equals(8)
+    group_bytes = code.choose(narrow, GROUP_BYTES[8], GROUP_BYTES[16])
     out += (row // LANES) * (width // GROUP) * group_bytes
 
     def read(column: Value) -> Value:
-        at, values = row * width + column, code.variable(0, FLOATS)
-        with code.when(stored.equals(StorageFormat.BF16)):
-            values.value = (code.load(SHORTS, source + at * 2).to(INTS) << 16).view(FLOATS)
-        with code.when(stored.equals(StorageFormat.F16)):
-            values.value = code.load(HALVES, source + at * 2).to(FLOATS)
-        with code.when(stored.equals(StorageFormat.F32)):
-            values.value = code.load(FLOATS, source + at * 4)
-        return values.value
+        return read_floats(code, source, stored, row * width + column)
 
     # Rounding to 8 bits may lengthen a row by sqrt(32) / 254 of itself.
     scale = _scale_for(code, width, read, code.choose(narrow, code.constant(FLOAT, 0.975), 1))
@@ -127,7 +138,7 @@ def pack(task: Task, source: Value, stored: Value, width: Value, eight_bit: Valu
     for group in code.range(0, width // GROUP):
         halves = [read(group * GROUP + half) * scale for half in (0, LANES)]
         start = out + group * group_bytes
-        with code.when(eight_bit.equals(0)):
+        with code.when(bits.equals(16)):
             for half, values in enumerate(halves):
                 pairs = nearest(values).to(SHORTS).view(vector(INT, 8))
                 for pair in range(8):
@@ -143,17 +154,17 @@ def pack(task: Task, source: Value, stored: Value, width: Value, eight_bit: Valu
 
 
 @Kernel
-def embed(task: Task, weights: Value, units: Value, width: Value, eight_bit: Value, out: Value, pitch: Value) -> None:
+def embed(task: Task, weights: Value, units: Value, width: Value, bits: Value, out: Value, pitch: Value) -> None:
     """Unpack a token's embedding from its strip. A negative token's row is already in place, and is left alone."""
     code = task.code
     token, _, _ = task.row(task.number)
     unit = code.load(FLOAT, units + code.larger(token, 0) * 4)
-    for narrow, group_bytes in GROUP_BYTES.items():
-        with code.when(eight_bit.equals(int(narrow)) & (token >= 0)):
+    for case in (16, 8):
+        with code.when(bits.equals(case) & (token >= 0)):
             for pair in code.range(0, width // 2):
-                start = weights + ((token // LANES) * (width // GROUP) + pair // 16) * group_bytes
+                start = weights + ((token // LANES) * (width // GROUP) + pair // 16) * GROUP_BYTES[case]
                 place = (pair % 16) * LANES + token % LANES
-                if narrow:
+                if case == 8:
                     factor = code.load(BYTE, start + (token % LANES) * 2).to(SHORT, signed=False)
                     values = code.load(vector(BYTE, 2), start + (place + LANES) * 2).to(vector(SHORT, 2)) * factor
                 else:

@@ -4,13 +4,13 @@ import math
 from enum import IntEnum
 from typing import Any
 
+from headrace_worker.engine.backends.cpu.kernels import four_bit
 from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pitch_of
 from headrace_worker.engine.backends.cpu.kernels.ir import (
     BYTE,
     FLOAT,
     FLOATS,
     INT,
-    INTS,
     LANES,
     SHORT,
     VOID,
@@ -36,13 +36,10 @@ class Ending(IntEnum):
 
 
 def emit_tiles(module: Any, target: Target) -> None:
-    for eight_bit in (False, True):
-        for rows in range(1, target.rows + 1):
-            _tile(Code(module, _tile_name(eight_bit, rows), 8), target, eight_bit, rows)
-
-
-def _tile_name(eight_bit: bool, rows: int) -> str:
-    return f"tile_{8 if eight_bit else 16}_{rows}"
+    for rows in range(1, target.rows + 1):
+        for bits in (16, 8):
+            _tile(Code(module, f"tile_{bits}_{rows}", 8), target, bits == 8, rows)
+        four_bit.tile(Code(module, f"tile_4_{rows}", 8), target, rows)
 
 
 def _tile(code: Code, target: Target, eight_bit: bool, rows: int) -> None:
@@ -52,7 +49,7 @@ def _tile(code: Code, target: Target, eight_bit: bool, rows: int) -> None:
     sums = [[code.variable(0, target.sums) for _ in strips] for _ in range(rows)]
     fetching = code.variable(fetch)
     for group in code.range(0, groups):
-        starts = [weights + apart * strip + group * GROUP_BYTES[eight_bit] for strip in strips]
+        starts = [weights + apart * strip + group * GROUP_BYTES[8 if eight_bit else 16] for strip in strips]
         factors = [code.load(_SMALL_PAIRS, start).to(_PAIRS, signed=False) for start in starts]
         for pair in code.range(0, GROUP // 2):
             for strip in strips:
@@ -69,7 +66,7 @@ def _tile(code: Code, target: Target, eight_bit: bool, rows: int) -> None:
                     total.value = target.add_products(code, total.value, column, both)
     for row in range(rows):
         for strip in strips:
-            code.store(out + (row * 2 + strip) * 64, target.gather(sums[row][strip].value))
+            code.store(out + (row * 2 + strip) * 64, target.gather(sums[row][strip].value).to(FLOATS))
     code.leave()
 
 
@@ -81,7 +78,7 @@ def linear(
     bias: Value,
     half: Value,  # strips in each half of the matrix
     groups: Value,
-    eight_bit: Value,
+    group_bytes: Value,  # which tells the format too
     inputs: Value,
     input_units: Value,
     ending: Value,
@@ -89,13 +86,13 @@ def linear(
     pitch: Value,
 ) -> None:
     code, target, rows = task.code, task.target, task.count
-    strip_bytes = groups * code.choose(eight_bit > 0, GROUP_BYTES[True], GROUP_BYTES[False])
+    strip_bytes = groups * group_bytes
     weights += task.number * strip_bytes
     columns = [task.number * 64, (task.number + half) * 64]
     sums = code.stack(target.rows * 128)
     tiles = (rows + (target.rows - 1)) // target.rows
     # With several tiles, each fetches its share of the strips that this thread will most likely take next.
-    fetch_step = (strip_bytes // groups // (GROUP // 2) + tiles - 1) // tiles
+    fetch_step = (group_bytes // (GROUP // 2) + tiles - 1) // tiles
     least, longer = rows // tiles, rows % tiles
     for tile in code.range(0, tiles):
         first, size = tile * least + code.smaller(tile, longer), code.choose(tile < longer, least + 1, least)
@@ -103,19 +100,17 @@ def linear(
         for side in code.range(0, 2, target.vectors):
             start = weights + side * half * strip_bytes
             where = (start, half * strip_bytes, groups, inputs + first * (GROUP * 2), pitch_of(rows), sums + side * 64)
-            for narrow in (False, True):
-                with code.when(eight_bit.equals(int(narrow))):
+            for bits, size_of_group in GROUP_BYTES.items():
+                with code.when(group_bytes.equals(size_of_group)):
                     for case in code.cases(size, target.rows):
-                        code.call(_tile_name(narrow, case), VOID, *where, start + ahead, fetch_step)
+                        code.call(f"tile_{bits}_{case}", VOID, *where, start + ahead, fetch_step)
 
         units = [code.load(FLOATS, weight_units + column) for column in columns]
         biases = [code.load(FLOATS, bias + column) for column in columns]
         for row in code.range(0, size):
             unit, place = code.load(FLOAT, input_units + (first + row) * 4), out + (first + row) * pitch
             values = [
-                code.math(
-                    "fma", code.load(INTS, sums + row * 128 + side * 64).to(FLOATS), units[side] * unit, biases[side]
-                )
+                code.math("fma", code.load(FLOATS, sums + row * 128 + side * 64), units[side] * unit, biases[side])
                 for side in (0, 1)
             ]
             with code.when(ending.equals(Ending.STORE)):

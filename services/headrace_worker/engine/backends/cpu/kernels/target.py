@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from llvmlite import binding
 
-from headrace_worker.engine.backends.cpu.kernels.ir import INT, INTS, LANES, Code, Type, Value, vector
+from headrace_worker.engine.backends.cpu.kernels.ir import INT, INTS, LANES, SHORT, Code, Type, Value, vector
 from headrace_worker.engine.interface import LoadError
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512_PAIRS = "llvm.x86.avx512.pmaddw.d.512", "llvm.x86.avx512.pmaddubs.w.512"
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Target:
     rows: int  # of a register tile
     vectors: int  # of a register tile: 1 or 2
     pairs: str = ""  # the intrinsic that multiplies 16-bit integers and adds neighbours
+    byte_pairs: str = ""  # the same for unsigned bytes by signed ones
     pair_lanes: int = LANES
 
     @property
@@ -31,20 +33,44 @@ class Target:
             return code.assembly("vpdpwssd $3, $2, $0", "=v,0,v,v", sums, left.view(INTS), right.view(INTS))
         if not self.pairs:
             return sums + left.to(self.sums) * right.to(self.sums)
-        parts = []
-        for start in range(0, 2 * LANES, 2 * self.pair_lanes):
-            lanes = range(start, start + 2 * self.pair_lanes)
-            parts.append(code.call(self.pairs, vector(INT, self.pair_lanes), left.pick(lanes), right.pick(lanes)))
-        return sums + parts[0].pick(range(LANES), parts[-1])
+        return sums + self._by_register(code, self.pairs, vector(INT, self.pair_lanes), left, right)
 
     def gather(self, sums: Value) -> Value:
         return sums if self.pairs else sums.pick(range(0, 2 * LANES, 2)) + sums.pick(range(1, 2 * LANES, 2))
 
+    @property
+    def byte_sums(self) -> Type:
+        """The type of an accumulator for 4-bit weights. A group's products, two at a time, just fit in 16 bits."""
+        return INTS if "avx512vnni" in self.features else vector(SHORT, (2 if self.pairs else 4) * LANES)
+
+    def add_byte_products(self, code: Code, sums: Value, codes: Value, activations: Value) -> Value:
+        """Multiply 64 codes of 4 bits by 64 signed bytes, and add the products to `sums`."""
+        if "avx512vnni" in self.features:
+            return code.assembly("vpdpbusd $3, $2, $0", "=v,0,v,v", sums, codes.view(INTS), activations.view(INTS))
+        if not self.pairs:
+            return sums + codes.to(self.byte_sums) * activations.to(self.byte_sums)
+        return sums + self._by_register(code, self.byte_pairs, vector(SHORT, 2 * self.pair_lanes), codes, activations)
+
+    def gather_bytes(self, code: Code, sums: Value) -> Value:
+        """Reduce such an accumulator to one integer for each of 16 outputs."""
+        if "avx512vnni" in self.features:
+            return sums
+        if not self.pairs:
+            sums = sums.pick(range(0, 4 * LANES, 2)) + sums.pick(range(1, 4 * LANES, 2))
+        return self.gather(self.add_products(code, code.constant(self.sums, 0), sums, code.constant(sums.type, 1)))
+
+    def _by_register(self, code: Code, intrinsic: str, result: Type, left: Value, right: Value) -> Value:
+        """Call an intrinsic on 64 bytes, in two halves where registers hold 32."""
+        size = 2 * result.count
+        lanes = [range(start, start + size) for start in range(0, left.type.count, size)]
+        parts = [code.call(intrinsic, result, left.pick(part), right.pick(part)) for part in lanes]
+        return parts[0].pick(range(left.type.count // 2), parts[-1])
+
 
 _X86 = (
-    Target("avx512-vnni", (*_AVX512, "avx512vnni"), 12, 2, "llvm.x86.avx512.pmaddw.d.512"),
-    Target("avx512", _AVX512, 12, 2, "llvm.x86.avx512.pmaddw.d.512"),
-    Target("avx2", _AVX2, 5, 1, "llvm.x86.avx2.pmadd.wd", 8),
+    Target("avx512-vnni", (*_AVX512, "avx512vnni"), 12, 2, *_AVX512_PAIRS),
+    Target("avx512", _AVX512, 12, 2, *_AVX512_PAIRS),
+    Target("avx2", _AVX2, 5, 1, "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx2.pmadd.ub.sw", 8),
     Target("generic", _AVX2, 3, 1),  # the code that Arm runs, so that it is tested here too
 )
 _ARM = (Target("generic", (), 3, 1),)
