@@ -13,7 +13,7 @@ Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "completed", "failed", "aborted", "expired"]
 Finish = Literal["stop", "length", "abort", "error"]
 MediaKind = Literal["image", "audio"]  # a video is its frames
-ModelKind = Literal["text", "transcription", "speech"]
+ModelKind = Literal["text", "transcription", "speech", "embedding", "rerank"]
 Role = Literal["prefill", "decode", "mixed"]
 Move = Literal["handover", "migration"]  # of a job that has its first token, or of any other
 
@@ -245,6 +245,15 @@ class AudioConfig(Struct, frozen=True, kw_only=True):
     tokens: tuple[int, ...]  # embeddings for one second, for two, and so on up to the longest stretch
 
 
+class PoolingConfig(Struct, frozen=True, kw_only=True):
+    """How a model makes one vector of a text, as far as is needed to prepare the text and to shorten the vector."""
+
+    dimensions: int  # 1 for a reranker
+    normalized: bool = False  # its vectors have a length of one
+    prompts: dict[str, str] = {}  # by name, such as "query": what to put before a text
+    default_prompt: str | None = None  # one of those names
+
+
 class Card(Struct, frozen=True, kw_only=True):
     """What a gateway knows of a model. A worker publishes it, and it outlives that worker."""
 
@@ -264,6 +273,7 @@ class Card(Struct, frozen=True, kw_only=True):
     kind: ModelKind = "text"
     languages: dict[str, str] = {}  # that it transcribes: code and name
     voices: tuple[str, ...] = ()
+    pooling: PoolingConfig | None = None
     format: int = FORMAT
 
     def count(self, prompt: Sized) -> int:

@@ -7,7 +7,7 @@ path, and each service resolves only the part that it runs.
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Literal
 
-Capability = Literal["generate", "transcribe", "speak"]
+Capability = Literal["generate", "transcribe", "speak", "embed", "score"]
 
 
 @dataclass

@@ -105,6 +105,13 @@ class Generation:
         return dict.fromkeys(range(self.sampling.n), ()) if self.so_far is None else self.so_far
 
 
+class Passage(NamedTuple):
+    """A text to embed, or a query and a document to score, with the model's special tokens."""
+
+    tokens: Sequence[int]
+    second: int = 0  # how many of the last tokens have the token type 1, as a pair's second text has for BERT
+
+
 class Chunks(Protocol):
     """A running generation, which ends when all its choices have finished."""
 
@@ -163,7 +170,7 @@ class Engine(Protocol):
 
     @property
     def capabilities(self) -> Collection[Capability]:
-        """What it can do. To generate or transcribe it is also a `Generator`, and to speak a `Speaker`."""
+        """What it can do. To generate or transcribe it is a `Generator`, to speak a `Speaker`, else a `Pooler`."""
 
     @property
     def connector(self) -> "KVConnector | None":
@@ -192,6 +199,11 @@ class Generator(Engine, Protocol):
 class Speaker(Engine, Protocol):
     async def speak(self, text: str, voice: str) -> tuple[bytes, int]:
         """Mono 16-bit samples, and how many there are a second. Cancelling it aborts."""
+
+
+class Pooler(Engine, Protocol):
+    async def pool(self, passages: Sequence[Passage], priority: int = 0) -> bytes:
+        """A vector of little-endian float32 for each passage; a reranker's holds its logit. Cancelling it aborts."""
 
 
 class Unfit(Exception):
