@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 from headrace_worker.engine.backends.torch.device import precision
 from headrace_worker.engine.interface import EngineConfig, LoadError
 from headrace_worker.engine.loading import factory, host, model_info, sizing
-from headrace_worker.engine.loading.checkpoint import locate
 from headrace_worker.engine.loading.host import free_memory, total_memory
 from headrace_worker.engine.loading.inspection import parity_check
 from headrace_worker.engine.loading.inspection.reading import inspect_model
+from headrace_worker.engine.loading.locate import locate
 from headrace_worker.engine.paged.runner import PAGE
 from rig.tiny import EOS, VOCAB_SIZE, tiny_decoder, tiny_model, tiny_tokenizer
 

@@ -8,7 +8,7 @@ import pytest
 
 from headrace.messages import Sampling
 from headrace_worker.engine.interface import EngineConfig, Generation
-from headrace_worker.engine.loading.checkpoint import locate
+from headrace_worker.engine.loading.locate import locate
 from headrace_worker.engine.remote.discovery import discover
 from headrace_worker.engine.remote.engine import RemoteEngine
 from rig.gguf import write_gguf

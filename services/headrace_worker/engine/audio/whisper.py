@@ -29,8 +29,8 @@ from headrace_worker.engine.interface import (
     one_line,
     post,
 )
-from headrace_worker.engine.loading.checkpoint import locate
 from headrace_worker.engine.loading.host import detect_device, usable_cores
+from headrace_worker.engine.loading.locate import locate
 
 log = logging.getLogger(__name__)
 

@@ -114,7 +114,7 @@ def _native(chosen: Selection, source: Source) -> LoadedModel:
     shape, device = source.info.shape, open_device(chosen.device, chosen.threads)
     assert shape
     with _naming(source):
-        tensors = CheckpointTensors(source.checkpoint.weights)
+        tensors = CheckpointTensors(source.checkpoint.tensors().named)
         runner = native_runner(shape, tensors, device, chosen.context, chosen.config.step_tokens, chosen.cache_dir)
         tower = load_tower(source.checkpoint, device) if source.tower else None
     return LoadedModel(runner, tower, partial(prove, runner, with_tower=bool(tower)))

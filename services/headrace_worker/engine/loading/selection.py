@@ -10,8 +10,9 @@ from headrace.settings.worker import QUANTIZED
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.disk_cache import default_cache_dir
 from headrace_worker.engine.interface import EngineConfig, LoadError
-from headrace_worker.engine.loading.checkpoint import Checkpoint, locate
+from headrace_worker.engine.loading.checkpoint import Checkpoint, naming
 from headrace_worker.engine.loading.host import detect_device, usable_cores
+from headrace_worker.engine.loading.locate import locate
 from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, ForwardPass, ModelInfo, model_info_of
 from headrace_worker.engine.models.config import VisionShape
 from headrace_worker.engine.models.precision import Precision
@@ -121,6 +122,10 @@ class Selection:
             fallback_reason = info.unsupported_reasons.get("portable") or reason or fallback_reason
         if self._with_weights:  # only now, so that a model which is refused has cost no download
             checkpoint = locate(name, revision, self.cache_dir)
+        with naming(name):  # from the headers alone, so that a forecast refuses what a worker would
+            tensors = checkpoint.tensors()
+            if info.shape and forward == "kernels":
+                tensors.require(info.shape)
         parameters = checkpoint.parameters()
         precision = Precision.of(config.weights, parameters)
         return Source(checkpoint, info, Tokenizer(info.vocabulary), forward, fallback_reason, parameters, precision)

@@ -3,14 +3,16 @@
 import json
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 from transformers.utils import logging as transformers_logging
 
 from headrace_worker.engine.backends.torch.device import precision
 from headrace_worker.engine.interface import LoadError, one_line
 from headrace_worker.engine.loading.checkpoint import Checkpoint
 from headrace_worker.engine.media.embedder import Encoding
+from headrace_worker.engine.models.weights import ALL
 from headrace_worker.engine.sampling.draw import Floats
 
 
@@ -29,9 +31,12 @@ def load_weights(kind: Any, checkpoint: Checkpoint, device: torch.device, **opti
     """Load a model of this class in the device's precision. Raises LoadError if a weight is missing or left out."""
     transformers_logging.disable_progress_bar()
     dtype = precision(device, json.loads((checkpoint.folder / "config.json").read_bytes()).get("model_type", ""))
-    model, report = kind.from_pretrained(
-        checkpoint.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
-    )
+    if checkpoint.converted:
+        model, report = _from_tensors(kind, checkpoint, dtype, options.get("trust_remote_code", False))
+    else:
+        model, report = kind.from_pretrained(
+            checkpoint.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
     if report["missing_keys"]:  # transformers would fill them at random
         raise LoadError(f"its weights lack {min(report['missing_keys'])}")
     # Checkpoints may hold harmless extras, but one beside a layer's weights, such as a scale, changes what those mean.
@@ -41,6 +46,23 @@ def load_weights(kind: Any, checkpoint: Checkpoint, device: torch.device, **opti
         if layer in layers and part != "bias":
             raise LoadError(f"its tensor {key} is not understood, so its weights may be quantized in an unknown way")
     return model
+
+
+def _from_tensors(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, trusted: bool) -> Any:
+    """Load a model whose weights we decode. They are narrowed one by one, so no float32 copy of all is held."""
+    config = AutoConfig.from_pretrained(checkpoint.folder, local_files_only=True, trust_remote_code=trusted)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    if hasattr(kind, "from_config"):  # an Auto class, which takes no tensors
+        with torch.device("meta"):
+            kind = type(kind.from_config(config, trust_remote_code=trusted))
+    state = {}
+    for name, weight in checkpoint.tensors().named.items():
+        values = np.array(weight.read(ALL)).reshape(weight.shape)
+        tensor = torch.from_numpy(values)
+        tensor = tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+        state[name] = tensor.to(dtype) if tensor.dim() > 1 and tensor.is_floating_point() else tensor
+    return kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True)
 
 
 def decoder_of(whole: Any) -> Any:

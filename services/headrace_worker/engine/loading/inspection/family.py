@@ -39,7 +39,8 @@ def require_static_rope(config: Any) -> None:
     """Raise Unfit if RoPE depends on the batch. Dynamic RoPE passes: it changes only beyond the model's context."""
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):  # some models have a set for each type of layer
-        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+        longrope = isinstance(parameters, dict) and parameters.get("rope_type") == "longrope"
+        if longrope and parameters["short_factor"] != parameters["long_factor"]:
             raise Unfit("its longrope frequencies depend on the longest sequence in the batch")
 
 
