@@ -36,6 +36,13 @@ class Snapshot(NamedTuple):
             with asking(self.repository, self.commit):
                 huggingface_hub.snapshot_download(self.repository, revision=self.commit, allow_patterns=absent)
 
+    def download_if_there(self, file: Path) -> None:
+        """Download a file that the repository may lack. Without a network, the cache's word is taken."""
+        if not file.is_file():
+            names = [self._name(file), "config.json"]  # the library warns if nothing matches
+            with asking(self.repository, self.commit), huggingface_hub.utils.disable_progress_bars():
+                huggingface_hub.snapshot_download(self.repository, revision=self.commit, allow_patterns=names)
+
     def size(self, file: Path) -> int:
         with asking(self.repository, self.commit):
             url = huggingface_hub.hf_hub_url(self.repository, self._name(file), revision=self.commit)

@@ -16,7 +16,7 @@ from headrace.messages import AudioConfig, VisionConfig, Vocabulary
 from headrace_worker.engine.disk_cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.interface import LoadError
 from headrace_worker.engine.loading.checkpoint import DESCRIPTIONS, Checkpoint
-from headrace_worker.engine.models.config import LlamaShape, VisionShape
+from headrace_worker.engine.models.config import BertShape, LlamaShape, VisionShape
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class InspectionRequest(Struct, frozen=True, kw_only=True):
     passes: tuple[ForwardPass, ...]  # to try against plain transformers
     trust_remote_code: bool
     cache_dir: str
+    pools: bool = False  # it is to embed or rerank
 
     def load(self, auto_class: Any) -> Any:
         """Load a part of the model with one of transformers' Auto classes."""
@@ -55,14 +56,27 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     vision_off_reason: str = ""  # why a vision model takes only text
     audio: AudioConfig | None = None
     audio_off_reason: str = ""  # why an audio model gets transcripts
+    encoder: BertShape | None = None  # this and the rest are for a model that pools
+    stated_limit: int = 0  # its tokenizer's
+    takes_types: bool = False
+    causal: bool = False
 
 
 def model_info_of(
-    checkpoint: Checkpoint, passes: tuple[ForwardPass, ...], *, trust_remote_code: bool, cache_dir: Path
+    checkpoint: Checkpoint,
+    passes: tuple[ForwardPass, ...],
+    *,
+    trust_remote_code: bool,
+    cache_dir: Path,
+    pools: bool = False,
 ) -> ModelInfo:
     """Inspect a model and check these forward passes, or reuse the cached result if nothing has changed since."""
     request = InspectionRequest(
-        folder=str(checkpoint.folder), passes=passes, trust_remote_code=trust_remote_code, cache_dir=str(cache_dir)
+        folder=str(checkpoint.folder),
+        passes=passes,
+        trust_remote_code=trust_remote_code,
+        cache_dir=str(cache_dir),
+        pools=pools,
     )
     key = digest_of(
         _contents(checkpoint.folder, DESCRIPTIONS),
@@ -72,6 +86,7 @@ def model_info_of(
         [name for name in ("PIL", "torchvision") if find_spec(name)],
         passes,
         trust_remote_code,
+        pools,
     )
 
     def inspect_model() -> ModelInfo:

@@ -1,4 +1,4 @@
-"""A Llama-family model, as far as the kernels need to know it."""
+"""Models, as far as the kernels need to know them."""
 
 from msgspec import Struct
 
@@ -17,23 +17,19 @@ class LlamaShape(Struct, frozen=True, kw_only=True):
     inv_freq: tuple[float, ...]  # the rotary frequencies, head_dim / 2 of them
     rope_scale: float = 1.0  # multiplies the cosines and sines
     tied: bool = False  # the output layer is the embedding
+    headless: bool = False  # it has no output layer, and its last hidden states take the place of logits
+
+    @property
+    def logits(self) -> int:
+        return self.hidden if self.headless else self.vocab_size
 
 
-class VisionShape(Struct, frozen=True, kw_only=True):
-    """The vision tower of the Idefics3 family."""
-
+class EncoderShape(Struct, frozen=True, kw_only=True):
     hidden: int
     intermediate: int
     heads: int
     layers: int
     norm_eps: float
-    patch: int  # pixels along a patch
-    side: int  # patches along a tile
-    merge: int  # patches along the square that makes one token
-    text_hidden: int
-    positions: tuple[int, ...]  # each patch's row of the position table
-    mean: tuple[float, ...]  # of each channel's levels, from 0 to 255, like the next
-    spread: tuple[float, ...]
 
     @property
     def attention(self) -> LlamaShape:
@@ -50,3 +46,23 @@ class VisionShape(Struct, frozen=True, kw_only=True):
             windows=(0,),
             inv_freq=(0.0,) * (head_dim // 2),
         )
+
+
+class BertShape(EncoderShape, frozen=True, kw_only=True):
+    vocab_size: int
+    positions: int  # rows of that table, like the next
+    types: int
+    takes_types: bool  # a pair's second text has the token type 1
+    padding: int | None  # the token after whose id RoBERTa's positions start
+
+
+class VisionShape(EncoderShape, frozen=True, kw_only=True):
+    """The vision tower of the Idefics3 family."""
+
+    patch: int  # pixels along a patch
+    side: int  # patches along a tile
+    merge: int  # patches along the square that makes one token
+    text_hidden: int
+    positions: tuple[int, ...]  # each patch's row of the position table
+    mean: tuple[float, ...]  # of each channel's levels, from 0 to 255, like the next
+    spread: tuple[float, ...]

@@ -155,5 +155,5 @@ def _llama_layers(shape: LlamaShape) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "embed_tokens", (shape.vocab_size, hidden)
     yield from ((f"layers.{index}.{name}", it) for index in range(len(shape.windows)) for name, it in block.items())
     yield "norm", (hidden,)
-    if not shape.tied:
+    if not (shape.tied or shape.headless):
         yield "lm_head", (shape.vocab_size, hidden)

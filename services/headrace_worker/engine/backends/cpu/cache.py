@@ -47,8 +47,8 @@ class Cache:
             **self._addresses(layer, qkv),
         )
 
-    def attend_op(self, layer: int, tiles: Batch, qkv: Place, out: Place, length: int = 0) -> Op:
-        """Make the op that attends to a layer's keys: causally, or with a `length` to so many for every query."""
+    def attend_op(self, layer: int, tiles: Batch, qkv: Place, out: Place, causal: bool = True) -> Op:
+        """Make the op that attends to a layer's keys."""
         shape = self._shape
         return attend.op(
             tiles,
@@ -56,7 +56,7 @@ class Cache:
             group=shape.heads // shape.kv_heads,
             scale=shape.head_dim**-0.5,
             window=shape.windows[layer] or 2**30,
-            length=length,
+            causal=causal,
             scratch=self._scratch.address,
             scratch_pitch=self._scratch_pitch,
             out=out.address,

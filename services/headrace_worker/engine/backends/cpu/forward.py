@@ -9,7 +9,7 @@ from headrace_worker.engine.backends.cpu.kernels.draw import RECORD, draw_rows
 from headrace_worker.engine.backends.cpu.kernels.linear import Ending
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Op
 from headrace_worker.engine.backends.cpu.team import Program, Team
-from headrace_worker.engine.backends.cpu.weights import Layer, Matrix, Projection, Rows, Weights, embedding_op
+from headrace_worker.engine.backends.cpu.weights import Axis, Layer, Matrix, Projection, Rows, Weights, embedding_op
 from headrace_worker.engine.models.config import LlamaShape
 from headrace_worker.engine.paged.runner import HostStep
 from headrace_worker.engine.sampling.draw import Draw, draw
@@ -50,7 +50,7 @@ class Forward:
 
     def __init__(self, shape: LlamaShape, weights: Weights, cache: Cache, team: Team, rows: int) -> None:
         self.rows = rows
-        self.logits = KernelLogits(team, rows, shape.vocab_size, weights.vocabulary.padded)
+        self.logits = KernelLogits(team, rows, shape.logits, Axis(shape.logits).padded)
         self._weights, self._cache = weights, cache
         qkv = weights.queries.padded + 2 * weights.keys.padded
         widths = (weights.hidden.padded, qkv, weights.queries.padded, weights.inner.padded)
@@ -63,7 +63,10 @@ class Forward:
             ops += self._layer(index, layer)
             self.layer_ends.append(len(ops))
         logits = self.logits.buffer
-        ops += self._project(Batch.OUTPUTS, self.stream, weights.final_gains, weights.output, Ending.STORE, logits)
+        if isinstance(weights.output, Matrix):
+            ops += self._project(Batch.OUTPUTS, self.stream, weights.final_gains, weights.output, Ending.STORE, logits)
+        else:
+            ops.append(weights.output.op(Batch.OUTPUTS, self.stream.at(), logits.at()))
         self.program = Program(team, ops)
 
     def _layer(self, index: int, layer: Layer) -> list[Op]:

@@ -23,6 +23,10 @@ from headrace_worker.engine.sampling.draw import Floats
 _TILE = 12  # tokens that attend together
 
 
+def fingerprint_of(precision: Precision, target: Target) -> str:
+    return f"{precision.name}-{source_digest()}-{target.name}-numpy{np.__version__}"
+
+
 class CpuRunner:
     overlaps = False  # the kernels need every core, the calling thread's too
     step_tokens = 128
@@ -39,7 +43,7 @@ class CpuRunner:
     ) -> None:
         target = target or targets()[0]
         self.name = f"CPU kernels, {target.name}, {precision.bits}-bit weights"
-        self.fingerprint = f"{precision.name}-{source_digest()}-{target.name}-numpy{np.__version__}"
+        self.fingerprint = fingerprint_of(precision, target)
         self.pages = 0
         self.page_bytes = page_bytes(shape)
         self.layers, self.layout = len(shape.windows), self.fingerprint

@@ -4,11 +4,10 @@ from array import array
 from dataclasses import dataclass
 
 from headrace_worker.engine.backends.cpu.cache import Cache
-from headrace_worker.engine.backends.cpu.kernels.fixed import layer_norm
 from headrace_worker.engine.backends.cpu.kernels.linear import Ending
 from headrace_worker.engine.backends.cpu.kernels.ops import Batch, Op
 from headrace_worker.engine.backends.cpu.team import Program, Team
-from headrace_worker.engine.backends.cpu.weights import Axis, Matrix, Packed, Place, Projection, Rows, heads_axis
+from headrace_worker.engine.backends.cpu.weights import Axis, Matrix, Norm, Packed, Place, Projection, Rows, heads_axis
 from headrace_worker.engine.media.embedder import Encoding
 from headrace_worker.engine.models.config import VisionShape
 from headrace_worker.engine.models.precision import Precision
@@ -19,15 +18,13 @@ from headrace_worker.engine.sampling.draw import Floats
 _TILE = 12  # patches that attend together
 _CHUNK = 11 * _TILE  # patches in one program; their activations stay in a core's own cache
 
-_Norm = tuple[int, int]  # the addresses of its gains and its bias
-
 
 @dataclass(frozen=True)
 class _Layer:
-    first_norm: _Norm
+    first_norm: Norm
     qkv: Matrix
     out: Matrix
-    second_norm: _Norm
+    second_norm: Norm
     up: Matrix
     down: Matrix
 
@@ -36,7 +33,7 @@ class _Weights(Packed):
     """Always of 16 bits: a tower's time goes into arithmetic, which 8-bit weights do not speed up."""
 
     def __init__(self, shape: VisionShape, checkpoint: WeightFiles, team: Team) -> None:
-        self.hidden, self.inner = Axis(shape.hidden), Axis(shape.intermediate)
+        self.hidden, self.inner, self._eps = Axis(shape.hidden), Axis(shape.intermediate), shape.norm_eps
         self.heads, self.pixels = heads_axis(shape.attention, shape.heads), Axis(3 * shape.patch**2)
         self.merged, self.text = Axis(shape.hidden * shape.merge**2), Axis(shape.text_hidden)
         self.widest = max(axis.padded for axis in (self.inner, self.heads, self.pixels, self.merged))
@@ -61,9 +58,8 @@ class _Weights(Packed):
             self._matrix(self.inner, (f"{name}.mlp.fc2", self.hidden)),
         )
 
-    def _norm(self, name: str) -> _Norm:
-        gains, bias = (self._vector(self._floats(f"{name}.{part}", self.hidden)) for part in ("weight", "bias"))
-        return gains, bias
+    def _norm(self, name: str) -> Norm:
+        return self._layer_norm(name, self.hidden, self._eps)
 
 
 class CpuTower:
@@ -80,7 +76,7 @@ class CpuTower:
         self._attended, self._inner = Rows(_CHUNK, weights.heads.padded), Rows(_CHUNK, weights.inner.padded)
         self._merged, self._result = Rows(tokens, weights.merged.padded), Rows(tokens, weights.text.padded)
         self._projection = Projection(max(_CHUNK, tokens), max(weights.widest, weights.hidden.padded), weights.ones)
-        self._table = array("i", range(pages))
+        self._table = array("i", [patches, *range(pages)])  # the length comes before the page table
 
         chunks = [range(first, min(first + _CHUNK, patches)) for first in range(0, patches, _CHUNK)]
         starts = [chunk.start for chunk in chunks]
@@ -122,18 +118,15 @@ class CpuTower:
     def _attend(self, layer: _Layer, first: int) -> list[Op]:
         stream = self._stream.at(first)
         return [
-            self._cache.attend_op(0, Batch.TILES, self._qkv.at(first), self._attended.at(), self._shape.side**2),
+            self._cache.attend_op(0, Batch.TILES, self._qkv.at(first), self._attended.at(), causal=False),
             *self._project(self._attended.at(), layer.out, Ending.ADD, stream),
             self._norm(layer.second_norm, first, self._normed.at()),
-            *self._project(self._normed.at(), layer.up, Ending.GELU, self._inner.at()),
+            *self._project(self._normed.at(), layer.up, Ending.TANH_GELU, self._inner.at()),
             *self._project(self._inner.at(), layer.down, Ending.ADD, stream),
         ]
 
-    def _norm(self, norm: _Norm, first: int, out: Place) -> Op:
-        source, size, eps = self._stream.at(first).address, self._shape.hidden, float(self._shape.norm_eps)
-        return layer_norm.op(
-            Batch.ROWS, source=source, out=out.address, pitch=out.pitch, size=size, gains=norm[0], bias=norm[1], eps=eps
-        )
+    def _norm(self, norm: Norm, first: int, out: Place) -> Op:
+        return norm.op(Batch.ROWS, self._stream.at(first), out)
 
     def _project(self, source: Place, matrix: Matrix, ending: Ending, out: Place) -> list[Op]:
         return self._projection.ops(Batch.ROWS, source, matrix, ending, out)
@@ -142,4 +135,4 @@ class CpuTower:
 def _lists(chunk: range) -> "tuple[array[int], array[int]]":
     """Make the Batch.ROW_LIST and Batch.TILE_LIST of a chunk of patches."""
     tiles = ((first, min(_TILE, len(chunk) - first)) for first in range(0, len(chunk), _TILE))
-    return array("i", (it for at in chunk for it in (0, at, 0))), array("i", (it for tile in tiles for it in tile))
+    return array("i", (it for at in chunk for it in (0, at, 1))), array("i", (it for tile in tiles for it in tile))

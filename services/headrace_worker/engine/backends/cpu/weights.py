@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, embed, pack, quantise
+from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, embed, layer_norm, pack, quantise
 from headrace_worker.engine.backends.cpu.kernels.four_bit import embed_codes, pack_strip, quantise_groups
 from headrace_worker.engine.backends.cpu.kernels.ir import LANES
 from headrace_worker.engine.backends.cpu.kernels.linear import Ending, linear
@@ -60,6 +60,17 @@ class Matrix:
     strips: int  # an address, like the next two
     units: int
     bias: int
+
+
+class Norm(NamedTuple):
+    gains: int  # an address, like the next
+    bias: int
+    size: int
+    eps: float
+    centres: bool = True  # as LayerNorm does, and RMSNorm does not
+
+    def op(self, rows: Batch, source: "Place", out: "Place") -> Op:
+        return layer_norm.op(rows, source=source.address, out=out.address, pitch=out.pitch, **self._asdict())
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,10 @@ class Packed:
             values, stored = self._checkpoint.raw(name, rows.stored, columns.stored, rows=slice(first, first + count))
             yield first, columns.pad((rows if whole else Axis(len(values), unit=LANES)).pad(values), 1), stored
 
+    def _layer_norm(self, name: str, axis: Axis, eps: float) -> Norm:
+        gains, bias = (self._vector(self._floats(f"{name}.{part}", axis)) for part in ("weight", "bias"))
+        return Norm(gains, bias, axis.size, float(eps))
+
     def _floats(self, name: str, axis: Axis) -> NDArray[np.float32]:
         return axis.pad(self._checkpoint.floats(name, axis.stored))
 
@@ -149,10 +164,15 @@ class Weights(Packed):
         self.embedding = self._matrix(self.hidden, ("embed_tokens", self.vocabulary), output=shape.tied)
         self.layers = [self._layer(f"layers.{index}") for index in range(len(shape.windows))]
         self.final_gains = self._vector(self._floats("norm.weight", self.hidden))
-        self.output = self.embedding
-        if not shape.tied:
-            self.output = self._matrix(self.hidden, ("lm_head", self.vocabulary), output=True)
-        self._floats_at(self.output.bias, self.output.rows)[shape.vocab_size :] = -np.inf  # padding is never drawn
+        self.output = self._output(shape)
+
+    def _output(self, shape: LlamaShape) -> Matrix | Norm:
+        if shape.headless:
+            no_bias = self._take(4 * self.hidden.padded)
+            return Norm(self.final_gains, no_bias, shape.hidden, float(shape.norm_eps), centres=False)
+        output = self.embedding if shape.tied else self._matrix(self.hidden, ("lm_head", self.vocabulary), output=True)
+        self._floats_at(output.bias, output.rows)[shape.vocab_size :] = -np.inf  # padding is never drawn
+        return output
 
     def _layer(self, name: str) -> Layer:
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"

@@ -38,6 +38,7 @@ class Heads(NamedTuple):
     key_width: int
     value_width: int
     layer: Layer
+    causal: bool = True
 
     @property
     def pages(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
@@ -105,6 +106,7 @@ class PagedAttention:
                     KEY_LANES=_lanes(heads.key_width),
                     QUERY_STRIDE=queries.stride(0),
                     SOFTCAP=float(heads.layer.softcap),
+                    CAUSAL=heads.causal,
                     GROUP_LANES=self._group_lanes,
                     ROWS=rows,
                     SPLIT=splits > 1,

@@ -13,6 +13,7 @@ from triton import cdiv
 
 from headrace_worker.engine.backends.cuda.kernels import tokenwise
 from headrace_worker.engine.backends.cuda.memory import pinned, upload
+from headrace_worker.engine.models.passages import unfold
 from headrace_worker.engine.paged.runner import EMBEDDED, PageTables, Span
 
 SHORT = 16  # tokens; a span up to this length, such as a token and its draft tokens, goes into narrow tiles
@@ -96,16 +97,16 @@ class Batch:
         shape = shape_for(short, count - short, int(wanted.sum()))
         host = self._blank(shape)
         tokens, positions, slots, outputs, short_tokens, *tiles = (host[field] for field in self._fields(shape))
-        owner, offset = _unfold(lengths)
+        owner, offset = unfold(lengths)
         rows = firsts[owner] + offset
         flat = np.fromiter(chain.from_iterable([span.tokens for span in spans]), np.int32, count)
         tokens[rows], positions[rows], slots[rows] = flat, starts[owner] + offset, tables[owner]
         pending = [number for number, span in enumerate(spans) if span.pending]
         tokens[(firsts + lengths - 1)[pending]] = [tokenwise.PENDING.value - spans[number].row for number in pending]
-        owner, offset = _unfold(wanted)
+        owner, offset = unfold(wanted)
         outputs[: len(owner)], short_tokens[0] = (firsts + lengths - wanted)[owner] + offset, short
         for field, own, step in zip(tiles, (is_short, ~is_short), self._tile_tokens, strict=True):
-            owner, offset = _unfold(-(-lengths // step) * own)
+            owner, offset = unfold(-(-lengths // step) * own)
             offset *= step
             tile = (
                 firsts[owner] + offset,
@@ -150,9 +151,3 @@ class Batch:
         sizes.append(4 * long_tiles * shape.has_long)
         starts = accumulate((size + -size % 4 for size in sizes), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-
-
-def _unfold(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For runs of these lengths, laid end to end: each element's run, and its place in that run."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

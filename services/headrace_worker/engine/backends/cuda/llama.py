@@ -21,7 +21,7 @@ class Llama:
 
     def __init__(self, shape: LlamaShape, weights: Weights, context: int, most_tokens: int) -> None:
         table = weights.embedding.weight
-        self.vocab_size, self.logit_columns = shape.vocab_size, len(weights.head.weight)
+        self.vocab_size, self.logit_columns = shape.logits, padded(shape.logits)
         self.methods: dict[str, Method] = {}  # by the kind of product; the others take PLAIN
         size, scale = shape.head_dim, shape.head_dim**-0.5
         layers = [Heads(shape.heads, shape.kv_heads, size, size, Layer(scale, window, 0)) for window in shape.windows]
@@ -39,7 +39,8 @@ class Llama:
         sizes = {(shape.tokens, shape.outputs) for shape in shapes}
         inner = [it for block in self._weights.blocks for it in (block.qkv, block.out, block.gate_up, block.down)]
         uses = [(rows, linear) for rows in {tokens for tokens, _ in sizes} for linear in inner]
-        uses += [(rows, self._weights.head) for rows in {outputs for _, outputs in sizes}]
+        if head := self._weights.head:
+            uses += [(rows, head) for rows in {outputs for _, outputs in sizes}]
         alike: dict[tuple[str, int], list[Linear]] = defaultdict(list)
         for rows, linear in uses:
             alike[linear.kind(rows), rows].append(linear)
@@ -57,8 +58,11 @@ class Llama:
             self.attention.attend(layer, inputs, qkv, mixed)
             normed = self._add_and_norm(residual, self._linear(mixed, block.out), block.mlp_gains)
             update = self._linear(self._linear(normed, block.gate_up), block.down)
-        final = self._add_and_norm(residual, update, weights.final_gains)
-        self._linear(final.index_select(0, inputs.outputs), weights.head, logits)
+        final = self._add_and_norm(residual, update, weights.final_gains).index_select(0, inputs.outputs)
+        if weights.head:
+            self._linear(final, weights.head, logits)
+        else:
+            logits.copy_(final)
 
     def _linear(self, inputs: Tensor, linear: Linear, outputs: Tensor | None = None) -> Tensor:
         return multiply(inputs, linear, self.methods.get(linear.kind(len(inputs)), PLAIN), outputs)

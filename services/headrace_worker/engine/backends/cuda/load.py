@@ -11,16 +11,17 @@ import torch
 from headrace_worker.engine.backends.cuda import check, graphs
 from headrace_worker.engine.backends.cuda.batch import shapes_up_to
 from headrace_worker.engine.backends.cuda.decoder import Decoder
+from headrace_worker.engine.backends.cuda.encoder import CudaEncoder
 from headrace_worker.engine.backends.cuda.linear import Linear, Method, candidates, fastest
 from headrace_worker.engine.backends.cuda.llama import Llama
 from headrace_worker.engine.backends.cuda.runner import CHECK_TOKENS, STEP_TOKENS, CudaRunner, ForwardPass, room_for
-from headrace_worker.engine.backends.cuda.weights import Tensors, Weights
+from headrace_worker.engine.backends.cuda.weights import CheckpointTensors, Tensors, Weights
 from headrace_worker.engine.backends.parity import disagreement, parity_logits, sample_sequences
 from headrace_worker.engine.backends.torch.device import precision
 from headrace_worker.engine.backends.torch.runner import TorchRunner
 from headrace_worker.engine.disk_cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.interface import Unfit
-from headrace_worker.engine.models.config import LlamaShape
+from headrace_worker.engine.models.config import BertShape, LlamaShape
 from headrace_worker.engine.paged.runner import Proof
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,18 @@ def native_runner(
         if device.type == "cuda":  # the interpreter's times mean nothing
             model.methods = tune(model.products(shapes_up_to(step_tokens)), torch.cuda.get_device_name(), cache_dir)
     return runner
+
+
+def native_encoder(
+    shape: BertShape, tensors: CheckpointTensors, device: torch.device, context: int, first_only: bool, cache_dir: Path
+) -> CudaEncoder:
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        encoder = CudaEncoder(shape, tensors, device, context, first_only=first_only)
+        products = encoder.products()
+        check.check_product(next(iter(products.values()))[1][0])
+        if device.type == "cuda":
+            encoder.methods = tune(products, torch.cuda.get_device_name(), cache_dir)
+    return encoder
 
 
 def decoder_runner(portable: TorchRunner, context: int, step_tokens: int | None, takes_embeddings: bool) -> CudaRunner:
@@ -74,12 +87,16 @@ def prove(runner: CudaRunner, *, with_tower: bool = False) -> Proof:
         return Proof("", "transformers' modules sum in an order that depends on the batch", no_graphs)
     if reason := check.other_bits(runner):
         return Proof("", reason, no_graphs)
+    return Proof(fingerprint_of(runner.device, with_tower=with_tower), "", no_graphs)
+
+
+def fingerprint_of(device: torch.device, *, with_tower: bool = False) -> str:
     hardware: list[object] = []
-    if runner.device.type == "cuda":
-        hardware.append(torch.cuda.get_device_capability(runner.device))
+    if device.type == "cuda":
+        hardware.append(torch.cuda.get_device_capability(device))
         # A tower runs on cuBLAS, whose order of summation follows the very model of GPU.
-        hardware += [torch.cuda.get_device_name(runner.device), version("transformers")] * with_tower
-    return Proof(digest_of(hardware, _software()), "", no_graphs)
+        hardware += [torch.cuda.get_device_name(device), version("transformers")] * with_tower
+    return digest_of(hardware, _software())
 
 
 def _checked(model: ForwardPass, step_tokens: int) -> CudaRunner:

@@ -1,4 +1,4 @@
-"""Takes a Llama-family checkpoint straight to the device, joined and padded as the kernels want it."""
+"""Takes a checkpoint straight to the device, joined and padded as the kernels want it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -42,15 +42,41 @@ def padded(size: int) -> int:
     return size + -size % PLAIN.depth
 
 
-class Weights:
+class Padded:
     """Every width is padded with zeros, which stay zeros through each layer."""
 
+    def __init__(self, tensors: Tensors, dtype: torch.dtype, device: torch.device) -> None:
+        self._tensors, self._like = tensors, torch.empty(0, dtype=dtype, device=device)
+
+    def _vector(self, name: str, size: int) -> Tensor:
+        vector = self._like.new_zeros(padded(size))
+        vector[:size] = self._tensors.read(name, size)
+        return vector
+
+    def _linear(self, depth: int, parts: Sequence[tuple[str, int]], gated: bool = False) -> Linear:
+        """Join these layers, each given with its outputs: one behind the other, or if `gated` row by row in turns."""
+        columns = 2 * padded(parts[0][1]) if gated else padded(sum(size for _, size in parts))
+        weight, start = self._like.new_zeros(columns, padded(depth)), 0
+        bias = self._like.new_zeros(columns) if any(f"{name}.bias" in self._tensors for name, _ in parts) else None
+        for number, (name, size) in enumerate(parts):
+            own = slice(number, 2 * size, 2) if gated else slice(start, start + size)
+            weight[own, :depth] = self._tensors.read(f"{name}.weight", size, depth).to(weight.device)
+            if bias is not None and f"{name}.bias" in self._tensors:
+                bias[own] = self._tensors.read(f"{name}.bias", size).to(bias.device)
+            start += size
+        return Linear(weight, bias, gated)
+
+
+class Weights(Padded):
     def __init__(self, shape: LlamaShape, tensors: Tensors, dtype: torch.dtype, device: torch.device) -> None:
-        self._shape, self._tensors, self._like = shape, tensors, torch.empty(0, dtype=dtype, device=device)
+        super().__init__(tensors, dtype, device)
+        self._shape = shape
         self.embedding = self._linear(shape.hidden, [("embed_tokens", shape.vocab_size)])
         self.blocks = [self._block(f"layers.{index}") for index in range(len(shape.windows))]
         self.final_gains = self._gains("norm")
-        self.head = self.embedding if shape.tied else self._linear(shape.hidden, [("lm_head", shape.vocab_size)])
+        self.head = None if shape.headless else self.embedding
+        if self.head and not shape.tied:
+            self.head = self._linear(shape.hidden, [("lm_head", shape.vocab_size)])
 
     def _block(self, name: str) -> Block:
         shape, attention, mlp = self._shape, f"{name}.self_attn", f"{name}.mlp"
@@ -71,19 +97,4 @@ class Weights:
         )
 
     def _gains(self, name: str) -> Tensor:
-        gains = self._like.new_zeros(padded(self._shape.hidden))
-        gains[: self._shape.hidden] = self._tensors.read(f"{name}.weight", self._shape.hidden)
-        return gains
-
-    def _linear(self, depth: int, parts: Sequence[tuple[str, int]], gated: bool = False) -> Linear:
-        """Join these layers, each given with its outputs: one behind the other, or if `gated` row by row in turns."""
-        columns = 2 * padded(parts[0][1]) if gated else padded(sum(size for _, size in parts))
-        weight, start = self._like.new_zeros(columns, padded(depth)), 0
-        bias = self._like.new_zeros(columns) if any(f"{name}.bias" in self._tensors for name, _ in parts) else None
-        for number, (name, size) in enumerate(parts):
-            own = slice(number, 2 * size, 2) if gated else slice(start, start + size)
-            weight[own, :depth] = self._tensors.read(f"{name}.weight", size, depth).to(weight.device)
-            if bias is not None and f"{name}.bias" in self._tensors:
-                bias[own] = self._tensors.read(f"{name}.bias", size).to(bias.device)
-            start += size
-        return Linear(weight, bias, gated)
+        return self._vector(f"{name}.weight", self._shape.hidden)

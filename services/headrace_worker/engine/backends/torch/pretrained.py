@@ -27,7 +27,9 @@ def load_decoder(checkpoint: Checkpoint, device: torch.device, *, trust_remote_c
         raise LoadError(f"cannot load {checkpoint.name}: {one_line(error)}") from error
 
 
-def load_weights(kind: Any, checkpoint: Checkpoint, device: torch.device, **options: bool) -> Any:
+def load_weights(
+    kind: Any, checkpoint: Checkpoint, device: torch.device, unused: tuple[str, ...] = (), **options: bool
+) -> Any:
     """Load a model of this class in the device's precision. Raises LoadError if a weight is missing or left out."""
     transformers_logging.disable_progress_bar()
     dtype = precision(device, json.loads((checkpoint.folder / "config.json").read_bytes()).get("model_type", ""))
@@ -37,8 +39,8 @@ def load_weights(kind: Any, checkpoint: Checkpoint, device: torch.device, **opti
         model, report = kind.from_pretrained(
             checkpoint.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
         )
-    if report["missing_keys"]:  # transformers would fill them at random
-        raise LoadError(f"its weights lack {min(report['missing_keys'])}")
+    if missing := [key for key in report["missing_keys"] if not key.startswith(unused)]:
+        raise LoadError(f"its weights lack {min(missing)}")  # transformers would fill them at random
     # Checkpoints may hold harmless extras, but one beside a layer's weights, such as a scale, changes what those mean.
     layers = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     for key in sorted(report["unexpected_keys"]):

@@ -11,6 +11,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from headrace.messages import Vocabulary
 from headrace_worker.engine.interface import LoadError, Unfit
 from headrace_worker.engine.loading.inspection import media
+from headrace_worker.engine.loading.inspection.encoders import pooling_info
 from headrace_worker.engine.loading.inspection.family import llama_shape
 from headrace_worker.engine.loading.inspection.parity_check import unsupported_reasons
 from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, InspectionRequest, ModelInfo
@@ -22,6 +23,9 @@ _SAMPLE = "it is the one"
 
 def inspect_model(request: InspectionRequest) -> ModelInfo:
     config = _config(request)
+    if request.pools:
+        tokenizer, own_code = _tokenizer(request), request.trust_remote_code and hasattr(config, "auto_map")
+        return pooling_info(config, tokenizer, _vocabulary(tokenizer), own_code)
     text = config.get_text_config(decoder=True)
     tokenizer, alone = _tokenizer(request), _decodes_alone(config)
     vocabulary, vision, tower, vision_off_reason = _vocabulary(tokenizer), None, None, ""
@@ -77,7 +81,7 @@ def _config(request: InspectionRequest) -> Any:
             raise LoadError("it comes with Python code of its own; pass --trust-remote-code to run that") from error
         raise
     decodes = _decodes_alone(config) or media.takes_pictures(config) or media.takes_sound(config)
-    if not decodes or getattr(config, "is_encoder_decoder", False):
+    if not request.pools and (not decodes or getattr(config, "is_encoder_decoder", False)):
         raise LoadError(f"a {config.model_type} model is not a decoder-only language model")
     _require_known_quantization(config, Path(request.folder))
     return config

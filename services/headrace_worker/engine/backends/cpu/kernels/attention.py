@@ -177,7 +177,7 @@ def attend(
     width: Value,
     scale: Value,
     window: Value,
-    length: Value,  # so many positions are seen by every row; with 0, each sees up to its own
+    causal: Value,  # if 0, every row sees its whole sequence, whose length comes before its page table
     cache: Value,
     page_bytes: Value,
     scratch: Value,
@@ -190,6 +190,9 @@ def attend(
     head, tile = task.number // task.count, task.number % task.count
     first_token, tokens = (code.index(task.field(Batch.TILE_LIST), tile * 2 + at) for at in (0, 1))
     _, start, table = task.row(first_token)
+    last = code.variable(0)
+    with code.when(causal.equals(0)):
+        last.value = code.index(table, -1) - 1
     blocks = width // LANES
     queries = scratch + task.thread * scratch_pitch
     outputs, scores, totals = queries + blocks * step, queries + blocks * (2 * step), code.stack(most * 4)
@@ -198,7 +201,7 @@ def attend(
         return buffer + (first_token + row // group) * buffer_pitch + (head * group + row % group) * width * 4
 
     def last_seen(row: Value) -> Value:
-        return code.choose(length > 0, length - 1, start + row // group)
+        return code.choose(causal > 0, start + row // group, last.value)
 
     rows = tokens * group
     parts = (rows + (most - 1)) // most
@@ -215,8 +218,8 @@ def attend(
         for case in code.cases(size, most):
             code.call(f"scores_{case}", VOID, queries, *where, scores)
         for row in code.range(0, size):
-            last = last_seen(first + row) - first_page * PAGE
-            code.store(totals + row * 4, _softmax(code, scores + row * 64, step, pages, last - window + 1, last))
+            end = last_seen(first + row) - first_page * PAGE
+            code.store(totals + row * 4, _softmax(code, scores + row * 64, step, pages, end - window + 1, end))
         for case in code.cases(size, most):
             code.call(f"outputs_{case}", VOID, scores, *where, outputs)
         for row in code.range(0, size):

@@ -99,13 +99,21 @@ def quantise(
 
 @Kernel
 def layer_norm(
-    task: Task, source: Value, out: Value, pitch: Value, size: Value, gains: Value, bias: Value, eps: Value
+    task: Task,
+    source: Value,
+    out: Value,
+    pitch: Value,
+    size: Value,
+    gains: Value,
+    bias: Value,
+    eps: Value,
+    centres: Value,
 ) -> None:
-    """LayerNorm of one row (`quantise` does RMSNorm). Rows, gains and bias are zero-padded to whole vectors."""
+    """LayerNorm of one row, or RMSNorm if `centres` is 0. Rows, gains and bias are zero-padded to whole vectors."""
     code = task.code
     source, out = source + task.number * pitch, out + task.number * pitch
     total, squares = code.variable(0, FLOATS), code.variable(0, FLOATS)
-    for column in code.range(0, size, LANES):
+    for column in code.range(0, size * centres, LANES):
         total.value += code.load(FLOATS, source + column * 4)
     mean = total.value.total() / size.to(FLOAT)
 

@@ -25,6 +25,13 @@ from headrace_worker.engine.backends.cpu.kernels.target import Target
 _PAIRS, _SMALL_PAIRS = vector(SHORT, 2 * LANES), vector(BYTE, 2 * LANES)
 _AHEAD = 2048  # bytes to prefetch ahead, where one tile reads the weights only once
 
+# A minimax fit of (Phi(x) - 1/2) / x, in powers of 2 (x / reach)^2 - 1 from the highest. GELU's error is under 5e-6.
+_GELU_REACH = 4.75
+_GELU_TERMS = (
+    *(0.0013785415, -0.0038889693, 0.0048683262, -0.0069725038, 0.013468605, -0.021754131),
+    *(0.030397544, -0.040548652, 0.053234506, -0.073668472, 0.14874832),
+)
+
 
 class Ending(IntEnum):
     """What a linear layer does with its result."""
@@ -32,7 +39,8 @@ class Ending(IntEnum):
     STORE = 0
     ADD = 1
     SWIGLU = 2  # the matrix's first half is the gate
-    GELU = 3  # in its tanh form
+    TANH_GELU = 3
+    GELU = 4
 
 
 def emit_tiles(module: Any, target: Target) -> None:
@@ -122,7 +130,20 @@ def linear(
             with code.when(ending.equals(Ending.SWIGLU)):
                 gate, up = values
                 code.store(place + columns[0], gate * up / (exp(0 - gate) + 1))
-            with code.when(ending.equals(Ending.GELU)):
+            with code.when(ending.equals(Ending.TANH_GELU)):
                 for column, value in zip(columns, values, strict=True):
                     exponent = (value * value * 0.044715 + 1) * value * -math.sqrt(8 / math.pi)
                     code.store(place + column, value / (exp(exponent) + 1))
+            with code.when(ending.equals(Ending.GELU)):
+                for column, value in zip(columns, values, strict=True):
+                    code.store(place + column, _gelu(value))
+
+
+def _gelu(values: Value) -> Value:
+    code = values.code
+    values = code.larger(values, -_GELU_REACH)
+    bounded = code.smaller(values, _GELU_REACH)
+    square, series = code.math("fma", bounded * bounded, 2 / _GELU_REACH**2, -1), code.constant(FLOATS, _GELU_TERMS[0])
+    for term in _GELU_TERMS[1:]:
+        series = code.math("fma", series, square, term)
+    return values * code.math("fma", series, bounded, 0.5)

@@ -116,6 +116,7 @@ def attend(
     OUTPUT_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    CAUSAL: tl.constexpr,  # if not, all see the whole sequence, and a tile has its length in place of a position
     GROUP_LANES: tl.constexpr,  # the rows that one token takes: at least the heads that share a key
     ROWS: tl.constexpr,
     SPLIT: tl.constexpr,  # programs share out a tile's segments, and `merge_segments` has to follow
@@ -127,13 +128,14 @@ def attend(
     kv_head = tl.program_id(0)
     tile = tiles + 4 * (tl.num_programs(1) - 1 - tl.program_id(1))  # a prompt's last tiles take longest
     start, count, table = tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3)
-    first, end = _first_seen(start, WINDOW) // BLOCK * BLOCK, start + count
+    first, end = _first_seen(start, WINDOW) // BLOCK * BLOCK, start + count if CAUSAL else start
     first_segment = first // SEGMENT + tl.program_id(2)
     if count == 0 or first_segment * SEGMENT >= end:
         return
 
     token, member = tl.arange(0, ROWS) // GROUP_LANES, tl.arange(0, ROWS) % GROUP_LANES
     row, head, real = tl.load(tile) + token, kv_head * GROUP + member, (token < count) & (member < GROUP)
+    position = start + token if CAUSAL else tl.full([ROWS], end - 1, tl.int32)
     key_lane, lane = tl.arange(0, KEY_LANES)[None, :], tl.arange(0, VALUE_LANES)[None, :]
     query_at = queries + (row * QUERY_STRIDE + head * KEY)[:, None] + key_lane
     query = tl.load(query_at, mask=real[:, None] & (key_lane < KEY), other=0.0)
@@ -142,7 +144,7 @@ def attend(
     for segment in range(first_segment, tl.cdiv(end, SEGMENT), tl.num_programs(2) if SPLIT else 1):
         low, high = tl.maximum(segment * SEGMENT, first), tl.minimum(segment * SEGMENT + SEGMENT, end)
         own_peak, own_denominator, own_numerator = _softmax_over(
-            *(low, high, query, start + token, keys, values, table, kv_head, scale),
+            *(low, high, query, position, keys, values, table, kv_head, scale),
             *(KV_HEADS, KEY, VALUE, VALUE_LANES, WINDOW, SOFTCAP),
         )
         if SPLIT:

@@ -73,6 +73,26 @@ def add_and_norm(
 
 
 @triton.jit
+def add_and_layer_norm(
+    stream: tl.tensor,  # [tokens, STRIDE], with zeros beyond WIDTH; it gets the result
+    update: tl.tensor,
+    norm: tl.tensor,  # [2, STRIDE]: the gains and the bias
+    eps: float,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, LANES)
+    at, inside = tl.program_id(0) * STRIDE + lane, lane < WIDTH
+    state = tl.load(stream + at, mask=inside, other=0.0).to(tl.float32)
+    state += tl.load(update + at, mask=inside, other=0.0).to(tl.float32)
+    state = tl.where(inside, state - tl.sum(state) / WIDTH, 0.0)
+    gain, bias = tl.load(norm + lane, mask=inside), tl.load(norm + STRIDE + lane, mask=inside)
+    normed = state * tl.rsqrt(tl.sum(state * state) / WIDTH + eps) * gain.to(tl.float32) + bias.to(tl.float32)
+    tl.store(stream + at, normed.to(stream.dtype.element_ty), mask=inside)
+
+
+@triton.jit
 def rope_and_store(
     qkv: tl.tensor,  # [tokens, STRIDE]: the heads of the query, then those of the key and of the value
     head_gains: tl.tensor,  # [2, WIDTH], for queries and keys; None where heads have no norm
