@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, utils
 
 from headrace_worker.engine.interface import LoadError, one_line
 from headrace_worker.engine.models.weights import Stored
@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
         """Download a file that the repository may lack. Without a network, the cache's word is taken."""
         if not file.is_file():
             names = [self._name(file), "config.json"]  # the library warns if nothing matches
-            with asking(self.repository, self.commit), huggingface_hub.utils.disable_progress_bars():
+            with asking(self.repository, self.commit), utils.disable_progress_bars():
                 huggingface_hub.snapshot_download(self.repository, revision=self.commit, allow_patterns=names)
 
     def size(self, file: Path) -> int:
@@ -70,7 +70,7 @@ class Snapshot(NamedTuple):
 def cached(repository: str, revision: str | None) -> Snapshot:
     """Find where the cache has a revision's files. It may have none of them."""
     with asking(repository, revision):
-        huggingface_hub.utils.validate_repo_id(repository)
+        utils.validate_repo_id(repository)
     root, commit = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"), revision or "main"
     with suppress(OSError):
         commit = (root / "refs" / commit).read_text().strip()
