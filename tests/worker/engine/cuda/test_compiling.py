@@ -46,6 +46,7 @@ def compile_all(architecture):
 
     from headrace_worker.engine.backends.cuda import attention, batch, linear, llama, runner, sampler, weights
     from headrace_worker.engine.backends.cuda.kernels import linear as linear_kernels
+    from headrace_worker.engine.backends.cuda.kernels import tokenwise
     from headrace_worker.engine.backends.torch.attention import Layer
     from headrace_worker.engine.sampling.draw import Draw, Processors
     from rig.gpu import RandomTensors, shape_of
@@ -99,6 +100,13 @@ def compile_all(architecture):
     inputs = steps.inputs(batch.shape_for(1, 63, 2))
     other.store(0, inputs, logits.new_empty(64, 2, 96), logits.new_empty(64, 2, 80))
     other.attend(0, inputs, logits.new_empty(64, 6, 96), logits.new_empty(64, 6, 80))
+
+    # An encoder's attention and norm.
+    both_ways = attention.Heads(12, 12, 32, 32, Layer(0.1, 0, 0), causal=False)
+    other, stream = attention.PagedAttention([both_ways], 512, torch.float16, device), logits.new_empty(64, 384).half()
+    other.allocate(1)
+    other.attend(0, steps.inputs(batch.shape_for(0, 64, 1)), stream, stream)
+    tokenwise.add_and_layer_norm[(64,)](stream, stream, stream, 1e-12, 384, 384, 512)
     return {"launches": sorted(set(launches)), "tiles": tiles, "candidates": candidates}
 
 

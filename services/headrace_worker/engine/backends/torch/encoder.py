@@ -30,8 +30,8 @@ class TorchEncoder:
         options = {"local_files_only": True, "trust_remote_code": trust_remote_code}
         config = AutoConfig.from_pretrained(checkpoint.folder, **options)
         kind: Any = AutoModelForSequenceClassification if scores else AutoModel
-        if config.is_encoder_decoder and not scores and type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING:
-            kind = AutoModelForTextEncoding
+        if not scores and type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING and not hasattr(config, "auto_map"):
+            kind = AutoModelForTextEncoding  # of T5, it is the encoder alone
         unused = () if scores else ("pooler.",)
         self._model = load_weights(kind, checkpoint, device, unused, **options).to(device).eval()
         self._scores, self._takes_types, self._done = scores, takes_types, 0

@@ -25,6 +25,8 @@ def inspect_model(request: InspectionRequest) -> ModelInfo:
     config = _config(request)
     if request.pools:
         tokenizer, own_code = _tokenizer(request), request.trust_remote_code and hasattr(config, "auto_map")
+        tokenizer.backend_tokenizer.no_padding()
+        tokenizer.backend_tokenizer.no_truncation()
         return pooling_info(config, tokenizer, _vocabulary(tokenizer), own_code)
     text = config.get_text_config(decoder=True)
     tokenizer, alone = _tokenizer(request), _decodes_alone(config)
