@@ -15,9 +15,13 @@ from typing import Any
 from headrace_worker.engine.disk_cache import digest_of, disk_cached, file_digest
 from headrace_worker.engine.interface import LoadError, one_line
 from headrace_worker.engine.loading.hub import Snapshot
+from headrace_worker.engine.models.quantized.settings import Layout, layouts_of
+from headrace_worker.engine.models.quantized.tensors import dequantized
 from headrace_worker.engine.models.weights import Stored, Weight, WeightFiles, read_safetensors
 
 DESCRIPTIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")  # all that is read but the weights
+EXACT_TOKENIZER = "tokenizer_is_exact.txt"  # marks a tokenizer.json of ours, which must be taken as it is
+QUANTIZERS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,13 @@ class Checkpoint:
     @property
     def converted(self) -> bool:
         """Whether its weights must come from `tensors`, since transformers cannot load them from `folder`."""
-        return False
+        # transformers would also apply an adapter that was left in the folder after a merge.
+        return bool(self._layouts) or (self.folder / "adapter_config.json").is_file()
+
+    @cached_property
+    def quantization(self) -> Any:
+        """Its `quantization_config`, or None."""
+        return quantization_in(self.folder)
 
     def tensors(self) -> WeightFiles:
         """Return its tensors, whose names and sizes are known before the download. Raises LoadError for odd ones."""
@@ -53,7 +63,24 @@ class Checkpoint:
         return WeightFiles(self._read())
 
     def _read(self) -> Mapping[str, Weight]:
-        return arrays_in(self.weights, self.snapshot)
+        arrays = arrays_in(self.weights, self.snapshot)
+        return arrays if self.quantization and not self._layouts else dequantized(arrays, self._layouts)
+
+    @cached_property
+    def _layouts(self) -> list[Layout]:
+        return layouts_of(self.quantization) if self.quantization else []
+
+
+def quantization_in(folder: Path) -> Any:
+    """Find a model's quantization settings: in config.json, or in the file that an older quantizer wrote."""
+    config = read_json(folder / "config.json")
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and (found := part.get("quantization_config") or part.get("compression_config")):
+            return found
+    for name, method in QUANTIZERS_FILES.items():
+        if (folder / name).is_file():
+            return {"quant_method": method} | read_json(folder / name)
+    return None
 
 
 def arrays_in(files: Sequence[Path], snapshot: Snapshot | None) -> dict[str, Stored]:

@@ -14,6 +14,7 @@ from headrace_worker.engine.disk_cache import digest_of, file_digest
 from headrace_worker.engine.interface import LoadError, one_line
 from headrace_worker.engine.loading import hub
 from headrace_worker.engine.loading.checkpoint import (
+    EXACT_TOKENIZER,
     Checkpoint,
     content_revision,
     described,
@@ -136,6 +137,7 @@ def _describe(name: str, parts: Sequence[Path], snapshot: hub.Snapshot | None, k
         except Exception as error:  # tokenizers raises nothing narrower
             raise LoadError(f"its tokenizer is damaged: {one_line(error)}") from error
         (folder / "tokenizer.json").write_text(backend.to_str(), "utf-8")
+        (folder / EXACT_TOKENIZER).touch()
         (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer.config()))
         (folder / "generation_config.json").write_text(json.dumps(tokenizer.generation_config()))
         (folder / "config.json").write_text(json.dumps(config | tokenizer.token_ids()))

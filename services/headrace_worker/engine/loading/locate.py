@@ -1,11 +1,19 @@
 """Finds the model that a name stands for, in whichever format: on disk, in the Hugging Face cache or on the hub."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from headrace_worker.engine.interface import LoadError
+from headrace_worker.engine.loading import adapter_checkpoint as adapter
 from headrace_worker.engine.loading import hub
-from headrace_worker.engine.loading.checkpoint import DESCRIPTIONS, Checkpoint, content_revision, read_json
+from headrace_worker.engine.loading.checkpoint import (
+    DESCRIPTIONS,
+    QUANTIZERS_FILES,
+    Checkpoint,
+    content_revision,
+    read_json,
+)
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -14,12 +22,16 @@ _QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")
 
 def locate(name: str, revision: str | None, cache_dir: Path, *, with_weights: bool = True) -> Checkpoint:
     """Find or download a model. `with_weights=False` leaves its weights alone, and a local model's revision empty."""
+    return _locate(name, revision, cache_dir, with_weights)
+
+
+def _locate(name: str, revision: str | None, cache_dir: Path, with_weights: bool, as_base: bool = False) -> Checkpoint:
     path = Path(name).expanduser()
     try:
         if path.exists() and revision:
             raise LoadError(f"{name} is on this machine, and has no revision {revision!r}; leave out --revision")
         if path.is_dir():
-            return _in_folder(name, path.absolute(), None, cache_dir, with_weights)
+            return _in_folder(name, path.absolute(), None, cache_dir, with_weights, as_base)
         if path.is_file() or (quant := _QUANT.fullmatch(name)):
             from headrace_worker.engine.loading import gguf_checkpoint  # other models are spared its imports
 
@@ -32,14 +44,19 @@ def locate(name: str, revision: str | None, cache_dir: Path, *, with_weights: bo
         snapshot = hub.cached(name, revision)
         if not _is_complete(snapshot.folder):
             snapshot = hub.fetch(name, revision, DESCRIPTIONS)
-        return _in_folder(name, snapshot.folder, snapshot, cache_dir, with_weights)
+        return _in_folder(name, snapshot.folder, snapshot, cache_dir, with_weights, as_base)
     except OSError as error:
         raise LoadError(f"cannot read {error.filename or name}: {error.strerror}") from error
 
 
 def _in_folder(
-    name: str, folder: Path, snapshot: hub.Snapshot | None, cache_dir: Path, with_weights: bool
+    name: str, folder: Path, snapshot: hub.Snapshot | None, cache_dir: Path, with_weights: bool, as_base: bool
 ) -> Checkpoint:
+    if _is_adapter(folder, snapshot):
+        if as_base:
+            raise LoadError(f"its base {name} is an adapter too")
+        locate_base = partial(_locate, cache_dir=cache_dir, with_weights=with_weights, as_base=True)
+        return adapter.with_its_base(name, folder, snapshot, cache_dir, with_weights, locate_base)
     if not (folder / "config.json").is_file():
         _suggest_gguf(name, folder, snapshot)
         raise LoadError(f"{name} has no config.json, so it is not a model in the transformers format")
@@ -52,7 +69,8 @@ def _in_folder(
             raise LoadError(f"{name} has no {file.name}; only safetensors and GGUF weights are read")
     revision = snapshot.commit if snapshot else ""
     if with_weights and not snapshot:
-        revision = content_revision([folder / "config.json", *weights], cache_dir)
+        settings = [file for name in ("config.json", *QUANTIZERS_FILES) if (file := folder / name).is_file()]
+        revision = content_revision([*settings, *weights], cache_dir)
     return Checkpoint(name, folder, weights, revision, snapshot)
 
 
@@ -64,7 +82,16 @@ def _weights(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
+def _is_adapter(folder: Path, snapshot: hub.Snapshot | None) -> bool:
+    """A merged model's folder may still hold its adapter, so whole weights come first."""
+    if not (folder / adapter.SETTINGS).is_file() or (folder / _SINGLE).is_file() or (folder / _INDEX).is_file():
+        return False
+    return not snapshot or (folder / adapter.WEIGHTS).is_file() or folder / _SINGLE not in snapshot.files()
+
+
 def _is_complete(folder: Path) -> bool:
+    if (folder / adapter.SETTINGS).is_file() and (folder / adapter.WEIGHTS).is_file():
+        return True
     return all(file.is_file() for file in (folder / "config.json", *_weights(folder))) and any(
         folder.glob("tokenizer*")
     )

@@ -123,9 +123,16 @@ class WeightFiles:
         return widened(self.raw(name, *shape)[0])
 
     def require(self, shape: LlamaShape) -> None:
-        """Raise LoadError unless every tensor of such a model is here. This reads none of them."""
-        for name, size in _llama_layers(shape):
+        """Raise LoadError unless such a model's layers have every tensor, and no other. This reads none of them."""
+        layers = dict(_llama_layers(shape))
+        for name, size in layers.items():
             self._find(f"{name}.weight", size)
+        for name in self._tensors:
+            layer, _, part = name.rpartition(".")
+            inside = layer in layers or ".".join([*name.split(".")[:2], "input_layernorm"]) in layers
+            known = layer in layers or layer.endswith(("self_attn.q_norm", "self_attn.k_norm"))
+            if inside and not (known and part in ("weight", "bias")) and not layer.endswith("rotary_emb"):
+                raise LoadError(f"its tensor {name} is not understood, and its answers could be wrong without it")
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Weight:
         if name not in self._tensors:

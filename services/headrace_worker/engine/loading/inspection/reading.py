@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, TokenizersBackend
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 
 from headrace.messages import Vocabulary
-from headrace_worker.engine.interface import LoadError, Unfit
+from headrace_worker.engine.interface import LoadError, Unfit, one_line
+from headrace_worker.engine.loading.checkpoint import EXACT_TOKENIZER, quantization_in
 from headrace_worker.engine.loading.inspection import media
 from headrace_worker.engine.loading.inspection.encoders import pooling_info
 from headrace_worker.engine.loading.inspection.family import llama_shape
 from headrace_worker.engine.loading.inspection.parity_check import unsupported_reasons
 from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, InspectionRequest, ModelInfo
+from headrace_worker.engine.models.quantized.settings import layouts_of
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 _UNSTATED_CONTEXT = 2048
@@ -85,17 +87,25 @@ def _config(request: InspectionRequest) -> Any:
     decodes = _decodes_alone(config) or media.takes_pictures(config) or media.takes_sound(config)
     if not request.pools and (not decodes or getattr(config, "is_encoder_decoder", False)):
         raise LoadError(f"a {config.model_type} model is not a decoder-only language model")
-    _require_known_quantization(config, Path(request.folder))
+    _check_quantization(config, Path(request.folder))
     return config
 
 
-def _require_known_quantization(config: Any, folder: Path) -> None:
-    """Given a method that it does not know, transformers only warns, and loads the weights without their scales."""
-    outer, inner = (getattr(it, "quantization_config", None) for it in (config, config.get_text_config()))
-    unstated = "modelopt" if (folder / "hf_quant_config.json").is_file() else None
-    method = (outer or inner or {}).get("quant_method", unstated)
-    if method not in (None, "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+def _check_quantization(config: Any, folder: Path) -> None:
+    """Take out of `config` a quantization that we decode, and refuse one that transformers could not load here."""
+    settings = quantization_in(folder)
+    if not settings or layouts_of(settings):
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        return
+    # Given a method that it does not know, transformers only warns, and loads the weights without their scales.
+    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed method")
+    if method not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):
         raise LoadError(f"its weights are quantized by {method}, which cannot be read; use a 16-bit checkpoint")
+    try:
+        AutoHfQuantizer.from_config(dict(settings), pre_quantized=True).validate_environment(device_map=None)
+    except Exception as error:
+        raise LoadError(f"its weights are quantized by {method}, which cannot load here: {one_line(error)}") from error
 
 
 def _decodes_alone(config: Any) -> bool:
@@ -105,7 +115,8 @@ def _decodes_alone(config: Any) -> bool:
 def _tokenizer(request: InspectionRequest) -> Any:
     advice = "it has no tokenizer that the tokenizers library can read; add a tokenizer.json"
     try:
-        tokenizer = request.load(AutoTokenizer)
+        # For some model types AutoTokenizer overrules the class, and with it how a text is split into words.
+        tokenizer = request.load(TokenizersBackend if Path(request.folder, EXACT_TOKENIZER).exists() else AutoTokenizer)
     except ValueError as error:
         if Path(request.folder, "tokenizer.json").is_file():
             raise

@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints: FP8, AWQ, GPTQ and compressed-tensors. Only their weights stay quantized."""
