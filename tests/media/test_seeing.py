@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3ImageProcessorPil
+from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
 from headrace import image, user
 from headrace.media.pictures import cut, grid_of
@@ -22,7 +22,7 @@ from headrace_worker.engine.interface import Attachment, EngineError, Generation
 from headrace_worker.engine.loading.inspection import reading
 from headrace_worker.engine.media import embedder
 from rig.gpu import skip_checks
-from rig.pictures import noise, tiny_seeing_model
+from rig.pictures import noise, tiny_qwen_vl, tiny_seeing_model
 from rig.tokens import Tokens
 
 GREEDY = Sampling(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
@@ -106,6 +106,24 @@ async def test_a_mixed_batch_agrees_with_transformers(
     if path == "windowed":
         assert figures["batches"] == (2 if settings else 4)
     check_against_transformers(models[architecture], CHATS, generations, found, 5e-3 if "CPU" in path else 1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+async def test_qwen_sees_without_torchvision(loaded, tmp_path, architecture):
+    with loaded(tiny_qwen_vl(tmp_path, architecture)) as engine:
+        generations = [await asking(engine, *chat) for chat in CHATS]
+        found, vision = await answers(engine, *generations), engine.card.vision
+    images = Qwen2VLImageProcessorPil.from_pretrained(tmp_path)
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
+    assert scores(found[0]) != scores(found[3])
+    for generation, deltas in zip(generations, found, strict=True):
+        pictures = [tile for it in generation.attachments for tile in embedder.tiles_of(vision, it)]
+        tokens, logprobs = zip(*scores(deltas), strict=True)
+        ids = torch.tensor([[*generation.prompt, *tokens[:-1]]])
+        marks = (ids == vision.token).long()
+        seen = {**images(pictures, return_tensors="pt"), "mm_token_type_ids": marks} if pictures else {}
+        logits = model(input_ids=ids, **seen).logits[0, -len(tokens) :].detach()
+        assert np.allclose(logprobs, logits.log_softmax(-1).max(-1).values, atol=1e-4)
 
 
 async def test_the_bytes_do_not_depend_on_the_batch_the_threads_or_resuming(loaded, models, engine):

@@ -1,6 +1,7 @@
 """Pictures and videos for tests, and tiny random models that see."""
 
 import io
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -79,4 +80,36 @@ def tiny_seeing_model(folder: Path, architecture: str) -> Path:
     randomise(model)
     model.to(torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
+    return folder
+
+
+def tiny_qwen_vl(folder: Path, architecture: str) -> Path:
+    """A Qwen that sees. Its processor's files are written by hand, since making one needs torchvision."""
+    import torch
+    import transformers
+
+    from headrace_worker.engine.loading.inspection.parity_check import randomise
+    from rig.tiny import tiny_tokenizer
+
+    tokenizer = tiny_tokenizer()
+    marks = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    tokenizer.add_tokens([f"<|{it}|>" for it in marks.values()], True)
+    tokenizer.chat_template = _TEMPLATE.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
+    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{it}|>") for name, it in marks.items()}
+    text = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": len(tokenizer) + 9}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    tower = {"depth": 2, "hidden_size": 64, "num_heads": 2, "patch_size": 14}
+    tower |= {
+        "qwen2_vl": {"embed_dim": 32},
+        "qwen2_5_vl": {"out_hidden_size": 64, "intermediate_size": 48, "fullatt_block_indexes": [1]},
+        "qwen3_vl": {"out_hidden_size": 64, "intermediate_size": 48, "deepstack_visual_indexes": [0]},
+    }[architecture]
+    config = transformers.AutoConfig.for_model(architecture, text_config=text, vision_config=tower, **ids)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    randomise(model)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    images = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 56 * 56, "max_pixels": 112 * 112}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
     return folder

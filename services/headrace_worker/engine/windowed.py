@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoProcessor, GenerationConfig
+from transformers import GenerationConfig
 
 from headrace.media import HEARING_RATE
 from headrace.messages import Card
 from headrace_worker.engine.backends.parity import disagreement, sample_sequences
 from headrace_worker.engine.backends.torch.device import release_memory
 from headrace_worker.engine.interface import Attachment
+from headrace_worker.engine.loading.processor import load_processor
 from headrace_worker.engine.loop import Command, EngineCore
 from headrace_worker.engine.media.embedder import tiles_of
 from headrace_worker.engine.sampling.draw import Floats, choose, logprob_of
@@ -43,9 +44,7 @@ class Processed:
 
     def __init__(self, folder: Path, card: Card, *, trust_remote_code: bool) -> None:
         self._vision, self._audio_config = card.vision, card.audio
-        self._processor: Any = AutoProcessor.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, local_files_only=True
-        )
+        self._processor = load_processor(folder, trust_remote_code=trust_remote_code)
 
     def __call__(self, rows: abc.Sequence[abc.Sequence[Attachment]], tokens: Tensor) -> dict[str, Any]:
         """What `generate` needs beside the tokens, given each row's files. A row with sound comes alone."""

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING, AutoProcessor
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING
 
 from headrace.media import HEARING_RATE
 from headrace.messages import AudioConfig, Tiling, VisionConfig
 from headrace_worker.engine.interface import Unfit, one_line
 from headrace_worker.engine.loading.model_info import InspectionRequest
+from headrace_worker.engine.loading.processor import load_processor
 from headrace_worker.engine.models.config import VisionShape
 
 _LONGEST_RECORDING = 30  # seconds; many processors silently drop the rest
@@ -35,7 +36,7 @@ def processor_of(request: InspectionRequest) -> Any:
     except ImportError:
         raise Unfit('pictures and sound need the "media" extra') from None
     try:
-        return request.load(AutoProcessor)
+        return load_processor(request.folder, trust_remote_code=request.trust_remote_code)
     except Exception as error:
         raise Unfit(f"its processor does not load: {one_line(error)}") from error
 
