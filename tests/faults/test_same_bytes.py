@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import pytest
+
 from headrace import Answer
 from rig.deployment import ENDLESS_LEASE, Deployment, Worker, read
 from rig.gate import Token
@@ -104,3 +106,21 @@ def test_three_kills_change_no_byte_and_repeat_no_journalled_token(deployment: D
         assert substance(disturbed[name]) == substance(answer), name
     assert calm["stop"].choices[0].finish_reason == calm["json"].choices[0].finish_reason == "stop"
     assert read(deployment.client.stream(requests["stop"])) == calm["stop"].text
+
+
+@pytest.mark.parametrize("name", ["GGUF Q4_K_M", "FP8 by block", "AWQ", "GPTQ", "LoRA"])
+def test_a_kill_changes_no_byte_in_any_format(deployment: Deployment, tmp_path, name) -> None:
+    from rig.formats import FORMATS  # the other test is spared torch
+
+    model = str(FORMATS[name](tmp_path)[0])
+    options = LONG | {"model": model, "seed": 1, "temperature": 1, "extra": {"logprobs": 2}}
+    settings = {"model": model, "kv_cache_mb": 4, "lease_seconds": ENDLESS_LEASE, "cache_dir": tmp_path / "cache"}
+    worker = deployment.worker(9, **settings).ready()
+    request = deployment.client.submit(STORY, **options)
+    wait_for(lambda: sum(len(it.tokens) for it in deployment.state(request).journals.get(0, [])) == 9, "nine tokens")
+    worker.kill()
+    deployment.end_leases()
+    worker = deployment.worker(1000, **settings).ready()
+    disturbed = deployment.wait(request)
+    assert disturbed.status == "completed" and min(it.position for it in worker.gate.passed()) == 9
+    assert substance(disturbed) == substance(deployment.wait(deployment.client.submit(STORY, **options)))

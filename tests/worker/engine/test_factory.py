@@ -207,7 +207,7 @@ def test_damaged_weights_are_refused(loaded, copy, engine):
 
 @pytest.mark.parametrize("engine", ["auto", "windowed"])
 @pytest.mark.parametrize(
-    ("stated_in", "words"), [("config.json", "by novel"), ("hf_quant_config.json", "by modelopt"), (None, "down_proj")]
+    ("stated_in", "words"), [("config.json", "by novel"), ("hf_quant_config.json", "NVFP4"), (None, "down_proj")]
 )
 def test_weights_whose_scales_would_be_lost_are_refused(loaded, copy, engine, stated_in, words):
     tensors = {name: it.clone() for name, it in load_file(copy / "model.safetensors").items()}
@@ -217,7 +217,7 @@ def test_weights_whose_scales_would_be_lost_are_refused(loaded, copy, engine, st
     if stated_in == "config.json":
         edit(copy / stated_in, quantization_config={"quant_method": "novel"})
     elif stated_in:
-        (copy / stated_in).write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+        (copy / stated_in).write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     assert words in refusal(loaded, copy, engine=engine)
 
 
