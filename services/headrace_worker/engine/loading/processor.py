@@ -1,7 +1,6 @@
 """Loads the processor that prepares a model's pictures and sound."""
 
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +17,5 @@ def load_processor(folder: Path | str, *, trust_remote_code: bool) -> Any:
             raise
     # Processors such as Qwen's need torchvision only for videos, which reach a model here as pictures. Requiring it
     # would tie an install to one build of torch, and change which image processor every other model gets.
-    unused = SimpleNamespace(to_dict=dict, model_input_names=[])
     with patch.object(ProcessorMixin, "check_argument_for_proper_class"):
-        return AutoProcessor.from_pretrained(folder, video_processor=unused, **options)
+        return AutoProcessor.from_pretrained(folder, video_processor={}, **options)
