@@ -22,6 +22,7 @@ from headrace_worker.engine.models.weights import Stored, Weight, WeightFiles, r
 DESCRIPTIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")  # all that is read but the weights
 EXACT_TOKENIZER = "tokenizer_is_exact.txt"  # marks a tokenizer.json of ours, which must be taken as it is
 QUANTIZERS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 
 @dataclass(frozen=True)
@@ -74,13 +75,14 @@ class Checkpoint:
 def quantization_in(folder: Path) -> Any:
     """Find a model's quantization settings: in config.json, or in the file that an older quantizer wrote."""
     config = read_json(folder / "config.json")
-    for part in (config, config.get("text_config")):
-        if isinstance(part, dict) and (found := part.get("quantization_config") or part.get("compression_config")):
-            return found
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
+    stated = next((it for part in parts for key in _QUANTIZATION_KEYS if (it := part.get(key))), None)
+    if isinstance(stated, dict) and "quant_method" in stated:
+        return stated
     for name, method in QUANTIZERS_FILES.items():
         if (folder / name).is_file():
             return {"quant_method": method} | read_json(folder / name)
-    return None
+    return stated
 
 
 def arrays_in(files: Sequence[Path], snapshot: Snapshot | None) -> dict[str, Stored]:
