@@ -4,7 +4,7 @@ import codecs
 import math
 import os
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher, get_close_matches
@@ -38,6 +38,16 @@ class Parser(ArgumentParser):
             hint = f"; did you mean --{near}?" if near else ""
             message = f"there is no flag {given}{message.removeprefix(listing)}{hint}"
         raise Failure(f"{message}{' See' if message.endswith('?') else '; see'} `{self.prog} --help`", Exit.BAD_SETTING)
+
+
+class OneModel(Action):
+    """Other flags may be repeated, and the last wins. But whoever names two models expects both."""
+
+    def __call__(self, parser: ArgumentParser, given: Namespace, model: Any, *_: Any) -> None:
+        if given.model not in (None, model):
+            remedy = "list several models in the file of `headrace serve --config FILE`, or start a worker for each"
+            raise Failure(f"--model is given as both {given.model} and {model}; {remedy}", Exit.BAD_SETTING)
+        given.model = model
 
 
 def positive(text: str) -> int:

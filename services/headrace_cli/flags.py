@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -11,23 +12,13 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsError
 
-from headrace_cli.arguments import flag, refuse_misspelt, variable, variables
+from headrace_cli.arguments import OneModel, flag, refuse_misspelt, variable, variables
 from headrace_cli.failure import Exit, Failure
 
 Settings = TypeVar("Settings", bound=BaseSettings)
 
 _FORMS = {"device": "auto, cpu, mps, cuda or cuda:N", "namespace": "up to 64 letters, digits and _.-"}
 _PLACEHOLDERS: dict[object, str] = {int: "N", float: "NUMBER", Path: "PATH"}
-
-
-class _OneModel(argparse.Action):
-    """Other flags may be repeated, and the last wins. But whoever names two models expects both."""
-
-    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, model: Any, *_: Any) -> None:
-        if given.model not in (None, model):
-            message = f"--model is given as both {given.model} and {model}; start a `headrace worker` for each model"
-            raise Failure(message, Exit.BAD_SETTING)
-        given.model = model
 
 
 def export_flags(
@@ -46,13 +37,26 @@ def export_flags(
             if field.annotation is bool:
                 group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=_help(field))
             else:
-                action: Any = _OneModel if name == "model" else "store"
+                action: Any = OneModel if name == "model" else "store"
                 group.add_argument(flag(name), action=action, metavar=_placeholder(field), help=_help(field))
     given = vars(parser.parse_args(arguments))
     refuse_misspelt(given.keys())
     os.environ.update(variables(given))
     for name in without:
         os.environ.pop(variable(name), None)
+
+
+@contextmanager
+def exported(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set these settings' variables for a while, so that `load` reads what a child that is given them will."""
+    before = dict(os.environ)
+    os.environ.update(variables(settings))
+    try:
+        yield
+    finally:
+        for name in map(variable, settings):
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def load(kind: type[Settings]) -> Settings:

@@ -16,27 +16,34 @@ from headrace.settings.gateway import GatewaySettings
 from headrace.settings.worker import WorkerSettings
 from headrace.tables.errors import MissingExtra, needs_extra
 from headrace_cli.failure import Exit, Failure
-from headrace_cli.flags import export_flags, load
+from headrace_cli.flags import export_flags, exported, load
 from headrace_cli.host import missing_packages, try_folder
+from headrace_cli.serve.config import KINDS, PER_PROCESS, apply_config
 
 Settings = TypeVar("Settings", bound=CommonSettings)
-_PER_PROCESS = ("health_port", "health_host", "transfer_port")  # several children cannot share one port
 
 
 def serve(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     """Check every service's settings, so that a bad one is reported before any process starts, and run them all."""
-    kinds = (ServeSettings, GatewaySettings, WorkerSettings, AggregatorSettings, ControllerSettings)
-    export_flags(parser, arguments, *kinds, without=_PER_PROCESS)
-    settings, gateway, worker = load(ServeSettings), load(GatewaySettings), load(WorkerSettings)
+    export_flags(parser, arguments, *KINDS, without=PER_PROCESS)
+    tables = apply_config()
+    settings, gateway = load(ServeSettings), load(GatewaySettings)
     load(AggregatorSettings)
     load(ControllerSettings)
     if gateway.port == 0:
         raise Failure("--port is 0, but a restarted gateway has to keep its port; choose one", Exit.BAD_SETTING)
-    _check_extras(worker, has_model_workers=settings.worker_range[1] > 0)
-    _check_store(gateway)
     from headrace_cli.serve.launch import launch
+    from headrace_cli.serve.workers import NO_UPSTREAM, pools_of
 
-    start(lambda settings: launch(settings, gateway, worker), settings)
+    pools = pools_of(tables)
+    with exported(NO_UPSTREAM):
+        worker = load(WorkerSettings)
+    _check_extras(worker, has_model_workers=False)
+    for pool in pools:
+        _check_extras(pool.settings, has_model_workers=pool.most > 0)
+        _check_template(pool.settings)
+    _check_store(gateway)
+    start(lambda settings: launch(settings, gateway, worker, pools), settings)
 
 
 def gateway(parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -52,6 +59,7 @@ def worker(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     with needs_extra(smaller_extra):
         from headrace_worker.main import run
 
+        _check_template(settings)
         start(run, settings)
 
 
@@ -79,6 +87,18 @@ def _check_store(settings: StoreSettings) -> None:
     is_given = "data_dir" in settings.model_fields_set and not settings.files_url
     if is_given and (cause := try_folder(settings.data_dir / "files").refusal):
         raise Failure(f"cannot write to --data-dir {settings.data_dir}: {cause}; give another", Exit.CANNOT_START)
+
+
+def _check_template(settings: WorkerSettings) -> None:
+    """Fail on a bad --chat-template now, and not once a model has been fetched."""
+    if settings.chat_template and any(TASKS[task].needs == "generate" for task in settings.task_names):
+        from headrace_worker.engine.chat_template import read_template
+        from headrace_worker.engine.interface import LoadError
+
+        try:
+            read_template(settings.chat_template)
+        except LoadError as error:
+            raise Failure(str(error), Exit.BAD_SETTING) from error
 
 
 def start(run: Callable[[Settings], None], settings: Settings) -> None:

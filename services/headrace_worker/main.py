@@ -97,8 +97,9 @@ class Worker:
     async def _serve_with_model(
         self, model: str, tasks: dict[str, int], load: Callable[[EngineConfig], Engine]
     ) -> None:
-        member = Member(id=new_id(), service="worker", name=self._name, model=model, tasks=tasks)
-        engine = await self._load_engine(replace(member, ready=False), load)
+        served = model if tasks.keys() & self._settings.audio_models else self._settings.served_name
+        member = Member(id=new_id(), service="worker", name=self._name, model=served, tasks=tasks)
+        engine = await self._load_engine(model, replace(member, ready=False), load)
         for task in tasks:
             if TASKS[task].needs not in engine.capabilities:
                 raise CannotStart(
@@ -114,14 +115,14 @@ class Worker:
                 await asyncio.wait_for(_on_thread(engine.close), 5)
             raise
 
-    async def _load_engine(self, loading: Member, load: Callable[[EngineConfig], Engine]) -> Engine:
+    async def _load_engine(self, model: str, loading: Member, load: Callable[[EngineConfig], Engine]) -> Engine:
         heartbeat = Heartbeat(self._broker, lambda: loading)
 
         async def keep_beating() -> None:
             async for _ in heartbeat.beats():
                 pass
 
-        config = EngineConfig.of(self._settings, model=loading.model)
+        config = EngineConfig.of(self._settings, model=model)
         log.info("loading %s", config.model)
         start, beating = time.monotonic(), asyncio.create_task(keep_beating())
         try:

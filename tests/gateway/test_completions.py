@@ -167,6 +167,31 @@ async def test_several_models_each_get_their_own_prompts(deployment):
     assert error["code"] == "model_not_found" and "a/other, scripted" in error["message"]
 
 
+async def test_a_model_leaves_the_list_a_while_after_its_last_worker(deployment):
+    deployment.aggregator()
+    patient, hasty = await deployment.gateway(), await deployment.gateway(unlist_seconds=0.2, lease_seconds=0.5)
+
+    async def listed(client):
+        return [it["id"] for it in (await client.get("/v1/models")).json()["data"]]
+
+    async def gone():
+        return not await listed(hasty)
+
+    worker = await deployment.worker(ScriptedEngine(lambda *_: "first"))
+    await hasty.chat(request_id="stored")
+    assert await listed(hasty) == ["scripted"]
+    worker.cancel()
+    await until(gone, "the model to leave")
+    assert await listed(patient) == ["scripted"]  # so a worker that restarts is not missed
+    assert (await hasty.get("/v1/requests/stored")).json()["status"] == "completed"
+
+    queued, loaded = asyncio.create_task(hasty.chat(model="scripted")), threading.Event()
+    deployment.loading_worker(lambda _: loaded.wait() and ScriptedEngine(lambda *_: "second"), model="scripted")
+    await until(lambda: listed(hasty), "a worker that is loading to count")
+    loaded.set()
+    assert (await queued)["choices"][0]["message"]["content"] == "second"
+
+
 async def test_the_tokenizer_routes(deployment):
     client = await deployment.whole()
     assert (await client.ask("/tokenize", prompt="ab"))["tokens"] == [97, 98]

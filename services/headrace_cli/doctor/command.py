@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from headrace.observability.diagnosis.findings import Finding, counted
-from headrace_cli.arguments import flag, variables
+from headrace_cli.arguments import OneModel, flag, variables
 from headrace_cli.failure import Exit
 from headrace_cli.terminal import columns, literal, show
 
@@ -21,13 +21,18 @@ _REDIS_FLAGS = {
 }
 _SERVE_FLAGS = {
     "model": ("NAME", "Check this machine, and how it would run this model. No weights are downloaded."),
+    "config": ("FILE", "Check this machine, and how it would run the models of this file."),
     "revision": ("NAME", None),
+    "served_model_name": ("NAME", None),
+    "chat_template": ("FILE", None),
     "draft_model": ("NAME", None),
     "weights": ("auto|16bit|8bit|4bit", None),
     "engine": ("auto|paged|windowed", None),
     "device": ("DEVICE", None),
     "max_model_len": ("N", None),
     "kv_cache_mb": ("N", None),
+    "memory_share": ("NUMBER", None),
+    "threads": ("N", None),
     "workers": ("N", None),
     "data_dir": ("PATH", None),
     "disk_reserve_mb": ("N", None),
@@ -63,7 +68,7 @@ def _parse(parser: ArgumentParser, arguments: Sequence[str]) -> Namespace:
     machine.add_argument("--machine", action="store_true", help="Check it, whatever is running.")
     for group, flags in ((running, _REDIS_FLAGS), (machine, _SERVE_FLAGS)):
         for name, (metavar, text) in flags.items():
-            group.add_argument(flag(name), metavar=metavar, help=text)
+            group.add_argument(flag(name), metavar=metavar, help=text, action=OneModel if name == "model" else "store")
     machine.add_argument("--trust-remote-code", action=BooleanOptionalAction)
     options = parser.parse_args(arguments)
     if options.url and options.redis_url:
@@ -77,7 +82,12 @@ def _diagnose(options: Namespace) -> tuple[list[str], list[Finding]]:
     """Choose what to check from the flags and variables. Return what was checked, and the findings."""
     from headrace_cli.doctor import deployment, machine
 
-    here = options.machine or options.model
+    tables = []
+    if os.environ.get("HEADRACE_CONFIG"):
+        from headrace_cli.serve.config import apply_config
+
+        tables = apply_config()
+    here = options.machine or options.model or options.config
     url = options.url or (not here and not options.redis_url and os.environ.get("HEADRACE_URL"))
     found: deployment.Found | None
     if url:
@@ -88,7 +98,7 @@ def _diagnose(options: Namespace) -> tuple[list[str], list[Finding]]:
         found = None if here else deployment.local(options.api_key)
     if found and not here:
         return [found.subject], found.findings
-    own = machine.diagnose(alone=not found)
+    own = machine.diagnose(tables, alone=not found)
     if found:
         return [found.subject, "this machine"], found.findings + own
     return ["this machine" if here else "this machine, since no `headrace serve` was found running"], own

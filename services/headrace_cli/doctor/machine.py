@@ -1,10 +1,9 @@
 """Gathers the facts about this machine. It goes as far as the installed extras allow."""
 
 import logging
-import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -15,20 +14,24 @@ from headrace_cli import host
 from headrace_cli.arguments import unknown_variables
 
 
-def diagnose(alone: bool) -> list[Finding]:
-    """Check this machine. `alone` means that it is to run all of `headrace serve`, and not just a worker."""
-    missing, model = host.missing_packages(), os.environ.get("HEADRACE_MODEL")
-    if model and missing["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
-        raise MissingExtra("--model", missing["worker"][0], "worker")
+def diagnose(tables: Sequence[Mapping[str, str]], alone: bool) -> list[Finding]:
+    """Check this machine, for the models of --config or else for --model.
+
+    `alone` means that it is to run all of `headrace serve`, and not just a worker.
+    """
+    missing, has_model = host.missing_packages(), bool(tables or os.environ.get("HEADRACE_MODEL"))
+    local = any(table.get("engine", os.environ.get("HEADRACE_ENGINE")) != "remote" for table in tables or [{}])
+    if has_model and missing[extra := "worker" if local else "remote"]:
+        raise MissingExtra("--config" if tables else "--model", missing[extra][0], extra)
     findings = [checks.check_extras(missing)]
     if alone and not os.environ.get("HEADRACE_REDIS_URL"):
         findings.append(checks.check_programs(host.redis_programs(), bool(find_spec("fakeredis"))))
     if not missing["service"]:
         findings += checks.check_variables(unknown_variables())
         findings += _port_and_data() if alone else ()
-    if not missing["worker"] and os.environ.get("HEADRACE_ENGINE") != "remote":
+    if has_model or (local and not missing["worker"]):
         _silence_logs()
-        findings += _model() if model else _processor()
+        findings += _models(tables) if has_model else _processor()
     return findings
 
 
@@ -48,7 +51,7 @@ def _port_and_data() -> Iterator[Finding]:
 
 
 def _processor() -> Iterator[Finding]:
-    from headrace.settings.worker import QUANTIZED, WorkerSettings
+    from headrace.settings.worker import WorkerSettings
     from headrace_cli.flags import load
     from headrace_worker.engine.interface import LoadError
     from headrace_worker.engine.loading.host import detect_device, free_memory, total_memory, usable_cores
@@ -67,34 +70,48 @@ def _processor() -> Iterator[Finding]:
     yield Finding("ok", "memory", f"{free} free of {total}; --model weighs one against it")
 
 
-def _model() -> Iterator[Finding]:
-    from headrace.observability.diagnosis.workers import check_cache, check_host, check_path
-    from headrace.settings.common import ServeSettings
-    from headrace.settings.worker import QUANTIZED, WorkerSettings
-    from headrace_cli.flags import load
+def _models(tables: Sequence[Mapping[str, str]]) -> Iterator[Finding]:
+    """Forecast each model's workers as `serve` would start them, and then weigh those on each device together."""
+    from headrace.observability.diagnosis.workers import Setup, check_cache, check_host, check_path
+    from headrace.settings.worker import WorkerSettings
+    from headrace_cli.flags import exported, load
+    from headrace_cli.serve.workers import plan_model_workers, pools_of, workers_on
+    from headrace_worker.engine.chat_template import read_template
     from headrace_worker.engine.interface import EngineConfig, LoadError
-    from headrace_worker.engine.loading.host import gpus_for, usable_cores
-    from headrace_worker.engine.loading.sizing import forecast
+    from headrace_worker.engine.loading.host import usable_cores
 
-    settings, workers = load(WorkerSettings), max(load(ServeSettings).worker_range[1], 1)
-    config = EngineConfig.of(settings)
-    config = replace(config, threads=config.threads or max(usable_cores() // workers, 1))
-    if config.weights not in QUANTIZED:
-        workers = math.ceil(workers / (gpus_for(config.device) or 1))  # those that share a device
-    try:
-        seen = forecast(config, workers)
-    except LoadError as error:
-        text, _, remedy = str(error).partition("; ")
-        yield Finding("problem", "model", text, remedy or "choose another model")
-        return
-    if seen.download:
-        yield checks.check_download(config.model, seen.download, host.try_folder(seen.folder))
-    else:
-        yield Finding("ok", "model", f"{config.model} is on this machine")
-    yield check_path(seen.setup)
-    if (fit := check_host([seen.setup] * workers, seen.free)).level != "problem":
-        yield check_cache(seen.setup)
-    yield fit
+    pools = pools_of(tables)
+    devices: dict[str, tuple[int, list[Setup]]] = {}  # the free bytes of each, and its workers
+    caches: list[tuple[str, Finding]] = []
+    for pool, plan in zip(pools, plan_model_workers(pools, usable_cores()), strict=True):
+        with exported(next(reversed(plan.values()), pool.own)):  # the last worker has the smallest share
+            config = EngineConfig.of(load(WorkerSettings))
+        label = f"{pool.settings.served_name}: " * (len(pools) > 1)
+        try:
+            if config.chat_template:
+                read_template(config.chat_template)
+            if pool.device is None:
+                yield Finding("ok", "path", f"{label}remote; its server is not asked until a worker starts")
+                continue
+            from headrace_worker.engine.loading.sizing import forecast
+
+            seen = forecast(config, workers := max(workers_on(pool.device, [pool]), 1))
+        except LoadError as error:
+            text, _, remedy = str(error).partition("; ")
+            yield Finding("problem", "model", label + text, remedy or "choose another model")
+            continue
+        if seen.download:
+            yield checks.check_download(config.model, seen.download, host.try_folder(seen.folder))
+        else:
+            yield Finding("ok", "model", f"{config.model} is on this machine")
+        path, cache = (replace(it, text=label + it.text) for it in (check_path(seen.setup), check_cache(seen.setup)))
+        yield path
+        caches.append((pool.device, cache))
+        devices.setdefault(pool.device, (seen.free, []))[1].extend([seen.setup] * workers)
+    for device, (free, setups) in devices.items():
+        if (fit := check_host(setups, free)).level != "problem":
+            yield from (cache for its, cache in caches if its == device)
+        yield fit
 
 
 def _silence_logs() -> None:

@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,12 @@ from headrace_cli.run.options import Options
 from headrace_cli.run.progress import Progress
 from headrace_cli.serve.private_redis import find_server
 from headrace_cli.serve.supervisor import WatchedProcess, stop_all
+from headrace_worker.engine.disk_cache import file_digest
 
 # These variables are meant for a deployment. With them, this stack would join it or collide with it.
 _NOT_INHERITED = (
     *("redis_url", "redis_replicas", "namespace", "files_url", "data_dir"),
-    *("host", "health_port", "health_host"),
+    *("config", "host", "health_port", "health_host"),
 )
 _TASK_SETTING = re.compile("mmlu_|infobench_|media_|max_(new_tokens|prompt_tokens|media_|image_|video_|audio_)")
 _MEDIA_BODY_BYTES = 64 << 20  # a row holds its files, in base64
@@ -66,6 +67,9 @@ def configure(options: Options) -> dict[str, Any]:
         raise Failure("--audio needs --speech-model, such as openai/whisper-small", Exit.BAD_SETTING)
     names = {"revision", "weights", "speech_model", "max_model_len"}
     deciding = worker.model_dump(include=names, exclude_defaults=True)
+    if worker.chat_template:
+        with suppress(OSError):  # the stack refuses a file that it cannot read
+            deciding["chat_template"] = file_digest(worker.chat_template.expanduser())
     for name, value in gateway.model_dump(exclude_defaults=True).items():
         if name.startswith(("mmlu_", "infobench_", "max_video_frames")):
             deciding[name] = value

@@ -4,51 +4,31 @@ import asyncio
 import logging
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from headrace.broker import Broker, persist
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import check_traces
-from headrace.registry import TASKS
-from headrace.service import CannotStart, check_redis, default_name, run_until_signal, together
+from headrace.service import CannotStart, check_redis, run_until_signal, together
 from headrace.settings.common import ServeSettings
 from headrace.settings.gateway import GatewaySettings
-from headrace.settings.worker import QUANTIZED, WorkerSettings
+from headrace.settings.worker import WorkerSettings
 from headrace_cli.arguments import variables
 from headrace_cli.host import port_error
 from headrace_cli.serve.private_redis import private_redis
 from headrace_cli.serve.recovery import Recovery
 from headrace_cli.serve.scaler import Scaler
 from headrace_cli.serve.supervisor import Child, Supervisor
-from headrace_worker.engine.loading.host import gpus_for, total_memory, usable_cores
+from headrace_cli.serve.workers import Pool, Workers, plan_model_workers, plan_other_workers
+from headrace_worker.engine.loading.host import total_memory, usable_cores
 
 log = logging.getLogger(__name__)
 
 
-def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> dict[str, dict[str, str]]:
-    """Name the workers to run, and give each its tasks and its share of the cores."""
-    prefix = settings.name or default_name()
-    light = [task for task in settings.task_names if TASKS[task].needs is None]
-    heavy = [task for task in settings.task_names if TASKS[task].needs == "generate"]
-    plan = {f"{prefix}-graph": {"tasks": ",".join(light)}} if light else {}
-    plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.audio_models}
-    for number in range(model_workers if heavy else 0):
-        share = cores // model_workers + (number < cores % model_workers)
-        plan[f"{prefix}-{number + 1}"] = {"tasks": ",".join(heavy), "threads": str(settings.threads or max(share, 1))}
-    return plan
-
-
-def with_a_worker_per_gpu(settings: ServeSettings, worker: WorkerSettings) -> ServeSettings:
-    """Fill in the default of --workers. Each worker finds a GPU for itself."""
-    if "workers" in settings.model_fields_set or worker.engine == "remote" or worker.weights in QUANTIZED:
-        return settings
-    return settings.model_copy(update={"workers": str(gpus_for(worker.device) or 1)})
-
-
-def launch(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings) -> None:
+def launch(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSettings, pools: Sequence[Pool]) -> None:
     configure_logs("serve", settings)
     check_traces(settings)  # fail once here, and not in every child
-    settings = with_a_worker_per_gpu(settings, worker)
     with ExitStack() as resources:
         redis, recovery = [], Recovery(settings.data_dir.expanduser().absolute(), gateway.disk_reserve_mb)
         if not settings.redis_url:
@@ -56,8 +36,10 @@ def launch(settings: ServeSettings, gateway: GatewaySettings, worker: WorkerSett
             redis, settings = [child], settings.model_copy(update={"redis_url": url})
         _await_port(gateway)
         supervisor = resources.enter_context(Supervisor())
-        always, workers = (plan_workers(worker, count, usable_cores()) for count in settings.worker_range)
-        spares = {name: workers.pop(name) for name in list(workers) if name not in always}
+        workers, spares = plan_other_workers(worker), []
+        for pool, plan in zip(pools, plan_model_workers(pools, usable_cores()), strict=True):
+            workers |= dict(list(plan.items())[: pool.least])
+            spares.append((pool, dict(list(plan.items())[pool.least :])))
         services = _run_services(supervisor, settings, gateway, workers, spares, own_redis=bool(redis))
         run_until_signal(together(supervisor.supervise(redis), services, recovery.watch_disk()))
 
@@ -81,16 +63,16 @@ async def _run_services(
     supervisor: Supervisor,
     settings: ServeSettings,
     gateway: GatewaySettings,
-    workers: dict[str, dict[str, str]],
-    spares: dict[str, dict[str, str]],
+    workers: Workers,
+    spares: Sequence[tuple[Pool, Workers]],
     own_redis: bool,
 ) -> None:
     def service(title: str, command: str, **own: str) -> Child:
         # Settings go in variables, because any user can read a process's flags.
-        env = variables({"redis_url": settings.redis_url, "model": settings.model, **own})
+        env = variables({"redis_url": settings.redis_url, **own})
         return Child(title, [sys.executable, "-m", "headrace_cli", command], env)
 
-    def as_children(planned: dict[str, dict[str, str]]) -> dict[str, Child]:
+    def as_children(planned: Workers) -> dict[str, Child]:
         return {name: service(f"worker {name}", "worker", name=name, **own) for name, own in planned.items()}
 
     async def announce_and_scale() -> None:
@@ -100,18 +82,23 @@ async def _run_services(
         supervisor.has_been_ready = True
         host = f"[{gateway.host}]" if ":" in gateway.host else gateway.host
         print(f"Headrace is ready at http://{host}:{gateway.port}", flush=True)
-        if spares:
-            await Scaler(supervisor, broker.control, settings.model, least, as_children(spares)).run()
+        scalers = [
+            Scaler(supervisor, broker.control, pool.settings.served_name, pool.least, as_children(its))
+            for pool, its in spares
+            if its
+        ]
+        await together(*(scaler.run() for scaler in scalers))
         await broker.close()
 
     async def ready_members() -> set[str]:
         fresh = [member for member in await persist(broker.members) if member.ready and member.id not in earlier]
         return {member.name if member.service == "worker" else member.service for member in fresh}
 
-    broker, (least, most) = Broker(settings), settings.worker_range
+    broker, pools = Broker(settings), [pool for pool, _ in spares]
     if not own_redis:  # the private Redis needs no check, and is still starting
         await check_redis(broker)
     earlier = {member.id for member in await persist(broker.members)}  # killed services stay listed for a while
-    children = [*as_children(workers).values(), service("gateway", "gateway"), service("aggregator", "aggregator")]
-    children += [service("controller", "controller")] if most > 1 else []
+    children = [*as_children(workers).values(), service("gateway", "gateway", model=pools[0].settings.served_name)]
+    children += [service("aggregator", "aggregator")]
+    children += [service("controller", "controller")] if any(pool.most > 1 for pool in pools) else []
     await together(supervisor.supervise(children), announce_and_scale())

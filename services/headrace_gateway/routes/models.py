@@ -25,9 +25,10 @@ MAX_DETOKENIZED = 1 << 19  # tokens, unless the model's context has more; one ca
 
 @router.get("/v1/models", **described(ModelList))
 async def list_models(request: Request) -> Response:
-    """Every model that a worker has loaded, the default one first."""
+    """Every model that has a worker or lately had one, the default one first."""
     gateway, _ = admit(request)
-    cards = (await gateway.models.cards(fresh=True)).values()
+    served = await gateway.broker.served_models(gateway.settings.unlist_seconds)
+    cards = [card for card in (await gateway.models.cards(fresh=True)).values() if card.model in served]
     ordered = sorted(cards, key=lambda card: (card.model != gateway.settings.model, card.kind != "text", card.model))
     return json_response({"object": "list", "data": [_model(card) for card in ordered]})
 

@@ -51,12 +51,15 @@ class EngineConfig:
     model: str
     revision: str | None = None
     draft_model: str | None = None
+    served_model_name: str | None = None
+    chat_template: Path | None = None
     engine: str = "auto"  # one of `registry.ENGINES`
     device: str = "auto"
     weights: Literal["auto", "16bit", "8bit", "4bit"] = "auto"
     threads: int | None = None
     max_model_len: int | None = None
     kv_cache_mb: int | None = None
+    memory_share: float | None = None
     step_tokens: int | None = None
     stream_hold_ms: float = 0
     batch_allow_vision: bool = False

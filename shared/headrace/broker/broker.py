@@ -156,6 +156,11 @@ class Broker:
         payloads = await self.client.command(lambda redis: redis.hvals(self.client.prefix + "cards"))
         return {card.model: card for card in replies.readable(payloads, Card)}
 
+    async def served_models(self, within_seconds: float) -> set[str]:
+        """Name the models that have a worker, or lately had one. Time in which no service runs does not count."""
+        lately = await self.client.run("served", int(within_seconds * 1000))
+        return {model.decode() for model in lately} | {it.model for it in await self.members() if it.model}
+
     async def vocabulary(self, digest: str) -> Vocabulary | None:
         payload = await self.client.command(lambda redis: redis.hget(self.client.prefix + "vocabularies", digest))
         return decode(payload, Vocabulary) if payload else None
@@ -305,8 +310,8 @@ class Broker:
     # For all.
 
     async def beat(self, member: Member, counted: Addition | None = None) -> HeartbeatReply:
-        about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"))
-        held, backlog, order, drain, workers = await self.client.run("beat", *about, _kind(member), *_amounts(counted))
+        about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"), _kind(member))
+        held, backlog, order, drain, workers = await self.client.run("beat", *about, member.model, *_amounts(counted))
         tokens = {ref: lease.partition(" ")[0] for ref, lease in replies.pairs(held).items()}
         orders = replies.readable(order.splitlines(), Order)
         draining, ids = drain == b"1" if drain else None, tuple(worker.decode() for worker in workers)

@@ -124,6 +124,12 @@ def refusal_reason(url: str, hosts: Iterable[str], flag: str = "--webhook-hosts"
     return None
 
 
+def model_name(value: str | None) -> str | None:
+    if value is not None and (value == "auto" or not re.fullmatch(r"[^\s,]{1,256}", value) or not value.isprintable()):
+        raise ValueError("it must be one name of up to 256 characters, with no spaces or commas, and not auto")
+    return value
+
+
 def folder_path(value: Path | None) -> Path | None:
     if value and os.path.expanduser(value).startswith("~") and not str(value).startswith("~/"):
         raise ValueError(f"there is no home folder {value.parts[0]}")
@@ -188,6 +194,7 @@ class ControllerSettings(BackgroundSettings):
 class ServeSettings(CommonSettings):
     """`headrace serve` also takes the settings of the services that it starts."""
 
+    config: Path | None = Field(None, description="A TOML file of these flags, with a table for each model.")
     model: str = Field(DEFAULT_MODEL, description="A Hugging Face model name, or a folder.")
     workers: str = Field(
         "1",

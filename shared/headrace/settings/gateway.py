@@ -1,10 +1,10 @@
 import re
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from headrace.registry import text_tasks
-from headrace.settings.common import NAME, FileSettings, also_chat, host_list, host_name, listed
+from headrace.settings.common import NAME, FileSettings, also_chat, host_list, host_name, listed, model_name
 
 _KEY_ENTRY = re.compile(rf"(?:({NAME}):)?([!-9;-~]{{16,}})")
 DEFAULT_TENANT = "default"
@@ -37,7 +37,11 @@ def tenants_by_key(entries: str) -> dict[str, str]:
 class GatewaySettings(FileSettings):
     host: str = Field("127.0.0.1", description="The address to listen on. Beyond loopback it needs --api-keys.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
+    served_model_name: str | None = Field(None, description="Replaces --model, so that workers can share its settings.")
     model: str | None = Field(None, description="The model for requests that name none. Default: the workers' model.")
+    unlist_seconds: float = Field(
+        300, ge=0, le=1e9, description="A model leaves /v1/models once it has had no worker this long."
+    )
 
     api_keys: str = Field("", repr=False, description="TENANT:KEY entries, separated by commas.")
     operator_keys: str = Field(
@@ -102,6 +106,13 @@ class GatewaySettings(FileSettings):
     infobench_max_tokens: int = Field(1024, ge=1, description="The length of each pass.")
 
     _well_formed_host = field_validator("host")(host_name)
+
+    _well_formed_name = field_validator("served_model_name")(model_name)
+
+    @field_validator("model")
+    @classmethod
+    def _as_served(cls, value: str | None, info: ValidationInfo) -> str | None:
+        return info.data.get("served_model_name") or value
 
     @field_validator("api_keys", "operator_keys")
     @classmethod

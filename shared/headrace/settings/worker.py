@@ -15,6 +15,7 @@ from headrace.settings.common import (
     also_chat,
     folder_path,
     host_name,
+    model_name,
 )
 
 _TENANT_ENTRY = re.compile(rf"({NAME}|\*):(\d{{1,12}}(?:\.\d{{1,3}})?)", re.ASCII)
@@ -40,6 +41,8 @@ QUANTIZED = {"8bit": 8, "4bit": 4}  # the values of --weights that only the CPU 
 class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     model: str = Field(DEFAULT_MODEL, description="A Hugging Face model name, or a folder.")
     revision: str | None = Field(None, description="The model's branch, tag or commit.")
+    served_model_name: str | None = Field(None, description="The name that clients use. Default: --model.")
+    chat_template: Path | None = Field(None, description="A Jinja file to use in place of the model's chat template.")
     draft_model: str | None = Field(None, description="A small model with the same tokenizer, for speculation.")
     speech_model: str | None = Field(None, description="A Whisper model, which adds the task transcription.")
     voice_model: str | None = Field(
@@ -63,6 +66,13 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
         None, ge=2, description="A shorter context than the model's own, in tokens, the answer included."
     )
     kv_cache_mb: int | None = Field(None, ge=1, description="The KV cache's budget. Default: from free memory.")
+    memory_share: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The part of the device's free memory from which that default is reckoned. "
+        "Default: on a CPU its part of the cores, and else 1.",
+    )
     step_tokens: int | None = Field(
         None, ge=1, description="Tokens in one engine step; fewer steadies streams. Default: by device."
     )
@@ -131,7 +141,8 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     )
 
     _well_formed_host = field_validator("transfer_host")(host_name)
-    _well_formed_cache_dir = field_validator("cache_dir")(folder_path)
+    _well_formed_cache_dir = field_validator("cache_dir", "chat_template")(folder_path)
+    _well_formed_name = field_validator("served_model_name")(model_name)
 
     @field_validator("tenant_weights", "tenant_rates")
     @classmethod
@@ -174,6 +185,10 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
             if task in self.task_names and task not in self.audio_models:
                 raise ValueError(f"the task {task} needs {flag}")
         return self
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
 
     @property
     def audio_models(self) -> dict[str, str]:

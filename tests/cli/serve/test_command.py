@@ -8,9 +8,7 @@ import psutil
 import pytest
 
 from headrace import Client
-from headrace.settings.worker import WorkerSettings
 from headrace_cli.failure import Exit
-from headrace_cli.serve.launch import plan_workers
 from rig.stack import PATIENCE, Process, Stack, wait_for
 
 GRAPH = "Edges: A -> B: 1, B -> C: 2, A -> C: 9. What is the shortest path from A to C?"
@@ -94,14 +92,3 @@ def test_a_model_that_cannot_load_ends_it_with_the_cause(stack: Stack, tmp_path:
     assert line.startswith("headrace serve: worker") and f"{folder} has no config.json" in line
     assert "Traceback" not in serve.output
     await_end(family)
-
-
-def test_cores_are_divided_among_model_workers() -> None:
-    plan = plan_workers(WorkerSettings(name="w", tasks="graph,chat", threads=None), model_workers=3, cores=8)
-    assert plan == {
-        "w-graph": {"tasks": "graph"},
-        "w-1": {"tasks": "chat", "threads": "3"},
-        "w-2": {"tasks": "chat", "threads": "3"},
-        "w-3": {"tasks": "chat", "threads": "2"},
-    }
-    assert plan_workers(WorkerSettings(name="w", tasks="chat"), 2, 1)["w-2"]["threads"] == "1"

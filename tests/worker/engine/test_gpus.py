@@ -10,7 +10,7 @@ import torch
 
 from headrace.settings.common import ServeSettings
 from headrace.settings.worker import WorkerSettings
-from headrace_cli.serve.launch import with_a_worker_per_gpu
+from headrace_cli.serve.workers import with_a_worker_per_gpu
 from headrace_worker.engine.backends.torch.device import open_device
 from headrace_worker.engine.interface import LoadError
 from headrace_worker.engine.loading import host

@@ -125,8 +125,9 @@ class _Factory:
 
     def _card(self, source: Source, engine: str, context: int, fingerprint: str) -> Card:
         return Card(
-            model=self._config.model,
-            revision=source.checkpoint.revision,
+            model=self._config.served_model_name or self._config.model,
+            # Workers with different templates cannot run one another's jobs, so they must not share lanes.
+            revision=source.checkpoint.revision + (f"-{source.tokenizer.digest}" if self._config.chat_template else ""),
             context=context,
             vocab_size=source.info.vocab_size,
             eos_tokens=source.info.eos_tokens,

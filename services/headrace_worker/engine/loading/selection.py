@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from headrace.settings.worker import QUANTIZED
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.chat_template import with_template
 from headrace_worker.engine.disk_cache import default_cache_dir
 from headrace_worker.engine.interface import EngineConfig, LoadError
 from headrace_worker.engine.loading.checkpoint import Checkpoint, naming
@@ -97,6 +98,7 @@ class Selection:
                 passes, fallback_reason = ("portable",), str(lack)
         checkpoint = locate(name, revision, self.cache_dir, with_weights=False)
         info = model_info_of(checkpoint, passes, trust_remote_code=config.trust_remote_code, cache_dir=self.cache_dir)
+        info = replace(info, vocabulary=with_template(info.vocabulary, config.chat_template))
         if info.vision and not info.tower and passes:
             if config.engine == "paged":
                 info = replace(info, vision=None, vision_off_reason=f"{NO_TOWER}, so only --engine windowed runs that")

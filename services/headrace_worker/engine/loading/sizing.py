@@ -47,10 +47,12 @@ def cache_budget(chosen: Selection, free: int) -> int:
     """Return the bytes that the KV cache may take. `free` is what the device has left beside the weights."""
     if asked := chosen.config.kv_cache_mb:
         return asked * MB
+    share = chosen.config.memory_share
     if chosen.device == "cpu":
         # A worker with only some of the cores shares the host with others, whose caches have yet to fill.
-        return max(0, int(free * _HOST_SHARE * min(chosen.threads / usable_cores(), 1)))
-    return max(0, int(free * _HOST_SHARE if chosen.device == "mps" else (free - _GPU_RESERVE) * _GPU_SHARE))
+        return max(0, int(free * _HOST_SHARE * (share or min(chosen.threads / usable_cores(), 1))))
+    own = free * (share or 1)
+    return max(0, int(own * _HOST_SHARE if chosen.device == "mps" else (own - _GPU_RESERVE) * _GPU_SHARE))
 
 
 def pages_for(chosen: Selection, page_bytes: int, free: int) -> int:

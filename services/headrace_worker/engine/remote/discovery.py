@@ -11,6 +11,7 @@ import huggingface_hub
 
 from headrace.messages import Card, Vocabulary
 from headrace.tokenizer import Tokenizer
+from headrace_worker.engine.chat_template import with_template
 from headrace_worker.engine.disk_cache import digest_of
 from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
 from headrace_worker.engine.remote import stand_in
@@ -77,11 +78,15 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
             raise second if _is_permanent(failure) else failure from None
 
     own = await _tokenizer(server, config, name)
+    if config.chat_template:
+        if own is None:
+            raise LoadError("--chat-template needs the model's tokenizer; name it with --upstream-tokenizer")
+        own = Tokenizer(with_template(own.vocabulary, config.chat_template))
     tokenizer = own or Tokenizer(stand_in.vocabulary())
     stated = entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx")
     context = config.upstream_context or (stated if isinstance(stated, int) else _UNSTATED_CONTEXT)
     card = Card(
-        model=config.model,
+        model=config.served_model_name or config.model,
         revision=digest_of(name, config.revision, tokenizer.digest)[:16],
         context=min(context, config.max_model_len or context),
         vocab_size=tokenizer.backend.get_vocab_size(),

@@ -1,6 +1,6 @@
 -- Renews a service's lease, adds up what it has counted, and rescues the work of those whose lease is over.
 -- Returns {leases, backlog, order, drain, the workers that are ready}.
-local member, record, lease, name, kind = arg(), arg(), tonumber(arg()), arg(), arg()
+local member, record, lease, name, kind, model = arg(), arg(), tonumber(arg()), arg(), arg(), arg()
 local TRIES, DEAD_LETTERS = 3, 1000
 
 -- A gap between heartbeats counts for a quarter of a lease at most, so an outage expires nobody.
@@ -11,6 +11,7 @@ call('HSET', P .. 'clock', 'time', whole(time), 'wall', whole(wall))
 renew(member, lease)
 if call('HSET', P .. 'about', member, record) == 1 then call('HSET', P .. 'names', member, name) end
 if kind ~= '' and call('HGET', P .. 'kinds', member) ~= kind then call('HSET', P .. 'kinds', member, kind) end
+if model ~= '' then call('HSET', P .. 'seen', model, whole(time)) end
 add_counts(member)
 
 -- Puts a dead worker's job back on its lane. One that keeps making no progress, even alone, becomes a dead letter.

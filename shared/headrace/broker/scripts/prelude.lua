@@ -40,6 +40,7 @@
 --   totals                hash    "metric label=value..." -> all that has been counted
 --   counted:MEMBER        string  the number of its latest addition to the totals, for a day
 --   cards, vocabularies   hash    by model, and by digest
+--   seen                  hash    model -> the latest heartbeat of a worker that ran or loaded it, by the clock above
 --
 -- Channels: inbox:MEMBER, wake for workers, cards for gateways, chores for aggregators.
 -- A message is lines of "kind uid index payload".
