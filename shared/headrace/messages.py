@@ -19,6 +19,7 @@ Move = Literal["handover", "migration"]  # of a job that has its first token, or
 
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
 CONSTRAINT_FAILED = "the constraint cannot be met"  # begins the error of a job whose own grammar is at fault
+DELEGATED = "%delegated"  # the grammar of a job that uses `Card.takes`, so that a worker too old for that fails it
 _CHOICES_A_PLACE = 8
 
 
@@ -45,6 +46,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True, kw_only=True):
     prompt_logprobs: bool = False
     grammar: str | None = None  # in llguidance's format
     json_schema: dict[str, Any] | None = None  # in place of a grammar, where the card says `takes_schemas`
+    # For a remote engine's server, where the card `takes` them. The first three are in place of a grammar.
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+    gbnf: str | None = None
+    conversation: dict[str, Any] | None = None  # fields of OpenAI's chat request; the job's tokens only gauge its size
     allowed: tuple[int, ...] = ()  # choose among these tokens alone; logprobs are then shares among them
     keep_special: bool = False  # special tokens stay in the text, for the edge to parse; the final one never does
 
@@ -269,6 +275,7 @@ class Card(Struct, frozen=True, kw_only=True):
     vision: VisionConfig | None = field(default=None, name="sight")
     audio: AudioConfig | None = field(default=None, name="hearing")
     takes_schemas: bool = False  # it enforces a JSON Schema, though no grammar
+    takes: tuple[str, ...] = ()  # fields of Sampling for a remote server, and "tools" and "template_variables"
     stand_in: bool = False  # the Vocabulary is not the model's: its tokens are the prompt's bytes
     kind: ModelKind = "text"
     languages: dict[str, str] = {}  # that it transcribes: code and name
@@ -282,7 +289,7 @@ class Card(Struct, frozen=True, kw_only=True):
 
     def lacks(self, sampling: Sampling) -> str | None:
         """A field that `sampling` uses and the engine cannot honour."""
-        plain = Sampling(max_tokens=sampling.max_tokens)
+        plain = Sampling(max_tokens=sampling.max_tokens, grammar=DELEGATED if sampling.grammar == DELEGATED else None)
         return next((it for it in self.unsupported if getattr(sampling, it, None) != getattr(plain, it, None)), None)
 
 

@@ -24,10 +24,10 @@ _backend.add_tokens(["\u2028"])
 encode, decode = (lambda text: _backend.encode(text).ids), _backend.decode
 
 
-def write_tokenizer(folder: Path) -> str:
+def write_tokenizer(folder: Path, has_template: bool = True) -> str:
     (folder / "tokenizer.json").write_text(_backend.to_str())
     template = "{% for it in messages %}{{ it.role }}: {{ it.content }};{% endfor %}assistant:"
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template} if has_template else {}))
     return str(folder)
 
 
@@ -53,6 +53,9 @@ class Upstream(ThreadingHTTPServer):
         self.text, self.thought = TEXT, ""
         self.key: str | None = None
         self.miscount = 0
+        self.context = 512  # the real one; it always states 512
+        self.shows_tools = False
+        self.calls: list[tuple[str, str]] = []  # the names and arguments that follow its text, given tools
         self.down: int | None = None
         self.faults: deque[Fault] = deque()
         self.requests: list[dict[str, Any]] = []
@@ -84,6 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
                 fault = server.faults.popleft()
             server.times.append(time.monotonic())
             server.requests.append(body)
+        if "prompt" in body and server.context < 512 and len(body["prompt"]) + body["max_tokens"] > server.context:
+            fault = Fault(400, {"message": f"This model's maximum context length is {server.context} tokens."})
         if fault.status != 200:
             return self._send(fault.status, fault.body, fault.headers)
         self._send(200, None)
@@ -119,8 +124,13 @@ class _Handler(BaseHTTPRequestHandler):
             server.down = fault.then_down or server.down
             yield from [fault.body] if fault.body else []
             return
-        yield {"choices": [{"finish_reason": "stop" if made == rest else "length"}]}
+        calls = server.calls if "tools" in body and made == rest else []
+        for index, (name, arguments) in enumerate(calls):
+            for function in ({"name": name}, *({"arguments": it} for it in arguments)):
+                yield {"choices": [{"delta": {"tool_calls": [{"index": index, "function": function}]}}]}
+        yield {"choices": [{"finish_reason": "tool_calls" if calls else "stop" if made == rest else "length"}]}
         read = PROMPT_TOKENS if "seed" in body else len(encode(said)) + server.miscount
+        read += server.shows_tools and "tools" in body
         yield {"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": len(made)}}
 
     def _admitted(self) -> bool:

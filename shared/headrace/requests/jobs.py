@@ -16,9 +16,10 @@ from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed
 from headrace.lanes import Lane
 from headrace.markers import unescape
-from headrace.messages import Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
+from headrace.messages import DELEGATED, Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
 from headrace.observability import tracing
 from headrace.registry import TASKS, ChatOptions, Options, Task
+from headrace.requests import remote
 from headrace.requests.chat_template import render
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.grammar import calling_of, grammar_of
@@ -143,9 +144,11 @@ async def _add_audio(builder: "JobBuilder[TranscriptionRequest | SpeechRequest]"
 def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt: Prompt) -> None:
     """Add one job for all the choices, with the conversation put through the model's chat template."""
     request, card, tokenizer = builder.request, builder.card, builder.tokenizer
+    chat = request if isinstance(request, ChatRequest) else ChatRequest(messages=[Message("user", [prompt.text])])
+    if remote.goes_as_messages(chat, card, tokenizer):
+        return _add_messages(builder, prompt, chat)
     if isinstance(request, CompletionRequest):
-        text = render(tokenizer, ChatRequest(messages=[Message("user", [prompt.text])])).text
-        return _add_verbatim(builder, prompt._replace(text=text), None, chat=True)
+        return _add_verbatim(builder, prompt._replace(text=render(tokenizer, chat).text), None, chat=True)
     for name in ("template_variables", "reasoning_effort"):
         if getattr(request, name):
             need_tokenizer(card, request.param(name))
@@ -167,6 +170,27 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
     plain, longest = unescape(text) if gaps else "", builder.settings.max_prompt_tokens or card.context
     options = ChatOptions(gaps, longest, None if text == plain else text) if gaps else None
     builder.add(prompt.task, plain, tokens, sampling, options, media, choices=sampling.n)
+
+
+def _add_messages(builder: "JobBuilder[Any]", prompt: Prompt, chat: ChatRequest) -> None:
+    """Add a chat's job for a remote server, which applies its own template and finds the tool calls itself."""
+    request, card, tokenizer = builder.request, builder.card, builder.tokenizer
+    if isinstance(request, CompletionRequest) and (request.echo or request.sampling.logprobs is not None):
+        raise unsupported(request.param("echo" if request.echo else "logprobs"), f"{by_engine(card)} for the task chat")
+    calling = calling_of(chat, tokenizer)
+    conversation, grammar = remote.conversation_of(chat, calling, card), grammar_of(request, tokenizer, calling)
+    if chat is request:
+        request.shape.thinking, request.shape.calls = "possible", "anywhere" if calling else "never"
+    builder.refuse_vast(prompt, text := remote.text_of(conversation), chat=False)
+    tokens = tokenizer.encode(text, add_special=False)
+    sampling = replace(
+        builder.sampling,
+        max_tokens=builder.max_tokens(prompt, tokens),
+        grammar=grammar if request.format else DELEGATED,
+        conversation=conversation,
+        keep_special=chat is request,
+    )
+    builder.add(prompt.task, "", tokens, sampling, choices=sampling.n)
 
 
 def prepare_completion(builder: "JobBuilder[CompletionRequest]", prompt: Prompt) -> None:
@@ -266,7 +290,8 @@ class JobBuilder(Generic[R]):
         self._choices += choices
 
         # An estimate of the job's JSON, since encoding it here would double that work.
-        size = len(text) + 6 * len(job.tokens) + len(sampling.grammar or str(sampling.json_schema or ""))
+        forms = (sampling.json_schema, sampling.regex, sampling.choices, sampling.gbnf, sampling.conversation)
+        size = len(text) + 6 * len(job.tokens) + sum(len(str(it)) for it in (sampling.grammar, *forms) if it)
         self.charge(size + 12 * len(sampling.logit_bias) + sum(map(len, sampling.stop)))
 
     def charge(self, size: int) -> None:
@@ -350,15 +375,15 @@ def _logit_bias(request: TextRequest, card: Card) -> dict[int, float]:
 
 
 def _for_engine(sampling: Sampling, card: Card, request: TextRequest) -> Sampling:
-    """Refuse what the card's engine cannot honour. One that takes schemas but no grammars is given the schema."""
+    """Refuse what the card's engine cannot honour. One that takes no grammars is given the format itself."""
     lacking = card.lacks(sampling)
     if lacking == "grammar":
         if not request.format or request.shape.calls != "never":
             raise unsupported(request.param("tools"), by_engine(card))
-        thinks = sampling.keep_special and not card.stand_in  # a schema leaves no room for reasoning before the JSON
-        if not card.takes_schemas or request.format.schema is None or thinks:
-            raise unsupported(request.format.param, by_engine(card))
-        return _for_engine(replace(sampling, grammar=None, json_schema=request.format.schema), card, request)
+        if sampling.keep_special and not (card.stand_in or sampling.conversation):  # it would forbid the reasoning
+            why = f'{by_engine(card)} while the model may think; set {request.param("reasoning_effort")} to "none"'
+            raise unsupported(request.format.param, why)
+        return _for_engine(remote.with_format(sampling, request.format, card), card, request)
     if lacking == "prompt_logprobs":
         raise unsupported(request.param("echo"), f"{by_engine(card)} together with {request.param('logprobs')}")
     if lacking:

@@ -251,6 +251,47 @@ async def test_a_length_that_may_not_fit_is_left_to_the_server(serve, load):
     assert [request["max_tokens"] for request in server.requests] == [500, None]
 
 
+async def test_a_chat_that_the_server_finds_too_long_is_tried_once_with_no_limit(serve, load):
+    server = serve("sglang")
+    engine = await load(server, tokenizer=False)
+    too_long = Fault(400, {"message": "Requested token count exceeds the model's maximum context length."})
+    server.faults.extend([too_long] * 3)
+    with pytest.raises(EngineError, match="maximum context length"):
+        await drain(start(engine))
+    assert text_of(await drain(start(engine))) == TEXT
+    assert [request["max_tokens"] for request in server.requests] == [100, None] * 2
+
+
+async def test_the_limit_is_lowered_to_the_servers_real_context(serve, load):
+    server = serve("vllm")
+    engine = await load(server)
+    server.context = (prompt := len(engine.tokenizer.encode_instruction("Count:"))) + 6
+    server.faults.extend([Fault(), Fault(after=2)])
+    deltas = await drain(start(engine))
+    assert (text_of(deltas), deltas[-1].finish) == (TEXT[:6], "length")
+    assert [request["max_tokens"] for request in server.requests] == [100, 6, 4]
+
+    server.context = prompt
+    with pytest.raises(EngineError, match=f"context length is {prompt}"):
+        await drain(start(engine))
+    assert len(server.requests) == 4
+
+
+@pytest.mark.parametrize(
+    ("message", "limits"),
+    [
+        ("max_tokens=100 cannot be greater than max_model_len=90.", [100, 67, 51, 25]),
+        ("This exceeds the context window.", [100, 50, 25, 12]),
+    ],
+)
+async def test_the_limit_falls_until_the_server_takes_it(serve, load, message, limits):
+    server = serve("vllm")
+    engine = await load(server)
+    server.faults.extend([Fault(400, {"message": message})] * 3)
+    await drain(start(engine))
+    assert [request["max_tokens"] for request in server.requests] == limits
+
+
 async def test_a_tokenizer_is_used_only_if_the_server_agrees_with_it(serve, load, tmp_path):
     server = serve("vllm")
     auto = {"model": write_tokenizer(tmp_path), "upstream_model": MODEL, "upstream_tokenizer": "auto"}

@@ -104,7 +104,69 @@ def test_a_killed_workers_answer_is_continued_and_an_abort_hangs_up(deploy, serv
     post(deployment, "/v1/chat/completions", **CHAT, guided_json=schema).raise_for_status()
     assert server.requests[-1]["response_format"]["json_schema"]["schema"] == schema
     assert refused(deployment, "/v1/chat/completions", **CHAT, guided_json=schema, tools=TOOLS) == "tools"
-    assert refused(deployment, "/v1/chat/completions", **CHAT, guided_regex="a+") == "guided_regex"
+
+
+@pytest.mark.parametrize(
+    ("kind", "regex", "choices"),
+    [
+        ("vllm", {"structured_outputs": {"regex": "a+"}}, {"structured_outputs": {"choice": ["a b.", "c"]}}),
+        ("sglang", {"regex": "a+"}, {"regex": r"(a b\.|c)"}),
+        ("llamacpp", {"grammar": 'root ::= ("a"){1,}'}, {"grammar": r'root ::= "a\x20b\x2e" | "c"'}),
+    ],
+)
+def test_regexes_and_choices_go_in_the_servers_dialect(deploy, serve, tmp_path, kind, regex, choices):
+    deployment, server = deploy(), serve(kind)
+    worker_for(deployment, server, write_tokenizer(tmp_path)).ready()
+    server.text = "a b."
+    post(deployment, "/v1/completions", prompt="Hi", guided_regex="a+").raise_for_status()
+    assert regex.items() <= server.requests[-1].items()
+    reply = post(deployment, "/v1/chat/completions", **CHAT, guided_choice=["a b.", "c"]).json()
+    assert reply["choices"][0]["message"]["content"] == "a b." and choices.items() <= server.requests[-1].items()
+    if kind == "vllm":
+        assert "ignored the choices" in post(deployment, "/v1/chat/completions", **CHAT, guided_choice=["x", "y"]).text
+    if kind == "llamacpp":
+        assert refused(deployment, "/v1/chat/completions", **CHAT, guided_regex=r"\p{L}") == "guided_regex"
+
+
+def test_tools_are_passed_on_and_a_broken_reply_starts_again(deploy, serve):
+    deployment, server = deploy(), serve("other")
+    server.shows_tools = True
+    worker_for(deployment, server).ready()
+    server.text, server.thought, server.calls = "No <tool_call> yet.", "Hm.", [("f", '{"a":"}ü"}'), ("f", "")]
+    server.faults.append(Fault(after=4))
+    [choice] = post(deployment, "/v1/chat/completions", **CHAT, tools=TOOLS).json()["choices"]
+    message, sent = choice["message"], server.requests[-1]
+    assert server.requests == [sent] * 2 and (sent["messages"], sent["tools"]) == (CHAT["messages"], TOOLS)
+    assert (message["content"].replace("\u200b", ""), message["reasoning_content"]) == (server.text, "Hm.")
+    assert [it["function"]["arguments"] for it in message["tool_calls"]] == ['{"a": "}ü"}', "{}"]
+    assert choice["finish_reason"] == "tool_calls"
+
+    results = [{"role": "tool", "tool_call_id": it["id"], "content": "7"} for it in message["tool_calls"]]
+    tools, named = [*TOOLS, {"type": "function", "function": {"name": "g"}}], TOOLS[0]
+    again = {"messages": [*CHAT["messages"], message, *results], "tools": tools, "tool_choice": named}
+    post(deployment, "/v1/chat/completions", **again).raise_for_status()
+    sent = server.requests[-1]
+    assert (sent["tools"], sent["tool_choice"], sent["messages"][3:]) == (TOOLS, "required", results)
+    assert sent["messages"][2]["tool_calls"] == message["tool_calls"]
+    for server.calls, words in ([], "called no tool"), ([("g", "")], "not among"), ([("f", "{")], "no JSON object"):
+        assert words in post(deployment, "/v1/chat/completions", **again).text
+
+
+def test_a_tokenizer_with_no_template_sends_chats_as_messages_and_completions_as_tokens(deploy, serve, tmp_path):
+    deployment, server = deploy(), serve("vllm")
+    worker_for(deployment, server, write_tokenizer(tmp_path, has_template=False), served_model_name="ours").ready()
+    server.faults.append(Fault(after=4))
+    chat = post(deployment, "/v1/chat/completions", **CHAT, model="ours", reasoning_effort="none").json()
+    assert (chat["model"], chat["choices"][0]["message"]["content"]) == ("ours", TEXT)
+    first, second = server.requests
+    assert (first["model"], first["messages"]) == (MODEL, CHAT["messages"])
+    assert first["chat_template_kwargs"]["enable_thinking"] is False
+    assert second["continue_final_message"] and second["messages"][-1]["content"] == TEXT[:4]
+    routed = post(deployment, "/v1/completions", model="ours", prompt="Hi", task="chat").json()
+    assert routed["choices"][0]["text"] == TEXT and server.requests[-1]["messages"][0]["content"] == "Hi"
+    post(deployment, "/v1/completions", model="ours", prompt=[1, 2], logprobs=1).raise_for_status()
+    assert server.requests[-1]["prompt"] == [1, 2]
+    assert refused(deployment, "/v1/chat/completions", **CHAT, model="ours", logprobs=True) == "logprobs"
 
 
 def test_a_worker_without_pages_has_no_role_and_drains_by_finishing_its_jobs(deploy, serve):

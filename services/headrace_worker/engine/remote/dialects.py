@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 _OPENAI = {name: name for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")}
 _EXTENDED = _OPENAI | {name: name for name in ("top_k", "min_p", "repetition_penalty", "ignore_eos", "logit_bias")}
-_EVERYWHERE = ("max_tokens", "seed", "n", "stop", "keep_special")  # the engine handles these for any server
+_EVERYWHERE = ("max_tokens", "seed", "n", "stop", "keep_special", "conversation")  # any server will do
 
 
 def _response_format(schema: Json) -> Json:
@@ -26,20 +26,21 @@ class Dialect:
     with_ids: Json = field(default_factory=dict)  # asks for the ids of the tokens that it generates
     with_logprobs: Json | None = None  # None: its logprobs do not say which tokens they are about
     with_special: Json = field(default_factory=dict)  # keeps the markers of thinking in the text
-    with_schema: Callable[[Json], Json] | None = None
+    constraints: Mapping[str, Callable[[Any], Json]] = field(default_factory=dict)  # by their fields of Sampling
     salt: str | None = None  # the field that keeps tenants' cached prefixes apart
     continues_chat: bool = False  # it can go on with the assistant's unfinished message, and takes template variables
 
     def unsupported(self, stand_in: bool) -> tuple[str, ...]:
         """List the fields of Sampling that this server is not known to honour, which includes any new field."""
-        honoured = {*_EVERYWHERE, *self.names}
+        honoured = {*_EVERYWHERE, *self.names, *self.constraints}
         if self.with_logprobs is not None:
             honoured.add("logprobs")
-        if self.with_schema:
-            honoured.add("json_schema")
         if stand_in:
             honoured -= {"logit_bias", "logprobs"}
         return tuple(name for name in Sampling.__struct_fields__ if name not in honoured)
+
+    def constrains(self, sampling: Sampling) -> bool:
+        return any(getattr(sampling, name) is not None for name in self.constraints)
 
     def fields(self, sampling: Sampling, tenant: str) -> Json:
         """Translate sampling into the server's fields. Neutral values are sent too, as its defaults seldom are."""
@@ -50,8 +51,8 @@ class Dialect:
             body.pop("logit_bias", None)
         if sampling.logprobs is not None:
             body |= {"logprobs": max(sampling.logprobs, 1), **(self.with_logprobs or {})}  # to llama.cpp, 0 is none
-        if sampling.json_schema is not None and self.with_schema:
-            body |= self.with_schema(sampling.json_schema)
+        for name, spell in self.constraints.items():
+            body |= {} if (value := getattr(sampling, name)) is None else spell(value)
         if self.salt:
             body[self.salt] = hashlib.sha256(tenant.encode()).hexdigest()
         return body
@@ -62,20 +63,31 @@ _SGLANG = Dialect(
     "sglang",
     _EXTENDED,
     with_special={"skip_special_tokens": False},
-    with_schema=_response_format,
+    constraints={"json_schema": _response_format, "regex": lambda regex: {"regex": regex}},
     salt="cache_salt",
     continues_chat=True,
 )
-# It takes all that SGLang does, and can also name its tokens.
+# It takes much what SGLang does, and can also name its tokens.
 _VLLM = replace(
-    _SGLANG, name="vllm", with_ids={"return_token_ids": True}, with_logprobs={"return_tokens_as_token_ids": True}
+    _SGLANG,
+    name="vllm",
+    with_ids={"return_token_ids": True},
+    with_logprobs={"return_tokens_as_token_ids": True},
+    constraints={
+        "json_schema": _response_format,
+        "regex": lambda regex: {"structured_outputs": {"regex": regex}},
+        "choices": lambda choices: {"structured_outputs": {"choice": choices}},
+    },
 )
 _LLAMA_CPP = Dialect(
     "llamacpp",
     _EXTENDED | {"repetition_penalty": "repeat_penalty"},
     with_logprobs={},
     with_special={"preserved_tokens": [THINK, THINK_END]},
-    with_schema=lambda schema: {"json_schema": schema},  # its completions ignore response_format
+    constraints={
+        "json_schema": lambda schema: {"json_schema": schema},  # its completions ignore response_format
+        "gbnf": lambda gbnf: {"grammar": gbnf},
+    },
     continues_chat=True,
 )
 # By the `owned_by` that each gives its models.

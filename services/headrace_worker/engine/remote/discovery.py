@@ -16,7 +16,7 @@ from headrace_worker.engine.disk_cache import digest_of
 from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
 from headrace_worker.engine.remote import stand_in
 from headrace_worker.engine.remote.dialects import DIALECTS, GENERIC, Dialect, Json
-from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Busy, Failure, Refused, Server
+from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Busy, Counts, Failure, Refused, Server
 from headrace_worker.engine.remote.traffic import wait_after
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,10 @@ _TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "cha
 _UNSTATED_CONTEXT = 32_768
 # Tokenizers differ in how they cut up digits, spaces and other scripts.
 _SPECIMEN = "Tokenizers split 1234567 oddly:\n\n    x_y = f(ü)\tПривет, 世界 🙂 headrace"
+_TOOL = {
+    "type": "function",
+    "function": {"name": "now", "description": "Tell the time.", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Upstream:
     dialect: Dialect
     model: str  # the server's name for it
     trial: tuple[str, Json]  # a route and a body that are known to work
+    shows_tools: bool  # to its model
 
 
 async def discover(config: EngineConfig) -> Upstream:
@@ -67,7 +72,7 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
 
     trial: tuple[str, Json] = CHAT, {"model": name, "messages": [{"role": "user", "content": "Hi"}]}
     try:
-        await server.trial(*trial)
+        plain = await server.trial(*trial)
     except Failure as failure:  # a base model has no chat template
         if isinstance(failure, Busy):
             raise
@@ -76,6 +81,12 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
             await server.trial(*trial)
         except Failure as second:
             raise second if _is_permanent(failure) else failure from None
+
+    takes, shows_tools = {*dialect.constraints}, trial[0] == CHAT and await _shows_tools(server, trial[1], plain)
+    if trial[0] == CHAT:
+        takes.add("conversation")
+        takes |= {"tools"} if shows_tools or "json_schema" in takes else set()
+        takes |= {"template_variables"} if dialect.continues_chat else set()
 
     own = await _tokenizer(server, config, name)
     if config.chat_template:
@@ -95,13 +106,27 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
         engine="remote",
         unsupported=dialect.unsupported(own is None),
         stand_in=own is None,
-        takes_schemas=dialect.with_schema is not None,
+        takes_schemas="json_schema" in takes,
+        takes=tuple(sorted(takes)),
     )
     log.info(
-        "%s runs upstream (%s), with a context of %d tokens, and is sent %s",
+        "%s runs upstream (%s), with a context of %d tokens, and is sent %s; tools are %s",
         *(card.model, dialect.name, card.context, "token ids" if own else "text and messages"),
+        "passed on" if shows_tools else "described in the messages" if "tools" in takes else "refused",
     )
-    return Upstream(card, tokenizer, dialect, name, trial)
+    return Upstream(card, tokenizer, dialect, name, trial, shows_tools)
+
+
+async def _shows_tools(server: Server, chat: Json, plain: Counts) -> bool:
+    """Whether a tool lengthens the prompt. Servers drop tools without a word if the template has no place for them."""
+    try:
+        counts = await server.trial(CHAT, chat | {"tools": [_TOOL], "tool_choice": "auto"})
+    except Failure as failure:
+        if not (_is_permanent(failure) or failure.status == 500):
+            raise
+        log.warning("a chat with a tool failed (%s)", failure)
+        return False
+    return (counts.prompt_tokens or 0) > (plain.prompt_tokens or 0)
 
 
 async def _tokenizer(server: Server, config: EngineConfig, model: str) -> Tokenizer | None:

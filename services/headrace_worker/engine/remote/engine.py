@@ -13,6 +13,7 @@ from headrace_worker.engine.remote.server import CHAT, Failure, Refused, Server
 from headrace_worker.engine.remote.traffic import Traffic
 
 STRIKES = 4  # failures in a row, with nothing gained, on a server that answers other requests
+_RESERVED = 16  # tokens of its context that a server may keep for itself, as SGLang does for speculation
 
 Deliver = Callable[[list[Chunk]], None]
 
@@ -84,21 +85,18 @@ class RemoteEngine:
             deliver(chunks)
 
         failures = strikes = 0
-        to_the_end = False
+        limits: list[int | None] = []  # on the answer's length, each in answer to a refusal
         async with self._traffic.place(generation.priority):
             while True:
                 attempt, before = Attempt(self._upstream, generation, choice, tokens, "".join(texts)), len(tokens)
-                if to_the_end:
-                    attempt.body["max_tokens"] = None
+                if limits:
+                    attempt.body["max_tokens"] = limits[-1] and max(limits[-1] - len(tokens), 1)
                 outages = await self._traffic.clear()
                 try:
                     return await self._stream(attempt, give)
                 except Refused as refusal:
-                    # Only the server can tell how much room messages leave. With no limit, it uses all of that.
-                    fits = len(generation.prompt) + sampling.max_tokens < card.context
-                    if to_the_end or fits or attempt.route != CHAT:
-                        raise EngineError(str(refusal)) from None
-                    to_the_end = True
+                    lower = self._lower_limit(refusal, attempt, generation, len(limits))
+                    limits.append(lower and len(tokens) + lower)
                 except Failure as failure:
                     if len(tokens) > before:
                         failures = strikes = 0
@@ -106,6 +104,23 @@ class RemoteEngine:
                     failures += 1
                     if strikes >= STRIKES:
                         raise EngineError(f"{failure}, {STRIKES} times for this prompt alone") from None
+
+    def _lower_limit(self, refusal: Refused, attempt: Attempt, generation: Generation, tries: int) -> int | None:
+        """Choose the `max_tokens` to repeat a refused request with. Raises EngineError if no limit would help."""
+        asked, card = attempt.body["max_tokens"], self.card
+        if attempt.route == CHAT:  # only the server can tell how much room messages leave, and None uses all of it
+            may_not_fit = len(generation.prompt) + generation.sampling.max_tokens >= card.context
+            if asked is not None and (refusal.lacks_room or may_not_fit):
+                return None
+        elif refusal.lacks_room:
+            prompt = attempt.body["prompt"]
+            if refusal.context and isinstance(prompt, list) and tries < 2:
+                lower = min(refusal.context - len(prompt) - tries * _RESERVED, asked - 1)
+            else:
+                lower = asked // 2
+            if lower > 0:
+                return int(lower)
+        raise EngineError(str(refusal)) from None
 
     async def _stream(self, attempt: Attempt, give: Deliver) -> None:
         if not attempt.over:

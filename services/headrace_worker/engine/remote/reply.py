@@ -2,13 +2,11 @@
 
 import hashlib
 
-import msgspec
-
 from headrace.messages import Chunk, Finish, Logprob, Usage
 from headrace.tokenizer import THINK, THINK_END
 from headrace_worker.engine.detokenizer import Stops
 from headrace_worker.engine.interface import UNNAMED, EngineError, Generation
-from headrace_worker.engine.remote import stand_in
+from headrace_worker.engine.remote import stand_in, tools
 from headrace_worker.engine.remote.dialects import Json
 from headrace_worker.engine.remote.discovery import Upstream
 from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Counts, Event, Failure, Piece
@@ -35,7 +33,9 @@ class Attempt:
         self._reason: str | None = None
         self._thinking = False
         self._held: list[Chunk] = []
-        self._holding = sampling.json_schema is not None  # the server would begin its grammar anew
+        self._holding = upstream.dialect.constrains(sampling)  # the server would begin its grammar anew
+        self._tool_reply: tools.ToolReply | None = None
+        self._in_words = upstream.card.stand_in or sampling.conversation is not None
 
         key = f"{sampling.seed} {generation.call} {choice} {len(tokens)}"
         self.body: Json = upstream.dialect.fields(sampling, generation.salt) | {
@@ -44,7 +44,7 @@ class Attempt:
             "seed": int.from_bytes(hashlib.blake2b(key.encode(), digest_size=4).digest()) >> 1,
         }
         self.route, said = COMPLETIONS, text
-        if upstream.card.stand_in:
+        if self._in_words:
             self._ask_in_words(text)
         else:
             said = self._ask_in_tokens(tokens, text)
@@ -69,7 +69,7 @@ class Attempt:
     def end(self) -> list[Chunk]:
         """Once the stream has ended, or the reply is `over`."""
         finish: Finish
-        if self._stops.stopped or (self._reason == "stop" and not self.over):
+        if self._stops.stopped or (self._reason in ("stop", "tool_calls") and not self.over):
             finish = "stop"
         elif self.over or self._reason == "length":
             finish = "length"
@@ -77,6 +77,10 @@ class Attempt:
             raise Failure("the upstream server's reply broke off")
         else:
             raise EngineError(f"the upstream server ended the reply with {self._reason!r:.40}")
+        if self._tool_reply:
+            whole = self._chunk(UNNAMED, self._tool_reply.text(self._stops, cut_short=finish == "length"))
+            whole.finish, whole.usage = "stop" if self._stops.stopped else finish, self._usage()
+            return [whole]
         rest = self._unsent + self._stops.flush()[self._given :]
         if self._sampling.logprobs is not None and rest and not self._before + self._made:
             raise EngineError("the upstream server sent no logprobs")
@@ -84,6 +88,10 @@ class Attempt:
         if self._holding and self._sampling.logprobs is None:  # as one token, no journal can hold a part of it
             chunks = [self._chunk(UNNAMED, "".join(chunk.text for chunk in chunks))]
         chunks[-1].texts[-1] += rest
+        if self._sampling.choices and finish == "stop" and not self._stops.stopped:
+            answer = "".join(chunk.text for chunk in chunks).rpartition(THINK_END)[2]
+            if answer.strip() not in map(str.strip, self._sampling.choices):
+                raise EngineError("the upstream server ignored the choices; its vLLM may predate structured_outputs")
         chunks[-1].finish, chunks[-1].usage = finish, self._usage()
         return chunks
 
@@ -108,25 +116,47 @@ class Attempt:
     def _ask_in_words(self, text: str) -> None:
         if self._sampling.stop:  # a server that stops by itself reports its usage, and one that is cut off cannot
             self.body["stop"] = self._sampling.stop[:_MOST_STOPS]
-        conversation, begun = stand_in.read(self._upstream.tokenizer.decode(self._generation.prompt))
+        conversation, begun = self._sampling.conversation, ""
+        if conversation is None:
+            conversation, begun = stand_in.read(self._upstream.tokenizer.decode(self._generation.prompt))
+            if conversation and not self._upstream.dialect.continues_chat:
+                conversation.pop("chat_template_kwargs", None)
+        else:
+            conversation = self._with_tools(conversation)
         begun += text
         if conversation is None:
             self.body["prompt"] = begun
             return
-        self.route, messages = CHAT, msgspec.to_builtins(conversation.messages)
-        self.body["messages"] = messages
+        self.route, messages = CHAT, list(conversation["messages"])
+        self.body |= conversation | {"messages": messages}
         if begun:
             messages.append({"role": "assistant", "content": begun})
         if self._upstream.dialect.continues_chat:
             continuing: Json = {"continue_final_message": True, "add_generation_prompt": False}
             self.body |= continuing if begun else {}
-            self.body |= {} if conversation.thinking else {"chat_template_kwargs": {"enable_thinking": False}}
         else:
             self._holding = True
             messages += [{"role": "user", "content": _GO_ON}] if begun else []
 
+    def _with_tools(self, conversation: Json) -> Json:
+        """Prepare for a reply that may call tools, and return the conversation as this server needs it."""
+        shown, with_schema = self._upstream.shows_tools, self._upstream.dialect.constraints.get("json_schema")
+        if "tools" in conversation:
+            self._tool_reply, self._holding = tools.ToolReply(conversation, described=not shown), True
+            self.body.pop("stop", None)  # it could cut a call short
+            if not shown:
+                if with_schema is None:  # the job was accepted under another worker's card
+                    raise EngineError("the remote engine does not support tools with this server")
+                self.body |= with_schema(tools.reply_schema(conversation))
+        has_calls = any("tool_calls" in it or it["role"] == "tool" for it in conversation["messages"])
+        return tools.described(conversation) if not shown and (self._tool_reply or has_calls) else conversation
+
     def _chunks(self, piece: Piece) -> list[Chunk]:
         self._reason = piece.finish_reason or self._reason
+        if self._tool_reply:
+            self._tool_reply.add(piece)
+            self._made += bool(piece.content or piece.thought)
+            return []
         text = self._text(piece)
         if self._sampling.logprobs is not None:
             try:
@@ -134,7 +164,7 @@ class Attempt:
             except ValueError:
                 raise EngineError("the upstream server's logprobs do not name their tokens") from None
         else:
-            named = None if self._upstream.card.stand_in else piece.token_ids
+            named = None if self._in_words else piece.token_ids
             chunks = [self._chunk(token, "") for token in named or [UNNAMED] * bool(text)]
         if chunks and self._before + self._made >= self._sampling.max_tokens:
             self.over = True
@@ -168,7 +198,7 @@ class Attempt:
     def _usage(self) -> Usage:
         counts, card = self._counts, self._upstream.card
         prompt = card.count(self._generation.prompt)
-        if card.stand_in and counts.prompt_tokens:
+        if self._in_words and counts.prompt_tokens:
             prompt = max(counts.prompt_tokens - self._before, 1)
         cached = (counts.prompt_tokens_details.cached_tokens or 0) if counts.prompt_tokens_details else 0
         return Usage(prompt, self._before + max(counts.completion_tokens or 0, self._made), min(cached, prompt))

@@ -1,6 +1,7 @@
 """Sends a request to the upstream server, and reads its events or what its failure means. The key stays here."""
 
 import math
+import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -24,12 +25,27 @@ _REFUSED = (400, 413, 422)
 _LONGEST_ERROR, _LONGEST_LISTING = 1 << 16, 1 << 24  # bytes
 _QUOTED = 400  # characters of the server's own message
 
+# How vLLM, SGLang, llama.cpp and OpenAI say that a request does not fit, and how much would.
+_NO_ROOM = re.compile(r"context (length|size|window)|max_model_len|max_\w*tokens\W+is too large", re.IGNORECASE)
+_CONTEXT = re.compile(r"(?:context (?:length|size|window)|max_model_len)(?: is| of)?[ =(]+(\d{1,9})", re.IGNORECASE)
+
 _LONGEST_LINE = 16 << 20
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity, so servers write null or this
 
 
+class Function(Struct, frozen=True):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class Call(Struct):
+    index: int = 0
+    function: Function = Function()
+
+
 class Message(Struct):
     content: str | None = None
+    tool_calls: list[Call] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
@@ -131,6 +147,15 @@ class Failure(Exception):
 class Refused(Failure):
     """The server will never take this request."""
 
+    @property
+    def lacks_room(self) -> bool:
+        return bool(_NO_ROOM.search(str(self)))
+
+    @property
+    def context(self) -> int | None:
+        """The server's real context, if the refusal names it."""
+        return int(found[1]) if (found := _CONTEXT.search(str(self))) else None
+
 
 class Busy(Failure):
     """The server takes no requests for now."""
@@ -174,7 +199,9 @@ class Server:
         async with aclosing(self.stream(route, body | {"max_tokens": 1})) as events:
             async for event in events:
                 counts = event.usage or counts
-                finished |= any(piece.finish_reason in ("stop", "length") for piece in event.choices or ())
+                finished |= any(
+                    piece.finish_reason in ("stop", "length", "tool_calls") for piece in event.choices or ()
+                )
         if not finished:
             raise Failure("the upstream server's reply broke off")
         return counts

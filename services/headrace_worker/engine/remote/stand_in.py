@@ -4,6 +4,8 @@ Its tokens are bytes, and its chat template writes the messages as a line of JSO
 prompts as they do for any model, and the engine reads back the text or the messages for the server to tokenize.
 """
 
+from typing import Any
+
 import msgspec
 import tokenizers
 from msgspec import Struct
@@ -39,12 +41,14 @@ def vocabulary() -> Vocabulary:
     return Vocabulary(tokenizer_json=backend.to_str(), chat_template=_TEMPLATE)
 
 
-def read(prompt: str) -> tuple[Conversation | None, str]:
-    """Decode a prompt into a conversation and how its reply begins, or else None and the text to complete."""
+def read(prompt: str) -> tuple[dict[str, Any] | None, str]:
+    """Decode a prompt into a chat request's fields and how its reply begins, or None and the text to complete."""
     if prompt.startswith(_MARK):
         line, _, begun = prompt.removeprefix(_MARK).partition("\n")
         try:
-            return msgspec.json.decode(line, type=Conversation), begun
+            chat = msgspec.json.decode(line, type=Conversation)
+            switch = {} if chat.thinking else {"chat_template_kwargs": {"enable_thinking": False}}
+            return {"messages": msgspec.to_builtins(chat.messages), **switch}, begun
         except (msgspec.DecodeError, RecursionError):
             pass
     return None, prompt
