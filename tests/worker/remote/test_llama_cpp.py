@@ -139,7 +139,15 @@ def test_a_tool_loop(llama, gguf, needs_redis, stack, tmp_path, tools, tokenizer
     serve = stack.serve(**front(llama, upstream_tokenizer=tokenizer)).ready()
     assert f"tools are {tools}" in serve.output
 
-    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    # llama.cpp lets text precede even a required call, and a model this small only makes one after an example.
+    example = {"id": "0", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
+    messages = [
+        {"role": "user", "content": "What is the weather in Rome?"},
+        {"role": "assistant", "tool_calls": [example]},
+        {"role": "tool", "tool_call_id": "0", "content": "It is 31 degrees in Rome."},
+        {"role": "assistant", "content": "Rome has 31 degrees."},
+        {"role": "user", "content": "What is the weather in Paris?"},
+    ]
     asked = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 60}
     asked["tools"] = [{"type": "function", "function": WEATHER}]
     with openai.OpenAI(base_url=f"{serve.url}/v1", api_key="none", timeout=PATIENCE, max_retries=0) as client:

@@ -67,7 +67,7 @@ _SGLANG = Dialect(
     salt="cache_salt",
     continues_chat=True,
 )
-# It takes much what SGLang does, and can also name its tokens.
+# It differs from SGLang in how it takes constraints, and can also name its tokens.
 _VLLM = replace(
     _SGLANG,
     name="vllm",
