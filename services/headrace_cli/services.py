@@ -33,10 +33,10 @@ def serve(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     if gateway.port == 0:
         raise Failure("--port is 0, but a restarted gateway has to keep its port; choose one", Exit.BAD_SETTING)
     from headrace_cli.serve.launch import launch
-    from headrace_cli.serve.workers import NO_UPSTREAM, pools_of
+    from headrace_cli.serve.workers import partial_upstream, pools_of
 
     pools = pools_of(tables)
-    with exported(NO_UPSTREAM):
+    with exported(partial_upstream()):
         worker = load(WorkerSettings)
     _check_extras(worker, has_model_workers=False)
     for pool in pools:

@@ -122,7 +122,8 @@ class Worker:
             async for _ in heartbeat.beats():
                 pass
 
-        config = EngineConfig.of(self._settings, model=model)
+        template = self._settings.chat_template if loading.model == self._settings.served_name else None
+        config = EngineConfig.of(self._settings, model=model, served_model_name=loading.model, chat_template=template)
         log.info("loading %s", config.model)
         start, beating = time.monotonic(), asyncio.create_task(keep_beating())
         try:

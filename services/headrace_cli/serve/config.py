@@ -26,9 +26,10 @@ _FIELDS = {name: field for kind in KINDS for name, field in kind.model_fields.it
 _KEYS = _FIELDS.keys() - {"config", *PER_PROCESS}
 # A worker's own settings, less those that make other workers, or on which all workers must agree.
 _MODEL_KEYS = {"workers", *WorkerSettings.__annotations__} & _KEYS
-_MODEL_KEYS -= {"name", "speech_model", "voice_model", "tenant_weights", "tenant_rates"}
+_OTHER_MODELS = {name for name in _MODEL_KEYS if name.endswith("_model")} - {"draft_model", "upstream_model"}
+_MODEL_KEYS -= {"name", "tenant_weights", "tenant_rates", *_OTHER_MODELS}
 _NAMES = ("model", "served_model_name")
-_NAME_OR_PATH = ("model", "draft_model", "speech_model", "upstream_tokenizer")
+_NAME_OR_PATH = {"model", "draft_model", "upstream_tokenizer", *_OTHER_MODELS} - {"voice_model"}  # which is a list
 
 
 def apply_config() -> list[dict[str, str]]:

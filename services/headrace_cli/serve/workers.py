@@ -1,6 +1,7 @@
 """Plans the workers of `headrace serve`, and divides the machine among them. `headrace doctor` reads the same plan."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,13 +9,12 @@ from headrace.registry import TASKS
 from headrace.service import default_name
 from headrace.settings.common import ServeSettings
 from headrace.settings.worker import QUANTIZED, WorkerSettings
+from headrace_cli.arguments import variable
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.flags import exported, load
 from headrace_worker.engine.loading.host import detect_device, gpus_for
 
 Workers = dict[str, dict[str, str]]  # by name, each with the settings in which it differs from `serve`
-# For workers with no text model. --config may give `engine` to all models, and `upstream-url` only to each.
-NO_UPSTREAM = {"engine": "", "upstream_url": ""}
 
 
 class Pool(NamedTuple):
@@ -67,13 +67,19 @@ def with_a_worker_per_gpu(settings: ServeSettings, worker: WorkerSettings, model
     return settings.model_copy(update={"workers": str(gpus_for(worker.device) // models or 1)})
 
 
+def partial_upstream() -> dict[str, str]:
+    """Return blanks for the workers outside the pools, where --config's tables complete a remote engine's settings."""
+    whole = os.environ.get(variable("engine")) == "remote" and os.environ.get(variable("upstream_url"))
+    return {} if whole else {"engine": "", "upstream_url": ""}
+
+
 def plan_other_workers(settings: WorkerSettings) -> Workers:
     """Name the workers that need no text model, and give each its tasks."""
     prefix = settings.name or default_name()
     light = [task for task in settings.task_names if TASKS[task].needs is None]
     plan = {f"{prefix}-graph": {"tasks": ",".join(light)}} if light else {}
     plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.audio_models}
-    return {name: own | NO_UPSTREAM for name, own in plan.items()}
+    return {name: own | partial_upstream() for name, own in plan.items()}
 
 
 def plan_model_workers(pools: Sequence[Pool], cores: int) -> list[Workers]:
