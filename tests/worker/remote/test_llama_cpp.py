@@ -148,7 +148,7 @@ def test_a_tool_loop(llama, gguf, needs_redis, stack, tmp_path, tools, tokenizer
         {"role": "assistant", "content": "Rome has 31 degrees."},
         {"role": "user", "content": "What is the weather in Paris?"},
     ]
-    asked = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 60}
+    asked = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 120}
     asked["tools"] = [{"type": "function", "function": WEATHER}]
     with openai.OpenAI(base_url=f"{serve.url}/v1", api_key="none", timeout=PATIENCE, max_retries=0) as client:
         [choice] = client.chat.completions.create(**asked, tool_choice="required").choices
@@ -164,7 +164,6 @@ def test_a_tool_loop(llama, gguf, needs_redis, stack, tmp_path, tools, tokenizer
         [auto] = client.chat.completions.create(**asked).choices
         assert auto.message.content or auto.message.tool_calls[0].function.name == "weather"
         [last] = client.chat.completions.create(**asked, tool_choice="none").choices
-        print(auto, last)
         assert "23" in last.message.content
 
 

@@ -205,3 +205,16 @@ def test_bad_settings_are_refused_without_the_key(settings):
     with pytest.raises(ValidationError) as refusal:
         WorkerSettings(engine="remote", **settings)
     assert KEY not in str(refusal.value)
+
+
+def test_a_file_fronts_two_servers(needs_redis, stack, serve, tmp_path):
+    servers = {"a": serve("vllm"), "b": serve("sglang")}
+    lines = ['engine = "remote"', 'upstream-tokenizer = "none"']
+    for name, server in servers.items():
+        server.text = f"{name} speaks"
+        lines += ["[[models]]", f'model = "{MODEL}"', f'served-model-name = "{name}"', f'upstream-url = "{server.url}"']
+    (file := tmp_path / "h.toml").write_text("\n".join(lines))
+    url = stack.serve(config=file, model="").ready().url
+    for name in servers:
+        reply = httpx.post(f"{url}/v1/chat/completions", json=CHAT | {"model": name}, timeout=PATIENCE, verify=False)
+        assert reply.json()["choices"][0]["message"]["content"] == f"{name} speaks"

@@ -70,7 +70,7 @@ class Snapshot(NamedTuple):
 def cached(repository: str, revision: str | None) -> Snapshot:
     """Find where the cache has a revision's files. It may have none of them."""
     with asking(repository, revision):
-        utils.validate_repo_id(repository)
+        utils.validate_repo_id(repository)  # type: ignore[attr-defined]
     root, commit = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"), revision or "main"
     with suppress(OSError):
         commit = (root / "refs" / commit).read_text().strip()

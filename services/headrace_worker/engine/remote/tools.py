@@ -77,7 +77,8 @@ def described(conversation: Json) -> Json:
 
 def reply_schema(conversation: Json) -> Json:
     """The schema of a reply to a `described` conversation."""
-    options, definitions = [] if conversation["tool_choice"] == "required" else [_ANSWER], {}
+    options: list[Json] = [] if conversation["tool_choice"] == "required" else [_ANSWER]
+    definitions: Json = {}
     for number, tool in enumerate(conversation["tools"]):
         # References start at a schema's root, so each tool's definitions move there, under names of their own.
         own, text = f"tool{number}", json.dumps(tool["function"].get("parameters") or {"properties": {}})
@@ -97,7 +98,8 @@ def _instructions(conversation: Json) -> str:
         f"You have these functions, each with the JSON Schema of its arguments:\n{listing}\n\n"
         'To call one, reply {"name": "the function\'s name", "arguments": {"argument": "value"}}.'
     )
-    return text + ' To answer the user, reply {"answer": "your words"}.' * (conversation["tool_choice"] != "required")
+    answering = ' To answer the user, reply {"answer": "your words"}.'
+    return text if conversation["tool_choice"] == "required" else text + answering
 
 
 def _read_described(text: str, cut_short: bool) -> tuple[str, list[tuple[str, Any]]]:
