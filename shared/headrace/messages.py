@@ -46,7 +46,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True, kw_only=True):
     grammar: str | None = None  # in llguidance's format
     json_schema: dict[str, Any] | None = None  # in place of a grammar, where the card says `takes_schemas`
     allowed: tuple[int, ...] = ()  # choose among these tokens alone; logprobs are then shares among them
-    keep_special: bool = False  # special tokens stay in the text, for the edge to parse; the final one never does
+    keep_special: bool = False  # markers of reasoning and calls stay in the text, for the edge to parse
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -75,8 +75,9 @@ class SpeechOptions(Options):
     voice: str
     format: str
     speed: float | None = None
-    thinking: str | None = None  # with `calls`, how to find the words to speak in a chat's answer; see `Shape`
+    thinking: str | None = None  # with the next two, how to find the words to speak in a chat's answer; see `Shape`
     calls: str | None = None
+    forms: dict[str, object] | None = None
 
 
 register(

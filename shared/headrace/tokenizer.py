@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,12 +17,15 @@ import jinja2.parser
 import jinja2.sandbox
 import tokenizers
 
+from headrace.families import CALLS, DEFAULT_THOUGHT, THOUGHTS, ThoughtForm, markers_of, thought_in
 from headrace.markers import Encoder, Markers
 from headrace.messages import Vocabulary, encode
 
-# The tags that a model writes around its reasoning, and around each tool call.
-THINK, THINK_END = "<think>", "</think>"
+# The tags that most models write around their reasoning, and around each tool call.
+THINK, THINK_END = THOUGHTS[DEFAULT_THOUGHT].start, THOUGHTS[DEFAULT_THOUGHT].end
 CALL, CALL_END = "<tool_call>", "</tool_call>"
+# Many templates have a variable of their own called `thinking`, so that one counts only where it may be undefined.
+_SWITCH = re.compile(r"enable_thinking|reasoning_effort|(?<![\w.])thinking(?= is (?:not )?defined)")
 
 WINDOW = 1 << 17  # characters that are tokenized at once in a longer text; each takes 130 bytes meanwhile, or more
 _MARGIN = 1 << 12  # at a window's edges, whose tokens could differ from those of the whole text
@@ -63,6 +67,10 @@ class Tokenizer:
             return str(self.backend.decode_batch([tokens], skip_special_tokens=not keep_special)[0])
         return str(self.backend.decode(tokens, skip_special_tokens=not keep_special))
 
+    def decode_reply(self, tokens: Sequence[int]) -> str:
+        """Decode a reply, with those special tokens that may mark its reasoning and its tool calls."""
+        return self.decode([it for it in tokens if it not in self._unmarking], keep_special=True)
+
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """The chat template's text for `messages`, ending where the assistant's reply begins. It escapes nothing."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.vocabulary.special_tokens}
@@ -90,14 +98,53 @@ class Tokenizer:
             before, after = self._specials_around
             return before + self.encode_chat(self.markers.escape(text)) + after
         clock = now or datetime.now()  # some templates print the date
+        variables = self.thinking_variables("none") if self.thought else {"enable_thinking": False}
 
         def render(it: str) -> str:
-            return self.render([{"role": "user", "content": it}], enable_thinking=False, strftime_now=clock.strftime)
+            return self.render([{"role": "user", "content": it}], strftime_now=clock.strftime, **variables)
 
-        prompt = self.render_as_text(render, text, self.markers.escape(text))
-        if prompt.rstrip().endswith(THINK):  # the template has no switch, so the thought is left empty
-            prompt = f"{prompt.rstrip()}\n\n{THINK_END}\n\n"
-        return self.encode_chat(prompt)
+        return self.encode_chat(self.without_thinking(self.render_as_text(render, text, self.markers.escape(text))))
+
+    def thinking_variables(self, effort: str) -> dict[str, Any]:
+        """The template variables that ask for this much reasoning."""
+        thinks, lowest = effort != "none", self.thought.no_effort if self.thought else effort
+        own = dict.fromkeys(self.thinking_switches, thinks)
+        return own | {"enable_thinking": thinks, "reasoning_effort": effort if thinks else lowest}
+
+    def without_thinking(self, prompt: str, only_text: bool = True) -> str:
+        """Leave the thought empty where the template could not switch it off. With `only_text`, begin the answer."""
+        thought = self.thought or THOUGHTS[DEFAULT_THOUGHT]
+        if prompt.rstrip().endswith(thought.start):
+            return f"{prompt.rstrip()}\n\n{thought.end}\n\n"
+        if self.thinking_switches and thought.no_effort == "none":
+            return prompt
+        return prompt + thought.empty + (thought.headers[0] if thought.headers and only_text else "")
+
+    @cached_property
+    def thought(self) -> ThoughtForm | None:
+        """How the model writes its reasoning, if it has any."""
+        return THOUGHTS.get(thought_in(self.vocabulary.chat_template or "") or "")
+
+    @cached_property
+    def thinking_switches(self) -> frozenset[str]:
+        """The template's variables that decide whether the model reasons, or how much."""
+        return frozenset(_SWITCH.findall(self.vocabulary.chat_template or ""))
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        return {it.content: id for id, it in self.backend.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def reply_markers(self) -> tuple[str, ...]:
+        """The special tokens that `decode_reply` keeps."""
+        known = markers_of(*THOUGHTS.values(), *CALLS.values())
+        added = self.backend.get_added_tokens_decoder().values()
+        return tuple(sorted(it.content for it in added if it.special and it.content in known))
+
+    @cached_property
+    def _unmarking(self) -> frozenset[int]:
+        added = self.backend.get_added_tokens_decoder().items()
+        return frozenset(id for id, it in added if it.special and it.content not in self.reply_markers)
 
     @cached_property
     def markers(self) -> Markers:

@@ -119,7 +119,7 @@ class Stream:
         if offset > (track.characters if track else 0) or (logprobs and position > (track.logprobs if track else 0)):
             raise Gap
         if track is None:
-            reader = ChoiceReader(shape.thinking, shape.calls, self._prompt_logprobs.get(job, ()))
+            reader = ChoiceReader(shape.thinking, shape.calls, self._prompt_logprobs.get(job, ()), shape.forms)
             track = self._tracks[index] = _Track(reader, self.reply.choice(job, index), self.position.of(index))
         text, logprobs = text[track.characters - offset :], logprobs and logprobs[track.logprobs - position :]
         track.characters += len(text)

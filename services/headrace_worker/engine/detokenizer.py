@@ -1,7 +1,7 @@
 """Turns one choice's tokens into text that is safe to send. Its state follows from the tokens."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 
 from headrace.tokenizer import Tokenizer
 
@@ -13,10 +13,11 @@ _LONGEST_WAIT = 16  # tokens without a whole character; beyond that the bytes ar
 @lru_cache(maxsize=8)
 def _pieces(tokenizer: Tokenizer, keep_special: bool) -> Callable[[int], str]:
     """Gives a token's text where that is the same after any whole character, and otherwise nothing."""
+    decode = tokenizer.decode_reply if keep_special else tokenizer.decode
 
     @cache
     def piece(token: int) -> str:
-        text = tokenizer.decode([token], keep_special=keep_special) if tokenizer.is_byte_level else ""
+        text = decode([token]) if tokenizer.is_byte_level else ""
         return "" if _BROKEN in text else text
 
     return piece
@@ -27,7 +28,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: "Stops", keep_special: bool) -> None:
         self.stops = stops
-        self._decode = partial(tokenizer.decode, keep_special=keep_special)
+        self._decode = tokenizer.decode_reply if keep_special else tokenizer.decode
         self._piece = _pieces(tokenizer, keep_special)
         self._window = list(prompt[-_CONTEXT:])
         if (text := self._decode(self._window)).endswith(_BROKEN):

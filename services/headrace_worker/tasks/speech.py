@@ -4,11 +4,13 @@ import asyncio
 import base64
 import re
 
+import msgspec
 from msgspec.structs import replace
 
 from headrace.media import SPEAKING_RATE
 from headrace.messages import Choice, Job, Result
 from headrace.requests.events import ChoiceReader, End, Text
+from headrace.requests.request import Forms
 from headrace_worker.tasks.context import TaskContext, TaskError
 
 _MOST_BYTES = 16 << 20  # of a job's audio, which is part of its answer and so lies in Redis
@@ -22,7 +24,9 @@ async def run(job: Job, context: TaskContext) -> Result:
     for choice in given.choices:
         text = choice.text
         if job.given:  # neither thinking nor tool calls are read out
-            events = ChoiceReader(job.options["thinking"], job.options["calls"]).read(text, end=End("stop"))
+            forms = msgspec.convert(job.options.get("forms", {}), Forms)
+            reader = ChoiceReader(job.options["thinking"], job.options["calls"], forms=forms)
+            events = reader.read(text, end=End("stop"))
             text = "".join(event.text for event in events if isinstance(event, Text))
         if len(text) > _MOST_CHARACTERS:
             raise TaskError(f"the answer has {len(text):,} characters, and {_MOST_CHARACTERS:,} can be spoken")

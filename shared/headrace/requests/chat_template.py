@@ -1,23 +1,24 @@
 """Puts a conversation through a model's chat template, with a fallback for templates that cannot show tools."""
 
-import json
 import re
 import secrets
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from headrace.families import ThoughtForm
 from headrace.markers import BREAK
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.media import Attachments, Insert
-from headrace.requests.request import ChatRequest, Json, Message, Thinking, Tool, ToolCall
-from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END, TemplateError, Tokenizer
+from headrace.requests.request import ChatRequest, Json, Message, Thinking, Tool
+from headrace.requests.tool_turns import as_text, in_own_form, tool_use_of
+from headrace.tokenizer import THINK, THINK_END, TemplateError, Tokenizer
 
 _RESERVED_VARIABLES = ("messages", "tools", "self", "add_generation_prompt")
 # A turn with media stays one string until the template gets it, so that turns can be merged as text. In that string,
 # one random mark separates the parts, and the other precedes a file's kind. No client can write either.
 _BREAK, _MEDIUM = secrets.token_hex(16), secrets.token_hex(16)
 _MEDIA_PARTS = {"image": {"type": "image"}, "audio": {"type": "audio", "audio": ""}}  # some templates test for "audio"
+_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort"}
 _SPLITS_THOUGHT = re.compile(rf"split\(\s*['\"]{THINK_END}")
 
 
@@ -30,8 +31,7 @@ def render(
     tokenizer: Tokenizer, request: ChatRequest, attachments: Attachments | None = None, *, open_reply: bool = True
 ) -> Rendered:
     """The prompt's text, and whether reasoning may follow it. With `open_reply` it ends where the reply begins."""
-    template = tokenizer.vocabulary.chat_template or ""
-    variables = _variables(template, request) | {"add_generation_prompt": open_reply}
+    variables = _variables(tokenizer, request) | {"add_generation_prompt": open_reply}
     turns = [_turn(message, attachments) for message in request.messages]
     tools = [] if request.tool_choice.names == [] else [*map(_tool, request.tools)]
     uses_tools = bool(tools) or any(message.tool_calls or message.role == "tool" for message in request.messages)
@@ -40,9 +40,10 @@ def render(
         turns, tools, variables = given
         if not uses_tools:
             return _apply(tokenizer, turns, variables)
-        if template_has_tools(tokenizer):
+        if use := tool_use_of(tokenizer):
+            turns, tools = in_own_form(turns, tools, use)
             return _apply(tokenizer, turns, variables | {"tools": tools or None})
-        return _apply_with_tools_as_text(tokenizer, turns, tools, variables)
+        return _apply_plain(tokenizer, as_text(turns, tools), variables)
 
     inserts = attachments.all_inserts() if attachments else []
     placeholders = {insert.placeholder for insert in inserts}
@@ -58,20 +59,24 @@ def render(
     if inserts:
         text = _expand_placeholders(text, inserts, request.param("messages"))
 
-    ending = text[-64:].rstrip()
-    if THINK_END not in template or ending.endswith(THINK_END):
+    if (thought := tokenizer.thought) is None:
         return Rendered(text, "never")
-    return Rendered(text, "begun" if ending.endswith(THINK) else "possible")
+    if open_reply and request.reasoning_effort == "none" and _SWITCHES.isdisjoint(request.template_variables):
+        text = tokenizer.without_thinking(text, only_text=not tools)
+    ending = text[-64:].rstrip()
+    if ending.endswith(thought.headers or thought.end):
+        return Rendered(text, "never")
+    return Rendered(text, "begun" if ending.endswith(thought.start) else "possible")
 
 
-def _variables(template: str, request: ChatRequest) -> Json:
+def _variables(tokenizer: Tokenizer, request: ChatRequest) -> Json:
     """The client's template variables, over those that set the reasoning effort."""
     variables, effort = request.template_variables, request.reasoning_effort
-    if effort is not None and (effort != "none" or THINK_END in template):
-        if "enable_thinking" not in template and "reasoning_effort" not in template:
-            why = "by this model, whose chat template has no setting for it"
-            raise unsupported(request.param("reasoning_effort"), why)
-        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
+    if effort not in (None, "none") and not tokenizer.thinking_switches:
+        why = "by this model, whose chat template has no setting for it"
+        raise unsupported(request.param("reasoning_effort"), why)
+    if effort is not None and (effort != "none" or tokenizer.thought):
+        variables = tokenizer.thinking_variables(effort) | variables
     for name in _RESERVED_VARIABLES:
         if name in variables:
             param = request.param("template_variables")
@@ -133,8 +138,23 @@ def _apply(tokenizer: Tokenizer, turns: list[Json], variables: Json) -> str:
             for text in filter(None, content.split(_BREAK))
         ]
 
-    turns = [turn | {"content": parts(turn["content"])} if _BREAK in turn["content"] else turn for turn in turns]
+    turns = [
+        turn | {"content": parts(turn["content"])} if _BREAK in (turn["content"] or "") else turn for turn in turns
+    ]
+    if thought := tokenizer.thought:
+        turns = [_with_reasoning(turn, thought) if "reasoning_content" in turn else turn for turn in turns]
     return tokenizer.render(turns, **variables)
+
+
+def _with_reasoning(turn: Json, thought: ThoughtForm) -> Json:
+    """Put an earlier turn's reasoning where its family's template looks for it."""
+    reasoning, content = turn["reasoning_content"], turn["content"]
+    if thought.history == "part":
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+        return turn | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
+    if thought.history == "thinking" and "tool_calls" in turn and content:  # the template takes only one of the two
+        return turn | {"thinking": f"{reasoning}\n\n{content}", "content": ""}
+    return turn | {thought.history: reasoning}
 
 
 def _expand_placeholders(text: str, inserts: Sequence[Insert], param: str) -> str:
@@ -149,42 +169,7 @@ def _expand_placeholders(text: str, inserts: Sequence[Insert], param: str) -> st
     return "".join(pieces)
 
 
-@lru_cache(maxsize=16)
-def template_has_tools(tokenizer: Tokenizer) -> bool:
-    """Whether the template shows tools, calls and their results, with calls written as the grammar writes them."""
-    messages = [
-        Message("user", ["Hello"]),
-        Message("assistant", [], tool_calls=[ToolCall("0", "probe", {"key": 1})]),
-        Message("tool", ["probe-result"], tool_call_id="0"),
-    ]
-    tool = Tool("probe", "probe-description", {"type": "object", "properties": {}})
-    try:
-        text = tokenizer.render([_turn(message, None) for message in messages], tools=[_tool(tool)])
-    except TemplateError:
-        return False
-    call = _call_text({"name": "probe", "arguments": {"key": 1}})
-    return all(sign in text for sign in ("probe-description", call, "probe-result"))
-
-
-def _apply_with_tools_as_text(tokenizer: Tokenizer, original: list[Json], tools: list[Json], variables: Json) -> str:
-    """Run the template on alternating plain turns, in which the tools, calls and results are written out as text."""
-    turns: list[Json] = []
-    after_result = False
-    for turn in original:
-        role, parts = turn["role"], [turn["content"]]
-        parts += [_call_text(call["function"]) for call in turn.get("tool_calls", ())]
-        if role == "tool":
-            role, parts = "user", [f"<tool_response>\n{turn['content']}\n</tool_response>"]
-        text = "\n".join(filter(None, parts))
-        if after_result and role == "user":
-            turns[-1]["content"] += f"\n{text}"
-        else:
-            turns.append({"role": role, "content": text})
-        after_result = turn["role"] == "tool"
-    if tools:
-        if turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": ""})
-        turns[0]["content"] = f"{turns[0]['content']}\n\n{_tool_instructions(tools)}".lstrip()
+def _apply_plain(tokenizer: Tokenizer, turns: list[Json], variables: Json) -> str:
     try:
         return _apply(tokenizer, turns, variables)
     except TemplateError:
@@ -193,17 +178,3 @@ def _apply_with_tools_as_text(tokenizer: Tokenizer, original: list[Json], tools:
         # Some templates refuse a system turn too, so its text goes at the start of the next one.
         first = turns[1] | {"content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}
         return _apply(tokenizer, [first, *turns[2:]], variables)
-
-
-def _tool_instructions(tools: list[Json]) -> str:
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    return (
-        f"You have these functions, each with the JSON Schema of its arguments:\n{listing}\n\n"
-        "When one of them helps, call it by replying in exactly this form:\n"
-        f'{CALL}\n{{"name": "the function\'s name", "arguments": {{"argument": "value"}}}}\n{CALL_END}\n'
-        "Its result then comes in <tool_response> tags. When none helps, answer in plain words."
-    )
-
-
-def _call_text(call: Json) -> str:
-    return f"{CALL}\n{json.dumps(call, ensure_ascii=False)}\n{CALL_END}"

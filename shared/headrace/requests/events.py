@@ -1,17 +1,19 @@
 """The neutral events of an answer, which each protocol writes in its own way, and the reader that makes them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from headrace.families import CALLS, MARKER, NAME, PATTERNS, PLACEHOLDER, THOUGHTS, CallForm
 from headrace.messages import Choice, Finish, Logprob
-from headrace.requests.request import Calls, Thinking
-from headrace.tokenizer import CALL, THINK, THINK_END
+from headrace.requests.arguments import read_json, read_xml
+from headrace.requests.request import Calls, Forms, Thinking
+from headrace.requests.scanner import Reading, Scanner
 
-# The grammar fixes a call's framing to the byte.
-_HEAD = re.compile(r'\{"name": "([^"]+)", "arguments": ')
+_DEFAULT_FORMS = Forms()
 
 
 class Start(Struct):
@@ -49,116 +51,89 @@ def details_of(choice: Choice) -> dict[str, Any]:
 
 
 class ChoiceReader:
-    """Splits one choice's text into reasoning, text and tool calls. However that is cut up, the parts are the same.
+    """Splits one choice's text into reasoning, text and tool calls. However that is cut up, the parts are the same."""
 
-    Each state takes what it can from the text in hand, and returns whether the next should go on.
-    """
-
-    def __init__(self, thinking: Thinking, calls: Calls, prompt_logprobs: Sequence[Logprob] = ()) -> None:
-        self._calls = calls
-        self._text = ""
+    def __init__(
+        self, thinking: Thinking, calls: Calls, prompt_logprobs: Sequence[Logprob] = (), forms: Forms = _DEFAULT_FORMS
+    ) -> None:
+        self._thinking, self._calls, self._forms = thinking, calls, forms
+        self._thought, self._form = THOUGHTS[forms.thought], CALLS[forms.call]
         self._events: list[Event] = [Start(prompt_logprobs)]
-        self._state: Callable[[bool], bool] = self._beginning
-        if thinking != "never":
-            self._state = self._before_thinking if thinking == "possible" else self._opening_thinking
+        self._called = False  # whether it has made calls, and all are complete
         self._count = 0
-        self._depth = 0
-        self._in_string = self._escaped = False
+        self._scanner = Scanner()
+        self._reading = self._reply()
 
     def read(self, text: str, logprobs: Sequence[Logprob] = (), end: End | None = None) -> list[Event]:
         """The events of the choice's next piece. Text that may yet become a marker waits, unless this is the end."""
-        self._text += text
-        while self._text and self._state(end is not None):
-            pass
+        self._scanner.text += text
+        self._scanner.ended = end is not None
+        next(self._reading, None)
         events, self._events = self._events, []
         if logprobs:
             events.append(Logprobs(logprobs))
         if end:
-            called = end.cause == "stop" and self._count > 0 and self._state == self._head
-            events.append(End("tool_calls", end.details) if called else end)
+            events.append(End("tool_calls", end.details) if end.cause == "stop" and self._called else end)
         return events
 
-    def _before_thinking(self, last: bool) -> bool:
-        text = self._text.lstrip()
-        if text.startswith(THINK):
-            self._text, self._state = text[len(THINK) :], self._opening_thinking
-        elif last or not THINK.startswith(text):
-            self._state = self._beginning
-        return self._state != self._before_thinking
-
-    def _opening_thinking(self, last: bool) -> bool:
-        return self._skip_lines(self._thinking)
-
-    def _thinking(self, last: bool) -> bool:
-        text, found = self._until(THINK_END, last)
-        self._events += [Reasoning(text)] if text else []
-        if found:
-            self._state = self._after_thinking
-        return found
-
-    def _after_thinking(self, last: bool) -> bool:
-        return self._skip_lines(self._beginning)
-
-    def _beginning(self, last: bool) -> bool:
-        if self._calls == "anywhere" or (self._calls == "instead" and self._text.startswith(CALL)):
-            self._state = self._preface
-        elif self._calls == "never" or last or not CALL.startswith(self._text):
-            self._state = self._content
-        return self._state != self._beginning
-
-    def _content(self, last: bool) -> bool:
-        self._events.append(Text(self._text))
-        self._text = ""
-        return False
-
-    def _preface(self, last: bool) -> bool:
-        text, found = self._until(CALL, last)
-        self._events += [Text(text)] if text else []
-        if found:
-            self._state = self._head
-        return found
-
-    def _head(self, last: bool) -> bool:
-        if head := _HEAD.search(self._text):
-            self._events.append(ToolCall(self._count, head[1]))
-            self._count += 1
-            self._text, self._state = self._text[head.end() :], self._arguments
-        return bool(head)
-
-    def _arguments(self, last: bool) -> bool:
-        end = len(self._text)
-        for at, character in enumerate(self._text):
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = character == "\\" and not self._escaped
-            elif character == '"':
-                self._in_string = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    end, self._state = at + 1, self._head
+    def _reply(self) -> Reading[None]:
+        """Read a thought and then a message, and again where a family's reply is a series of messages."""
+        scanner, thought, form, hidden = self._scanner, self._thought, self._form, self._forms.hidden
+        is_series = bool(thought.headers) and self._thinking != "never"
+        ends = (thought.end,) * is_series + (form.marker,) * (self._calls == "anywhere" and not form.leading)
+        begun = self._thinking == "begun"
+        while True:
+            if self._thinking != "never" and not begun:
+                begun = bool(scanner.take((yield from scanner.starts((thought.start,), after_space=True))))
+            if begun:
+                yield from scanner.skip("\n")
+                yield from scanner.until((thought.end,), self._add_reasoning, "\n", hidden)
+                yield from scanner.skip("\n")
+                begun = False
+                if is_series:
+                    continue
+            starts = form.starts(formatted=self._calls == "instead")
+            if self._calls != "never" and (yield from scanner.starts(starts)):
+                break
+            if is_series and (yield from scanner.starts((thought.sign, " to="))):  # a header, even an unknown one
+                yield from scanner.until((MARKER.findall(thought.start)[-1],), lambda _: None)
+                if self._calls == "instead" and not form.leading and (yield from scanner.starts(starts)):
                     break
+            end = yield from scanner.until(ends, self._add_text, "\n", hidden)
+            if not end:
+                return
+            if end == form.marker:
+                break
+        while head := (yield from scanner.search(_head_of(form))):
+            self._events.append(ToolCall(self._count, name := next(filter(None, head.groups()))))
+            self._count += 1
+            self._called = (yield from scanner.skip(" \n")) and (
+                yield from read_xml(scanner, self._add_arguments, self._forms.texts.get(name, {}))
+                if form.arguments == "xml"
+                else read_json(scanner, self._add_arguments)
+            )
+
+    def _add_reasoning(self, text: str) -> None:
+        self._events.append(Reasoning(text))
+
+    def _add_text(self, text: str) -> None:
+        self._events.append(Text(text))
+
+    def _add_arguments(self, text: str) -> None:
         if self._events and isinstance(call := self._events[-1], ToolCall):
-            call.arguments += self._text[:end]
-        else:
-            self._events.append(ToolCall(self._count - 1, None, self._text[:end]))
-        self._text = self._text[end:]
-        return True
+            call.arguments += text
+        elif text:
+            self._events.append(ToolCall(self._count - 1, None, text))
 
-    def _skip_lines(self, following: Callable[[bool], bool]) -> bool:
-        self._text = self._text.lstrip("\n")
-        if self._text:
-            self._state = following
-        return True
 
-    def _until(self, marker: str, last: bool) -> tuple[str, bool]:
-        """Takes the text before `marker`, less the line ends next to it. Holds back what may yet become either."""
-        before, found, after = self._text.partition(marker)
-        if found:
-            self._text = after
-            return before.rstrip("\n"), True
-        if not last:
-            start = before.rfind("<", -len(marker))
-            before = (before[:start] if start >= 0 and marker.startswith(before[start:]) else before).rstrip("\n")
-        self._text = self._text[len(before) :]
-        return before, False
+@cache
+def _head_of(form: CallForm) -> re.Pattern[str]:
+    """A pattern for a call's head, with a group for its name. Without a grammar, a model may space it in any way."""
+
+    def pattern(part: str) -> str:
+        if part in PATTERNS:
+            return f"({PATTERNS[part]})" if part == NAME else PATTERNS[part]
+        return r"\s*".join(map(re.escape, re.split(r"\s+", part)))
+
+    heads = ["".join(map(pattern, PLACEHOLDER.split(it.strip()))) + r"(?=\{)" * it.endswith(NAME) for it in form.heads]
+    return re.compile("|".join(heads))

@@ -1,6 +1,5 @@
 """Builds the grammar, in llguidance's Lark, that holds a reply to its output format and its tools."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,15 +7,16 @@ from typing import NamedTuple
 
 import llguidance
 
-from headrace.requests.chat_template import template_has_tools
+from headrace.families import CALLS, DEFAULT_CALL, NAME, ThoughtForm
+from headrace.requests.arguments import Schema
 from headrace.requests.checker import LARGE, Checker
 from headrace.requests.errors import invalid, unsupported
+from headrace.requests.lark import Rules, escaped, json_rule
 from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Thinking, Tool
-from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END, Tokenizer
+from headrace.requests.tool_turns import tool_use_of
+from headrace.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
-# What may come between JSON's tokens: room for indentation, but not for the endless blank lines of a small model.
-_WHITESPACE = r"[ ]{1,2}|\n[ ]{0,20}|\n\t{1,10}"
 _ERROR_POSITION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _MAX_UNTRAINED_CALLS = 8  # a model that was not trained on this form of call may never stop making them
 
@@ -29,6 +29,8 @@ class Calling(NamedTuple):
     tools: list[Tool]
     required: bool
     parallel: bool
+    form: str  # a name in `CALLS`
+    trained: bool  # whether that is the model's own
 
 
 def calling_of(request: ChatRequest, tokenizer: Tokenizer) -> Calling | None:
@@ -43,10 +45,19 @@ def calling_of(request: ChatRequest, tokenizer: Tokenizer) -> Calling | None:
             raise invalid(param, f"{param} names {name}, which is not among the tools")
     if choice.required and not names:
         raise invalid(param, f"{param} requires a call, but there are no tools")
-    parallel = choice.parallel
+    if not names:
+        return None
+    parallel, use = choice.parallel, tool_use_of(tokenizer)
     if parallel is None:  # forced into a form of call that it was not trained on, a model repeats its call for ever
-        parallel = not choice.required or template_has_tools(tokenizer)
-    return Calling([tools[name] for name in names], choice.required, parallel) if names else None
+        parallel = not choice.required or bool(use)
+    form = use.form if use else DEFAULT_CALL
+    return Calling([tools[name] for name in names], choice.required, parallel, form, bool(use))
+
+
+def texts_of(calling: Calling, param: str) -> dict[str, dict[str, bool]]:
+    """What a reader must know of the tools' schemas to turn their arguments into JSON."""
+    is_xml = CALLS[calling.form].arguments == "xml"
+    return {tool.name: Schema(_parameters(tool, param)).texts() for tool in calling.tools if is_xml}
 
 
 def grammar_of(
@@ -61,45 +72,62 @@ def grammar_of(
         if getattr(request.sampling, field):
             raise unsupported(request.param(field), f"together with {param}, which decides where the reply ends")
 
-    rules = {"start": "reply"}
-    if thinking != "never":
-        rules["thought"] = _text_until(THINK_END, tokenizer, rules, "thought_text") + r" /\n{1,2}/?"
-        rules["start"] = "thought reply" if thinking == "begun" else f"({_marker(THINK, tokenizer)} thought)? reply"
+    rules, thought = Rules(tokenizer), tokenizer.thought if thinking != "never" else None
+    rules["start"] = "reply"
+    if thought:
+        rules["thought"] = rules.text_until(thought.end) + r" /\n{1,2}/?"
+        opening = "thought" if thinking == "begun" else f"({rules.literal(thought.start)} thought)?"
+        rules["start"] = f"{opening} reply"
     if format:
         rules["formatted"] = _format_rule(format)
         _check(f"start: {rules['formatted']}", param)
-    tools = calling.tools if calling else []
-    rules |= {f"arguments_{number}": _arguments_rule(tool, tools_param) for number, tool in enumerate(tools)}
-    rules["reply"] = _calls(calling, bool(format), tokenizer, rules) if calling else "formatted"
-    return _check("\n".join(f"{name}: {rule}" for name, rule in rules.items()), param, tools, tools_param)
+    rules["header"] = rules.any_of(thought.headers) if thought and thought.headers else '""'
+    if calling:
+        _add_calls(calling, rules, tools_param)
+    rules["reply"] = _reply(calling, bool(format), thought, rules) if calling else "header formatted"
+    return _check(str(rules), param, calling.tools if calling else [], tools_param)
 
 
 def _format_rule(format: OutputFormat) -> str:
     if format.schema is not None:
-        return _json(format.schema)
+        return json_rule(format.schema)
     if format.regex is not None:
         return f"/{llguidance.regex_to_lark(format.regex, 'dw')}/"
-    return "/" + "|".join(map(_escaped, format.choices or ())) + "/"
+    return "/" + "|".join(map(escaped, format.choices or ())) + "/"
 
 
-def _calls(calling: Calling, formatted: bool, tokenizer: Tokenizer, rules: dict[str, str]) -> str:
-    """Add the rules for tool calls, and return the one for the whole reply. `events` parses calls in this form."""
-    heads = [
-        json.dumps(f'\n{{"name": "{tool.name}", "arguments": ') + f" arguments_{number}"
-        for number, tool in enumerate(calling.tools)
-    ]
-    opener = _marker(CALL, tokenizer)
-    rules["call"] = f'({" | ".join(heads)}) "}}\\n" {_marker(CALL_END, tokenizer)}'
-    repeats = "*" if template_has_tools(tokenizer) else f"{{0,{_MAX_UNTRAINED_CALLS - 1}}}"
-    rules["calls"] = f'call ("\\n" {opener} call){repeats}' if calling.parallel else "call"
+def _add_calls(calling: Calling, rules: Rules, param: str) -> None:
+    """Add the rule `calls`, for all that follows the opening of tool calls."""
+    form, each = CALLS[calling.form], []
+    for tool in calling.tools:
+        arguments = Schema(_parameters(tool, param), tool.strict is False).rule(form.arguments, rules)
+        each.append(f"{rules.any_of(it.replace(NAME, tool.name) for it in form.heads)} {rules.add(arguments)}")
+    rules["call"] = f"({' | '.join(each)}) {rules.any_of(form.tails)}"
+    repeats = "*" if calling.trained else f"{{0,{_MAX_UNTRAINED_CALLS - 1}}}"
+    more = f"({rules.literal(form.separator)} call){repeats}" if calling.parallel and form.separator is not None else ""
+    rules["calls"] = f"call {more} {rules.literal(form.closing)}"
+
+
+def _reply(calling: Calling, formatted: bool, thought: ThoughtForm | None, rules: Rules) -> str:
+    """The rule for all that follows the thought, in a reply that may call tools."""
+    form = CALLS[calling.form]
+    unmarked = formatted and form.heads[0].startswith("{")  # it could be the formatted text
+    calls = f"{rules.any_of(it for it in form.openings if it or not unmarked)} calls"
+    if not form.leading:
+        calls = f"header {calls}"
     if calling.required:
-        return f"{opener} calls"
+        return calls
     if formatted:
-        return f"formatted | {opener} calls"
-    return f"PREFACE_TEXT? | {_text_until(CALL, tokenizer, rules, 'preface_text')} calls"
+        return f"header formatted | {calls}"
+    if not form.leading:
+        rest = rules.any_of(it.removeprefix(form.marker) for it in form.openings)
+        return f"header ({rules.text(without=form.marker)} | {rules.text_until(form.marker)} {rest} calls)"
+    if thought and thought.headers:
+        return f"header {rules.text(without=thought.end)} | (header {rules.text_until(thought.end)})? {calls}"
+    return f"{rules.text(not_starting=form.starts(formatted))} | {calls}"
 
 
-def _arguments_rule(tool: Tool, param: str) -> str:
+def _parameters(tool: Tool, param: str) -> Json:
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}
     if schema["type"] != "object":
         raise invalid(param, f"the parameters of the tool {tool.name} must be a schema of type object")
@@ -107,32 +135,7 @@ def _arguments_rule(tool: Tool, param: str) -> str:
     simple = schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"))
     if simple and isinstance(listed, dict) and isinstance(required, list) and all(str(it) in listed for it in required):
         schema.setdefault("additionalProperties", False)  # JSON Schema allows other keys, but no function takes them
-    return _json(schema, lenient=tool.strict is False)
-
-
-def _text_until(marker: str, tokenizer: Tokenizer, rules: dict[str, str], name: str) -> str:
-    """The rule for free text and then `marker`. The text may not spell the marker, or it would be read as one."""
-    rules[name.upper()] = f"/(?s:.+)/ & ~/(?s:.*){_escaped(marker)}(?s:.*)/"
-    token = _marker(marker, tokenizer)
-    if token.startswith("<["):
-        return f"{name.upper()}? {token}"
-    rules[f"{name}[lazy]"] = f"/(?s:.*){_escaped(marker)}/"
-    return name
-
-
-def _marker(text: str, tokenizer: Tokenizer) -> str:
-    """The rule for a marker: its token if the tokenizer has added one for it, and otherwise its text."""
-    token = tokenizer.backend.token_to_id(text)
-    return f"<[{token}]>" if token in tokenizer.backend.get_added_tokens_decoder() else json.dumps(text)
-
-
-def _json(schema: Json, lenient: bool = False) -> str:
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps(schema | {"x-guidance": options})
-
-
-def _escaped(text: str) -> str:
-    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
+    return schema
 
 
 def _check(grammar: str, param: str, tools: Sequence[Tool] = (), tools_param: str = "") -> str:
@@ -141,7 +144,8 @@ def _check(grammar: str, param: str, tools: Sequence[Tool] = (), tools_param: st
         raise invalid(param, f"{param} makes a grammar of {len(grammar)} characters; at most {MAX_GRAMMAR_CHARACTERS}")
     reason = _unsupported_reason(grammar)
     for tool in tools:
-        rule = _arguments_rule(tool, tools_param) if reason or len(grammar) > LARGE else ""
+        suspect = reason or len(grammar) > LARGE
+        rule = json_rule(_parameters(tool, tools_param), tool.strict is False) if suspect else ""
         # The trial of the whole grammar may never come to a tool's arguments.
         if (reason or len(rule) > LARGE) and (own := _unsupported_reason(f"start: {rule}")):
             advice = "" if tool.strict is False else '; with "strict": false, unsupported keywords are skipped'

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed
+from headrace.families import DEFAULT_CALL, DEFAULT_THOUGHT, thought_in
 from headrace.lanes import Lane
 from headrace.markers import unescape
 from headrace.messages import Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
@@ -21,7 +22,7 @@ from headrace.observability import tracing
 from headrace.registry import TASKS, ChatOptions, Options, Task
 from headrace.requests.chat_template import render
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
-from headrace.requests.grammar import calling_of, grammar_of
+from headrace.requests.grammar import calling_of, grammar_of, texts_of
 from headrace.requests.media import Attachments, MediaStore, with_spans
 from headrace.requests.models import Models, by_engine, check_ids, need_tokenizer
 from headrace.requests.prompts import Prompt, prompts_of, text_task
@@ -31,6 +32,7 @@ from headrace.requests.request import (
     ChatRequest,
     CompletionRequest,
     Echo,
+    Forms,
     Message,
     SpeechRequest,
     TextRequest,
@@ -144,15 +146,25 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
     """Add one job for all the choices, with the conversation put through the model's chat template."""
     request, card, tokenizer = builder.request, builder.card, builder.tokenizer
     if isinstance(request, CompletionRequest):
-        text = render(tokenizer, ChatRequest(messages=[Message("user", [prompt.text])])).text
+        # A plain completion has no place for reasoning, and without its special tokens nobody could tell it apart.
+        unreadable = tokenizer.thought and tokenizer.thought.sign in tokenizer.reply_markers
+        asked = ChatRequest(messages=[Message("user", [prompt.text])], reasoning_effort="none" if unreadable else None)
+        text = render(tokenizer, asked).text
         return _add_verbatim(builder, prompt._replace(text=text), None, chat=True)
     for name in ("template_variables", "reasoning_effort"):
-        if getattr(request, name):
+        if getattr(request, name) not in (None, {}, "none"):
             need_tokenizer(card, request.param(name))
     calling, attachments = calling_of(request, tokenizer), builder.attachments
     text, thinking = render(tokenizer, request, attachments)
     request.shape.thinking = thinking
     request.shape.calls = "never" if not calling else "instead" if request.format else "anywhere"
+    keep_special = bool(calling) or thinking != "never"
+    request.shape.forms = Forms(
+        thought=thought_in(tokenizer.vocabulary.chat_template or "") or DEFAULT_THOUGHT,
+        call=calling.form if calling else DEFAULT_CALL,
+        hidden=tokenizer.reply_markers if keep_special and not request.format else (),
+        texts=texts_of(calling, request.param("tools")) if calling else {},
+    )
 
     builder.refuse_vast(prompt, text, chat=True)
     gaps = list(attachments.gaps.values())
@@ -161,7 +173,7 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
         builder.sampling,
         max_tokens=builder.max_tokens(prompt, tokens),
         grammar=grammar_of(request, tokenizer, calling, thinking),
-        keep_special=bool(calling) or thinking != "never",
+        keep_special=keep_special,
     )
     media = with_spans(attachments.all_inserts(), tokens, request.param("messages"))
     plain, longest = unescape(text) if gaps else "", builder.settings.max_prompt_tokens or card.context

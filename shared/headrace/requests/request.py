@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct, field
 
+from headrace.families import DEFAULT_CALL, DEFAULT_THOUGHT
 from headrace.media import SpeechFormat
 from headrace.messages import ModelKind, Priority, Request, Sampling
 
@@ -20,6 +21,15 @@ class Echo(Struct, array_like=True):
     first_token: int  # the prompt's logprobs name all the others
 
 
+class Forms(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """How a reply's reasoning and tool calls are written. The names are those of rows in `families`."""
+
+    thought: str = DEFAULT_THOUGHT
+    call: str = DEFAULT_CALL
+    hidden: tuple[str, ...] = ()  # special tokens, which are dropped where they begin and end nothing
+    texts: dict[str, dict[str, bool]] = {}  # by tool, XML's parameters that are bare text, and whether they may be null
+
+
 class Shape(Struct, omit_defaults=True, kw_only=True):
     """What a request's record keeps so that any gateway can put its answer in the client's format."""
 
@@ -31,6 +41,7 @@ class Shape(Struct, omit_defaults=True, kw_only=True):
     echoes: list[Echo] = []  # one a job
     thinking: Thinking = "never"
     calls: Calls = "never"
+    forms: Forms = Forms()
     staged: bool = False  # a choice has more to tell after its text has ended
     reply: str = ""  # on an audio route: "speech", or the transcript's format
 

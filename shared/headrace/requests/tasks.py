@@ -3,6 +3,7 @@
 import hashlib
 from datetime import datetime
 
+import msgspec
 from msgspec.structs import replace
 
 from headrace.messages import Card, Sampling
@@ -110,4 +111,5 @@ def prepare_speech(builder: JobBuilder[SpeechRequest | ChatRequest], prompt: Pro
     options = SpeechOptions(voice, speech.format, speech.speed)
     if isinstance(request, ChatRequest):
         options.thinking, options.calls = request.shape.thinking, request.shape.calls
+        options.forms = msgspec.to_builtins(request.shape.forms) or None
     builder.add(prompt.task, prompt.text, options=options)

@@ -47,7 +47,7 @@ class CompletionReply:
         for job, outline in enumerate(self.request.outlines):
             own = answer.choices[outline.first_choice : outline.first_choice + outline.choices]
             for choice in own:
-                reader = ChoiceReader(self.shape.thinking, self.shape.calls, own[0].prompt_logprobs)
+                reader = ChoiceReader(self.shape.thinking, self.shape.calls, own[0].prompt_logprobs, self.shape.forms)
                 events = reader.read(choice.text, choice.logprobs, End(choice.finish, details_of(choice)))
                 choices.append(self.choice(job, choice.index).fields(events, "message"))
         return self._envelope("chat.completion") | {"choices": choices, "usage": usage(answer.usage)}
