@@ -273,6 +273,7 @@ class Card(Struct, frozen=True, kw_only=True):
     kind: ModelKind = "text"
     languages: dict[str, str] = {}  # that it transcribes: code and name
     voices: tuple[str, ...] = ()
+    sampling_defaults: dict[str, int | float] = {}  # fields of Sampling, as the checkpoint's authors set them
     pooling: PoolingConfig | None = None
     format: int = FORMAT
 

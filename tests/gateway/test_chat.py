@@ -5,6 +5,7 @@ import json
 import llguidance
 import pytest
 import tokenizers
+from msgspec.structs import replace
 from tokenizers import decoders, models, pre_tokenizers
 
 from headrace.messages import Vocabulary
@@ -163,3 +164,20 @@ async def test_a_call_comes_back_alike_whole_and_streamed(deployment):
     assert "tool_calls" not in choice["message"]
     assert engine.generations[-1].sampling.grammar is None
     assert "Tells it." not in TOKENIZER.decode(engine.generations[-1].prompt)
+
+
+async def test_a_models_own_sampling_settings_fill_in_what_a_request_leaves_out(deployment):
+    engine = ScriptedEngine(lambda *_: "Hi")
+    engine.card = replace(engine.card, sampling_defaults={"temperature": 0.6, "top_p": 0.95, "top_k": 20})
+    client, without = await deployment.whole(engine), await deployment.gateway(generation_config=False)
+
+    async def used(client, **body):
+        await (client.ask(**body) if "prompt" in body else client.chat(**body))
+        sampling = engine.generations[-1].sampling
+        return sampling.temperature, sampling.top_p, sampling.top_k
+
+    assert await used(client) == await used(client, model="scripted", prompt="Hi") == (0.6, 0.95, 20)
+    assert await used(client, temperature=0, top_p=None) == (0, 0.95, 20)
+    assert await used(client, top_p=0) == (0.6, 1, 1)
+    assert await used(client, prompt="Hi", task="infobench") == (0.7, 0.95, 20)
+    assert await used(client, temperature=1, top_p=1, top_k=-1) == await used(without) == (1, 1, 0)

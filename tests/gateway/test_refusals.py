@@ -110,6 +110,15 @@ async def test_the_gateways_own_limits(deployment):
     assert (await client.chat())["usage"]["completion_tokens"] == 5
 
 
+async def test_with_no_ceiling_only_the_context_limits_an_answer(deployment):
+    engine = ScriptedEngine(lambda *_: "Hi", context=40_000)
+    client = await deployment.whole(engine)
+    await client.chat()
+    await client.chat(max_tokens=30_000)
+    assert [it.sampling.max_tokens for it in engine.generations] == [40_000 - len("[user]Hi[assistant]"), 30_000]
+    assert (await client.chat(400, max_tokens=40_000))["error"]["code"] == "context_length_exceeded"
+
+
 async def test_what_the_engine_lacks_is_refused_by_the_clients_name_for_it(deployment):
     engine = ScriptedEngine()
     engine.card = replace(engine.card, unsupported=("logprobs", "grammar", "repetition_penalty"))

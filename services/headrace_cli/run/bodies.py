@@ -61,7 +61,7 @@ class RequestBuilder:
         if options.task == "transcription":
             model = {"model": options.model} if options.model and options.url else {}
             return TRANSCRIPTIONS, options.sampling | model | {"file": self._media.only_recording(row)}
-        if self._fill is None and self._objects and _is_batch_line(row):
+        if is_line := self._fill is None and self._objects and _is_batch_line(row):
             body = dict(row.cells["body"])  # an OpenAI batch line is sent as it is, apart from the flags
             if row.cells.get("url", CHAT) not in (CHAT, COMPLETIONS):
                 raise RowError(f"its url is {row.cells['url']}, and must be {CHAT} or {COMPLETIONS}")
@@ -73,7 +73,12 @@ class RequestBuilder:
                 body = {"task": "chat", "temperature": 0} | body
             if options.model:
                 body.pop("model", None)
-        return self._with_flags(self._media.attached(body, row))
+        endpoint, body = self._with_flags(self._media.attached(body, row))
+        if (
+            endpoint == CHAT and not is_line
+        ):  # thinking would multiply the time of a run, and its output has no place for it
+            body.setdefault("reasoning_effort", "none")
+        return endpoint, body
 
     def _from_cells(self, row: Row) -> Json:
         body = {name: _setting(name, row.cells[name]) for name in _OWN_FIELDS if self._objects and name in row.cells}

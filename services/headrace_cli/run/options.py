@@ -146,7 +146,7 @@ def _describe(parser: ArgumentParser) -> None:
     tasks = [*text_tasks(), "transcription"]
     add("--task", choices=tasks, help="Default: chat with a template or a constraint, and otherwise routed.")
     add("--model", metavar="NAME", help="Default: the server's.")
-    add("--reasoning-effort", choices=_EFFORTS, help="none stops a reasoning model from thinking first.")
+    add("--reasoning-effort", choices=_EFFORTS, help="Lets a reasoning model think first. Default: none.")
 
     add = parser.add_argument_group("sampling, as in the HTTP API").add_argument
     for name, read in SAMPLING.items():

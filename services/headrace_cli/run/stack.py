@@ -31,7 +31,9 @@ _NOT_INHERITED = (
     *("redis_url", "redis_replicas", "namespace", "files_url", "data_dir"),
     *("host", "health_port", "health_host"),
 )
-_TASK_SETTING = re.compile("mmlu_|infobench_|media_|max_(new_tokens|prompt_tokens|media_|image_|video_|audio_)")
+_TASK_SETTING = re.compile(
+    "generation_config|mmlu_|infobench_|media_|max_(new_tokens|prompt_tokens|media_|image_|video_|audio_)"
+)
 _MEDIA_BODY_BYTES = 64 << 20  # a row holds its files, in base64
 _STOP_SECONDS = 30.0
 _VOLATILE_PART_ROWS = 64  # fakeredis loses its queue in a crash, so small batches keep that loss small
@@ -56,8 +58,8 @@ def configure(options: Options) -> dict[str, Any]:
     settings = dict(options.stack)
     if options.task in ("graph", "transcription"):  # a worker that takes only these loads no language model
         settings.setdefault("tasks", options.task)
-    if "max_tokens" in options.sampling:
-        settings.setdefault("max_new_tokens", max(options.sampling["max_tokens"], load(GatewaySettings).max_new_tokens))
+    if "max_tokens" in options.sampling and (ceiling := load(GatewaySettings).max_new_tokens):
+        settings.setdefault("max_new_tokens", max(options.sampling["max_tokens"], ceiling))
     if options.media:
         settings["max_body_bytes"] = max(_MEDIA_BODY_BYTES, load(GatewaySettings).max_body_bytes)
     os.environ.update(variables(settings))
@@ -67,7 +69,7 @@ def configure(options: Options) -> dict[str, Any]:
     names = {"revision", "weights", "speech_model", "max_model_len"}
     deciding = worker.model_dump(include=names, exclude_defaults=True)
     for name, value in gateway.model_dump(exclude_defaults=True).items():
-        if name.startswith(("mmlu_", "infobench_", "max_video_frames")):
+        if name.startswith(("mmlu_", "infobench_", "max_video_frames", "generation_config")):
             deciding[name] = value
     return {"model": None if worker.task_names in (["graph"], ["transcription"]) else serve.model, **deciding}
 

@@ -203,6 +203,7 @@ async def _batch(gateway: Gateway, tenant: str, body: BatchBody) -> Batch:
     if file.purpose != "batch":
         raise invalid("input_file_id", f"the file's purpose is {file.purpose}; upload it with the purpose batch")
     settings = gateway.settings.model_dump(include=set(FOR_ROWS))
+    settings["max_new_tokens"] = settings["max_new_tokens"] or 2**31  # an aggregator of an older release needs a number
     with suppress(ApiError):  # while none has loaded, rows wait for the default model
         settings["model"] = (await gateway.models.card(None)).model
     return Batch(

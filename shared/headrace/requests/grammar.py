@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import llguidance
 
-from headrace.families import CALLS, DEFAULT_CALL, NAME, ThoughtForm
+from headrace.families import CALLS, DEFAULT_CALL, DEFAULT_THOUGHT, NAME, THOUGHTS, ThoughtForm
 from headrace.requests.arguments import Schema
 from headrace.requests.checker import LARGE, Checker
 from headrace.requests.errors import invalid, unsupported
@@ -72,7 +72,7 @@ def grammar_of(
         if getattr(request.sampling, field):
             raise unsupported(request.param(field), f"together with {param}, which decides where the reply ends")
 
-    rules, thought = Rules(tokenizer), tokenizer.thought if thinking != "never" else None
+    rules, thought = Rules(tokenizer), None if thinking == "never" else tokenizer.thought or THOUGHTS[DEFAULT_THOUGHT]
     rules["start"] = "reply"
     if thought:
         rules["thought"] = rules.text_until(thought.end) + r" /\n{1,2}/?"

@@ -229,10 +229,12 @@ class JobBuilder(Generic[R]):
         self.card, self.tokenizer = await models.model(request.model)
         request.shape.model, request.shape.fingerprint = self.card.model, self.card.fingerprint
         check_ids(request.sampling.stop_token_ids, self.card, request.param("stop_token_ids"))
+        defaults = self.card.sampling_defaults if self.settings.generation_config else {}
+        sampling = replace(request.sampling, **{it: defaults[it] for it in defaults.keys() - request.given})
         self.sampling = replace(
-            request.sampling,
+            sampling,
             seed=secrets.randbelow(SEEDS) if request.seed is None else request.seed % SEEDS,
-            temperature=1.0 if request.temperature is None else request.temperature,
+            temperature=sampling.temperature if request.temperature is None else request.temperature,
             logit_bias=_logit_bias(request, self.card) if request.logit_bias else {},
         )
 
@@ -318,7 +320,7 @@ class JobBuilder(Generic[R]):
         ceiling, room = self.settings.max_new_tokens, card.context - count
         if count > self._max_prompt_tokens or (room == 0 and asked != 0):
             raise self._too_long(prompt, said)
-        if asked is not None and asked > ceiling:
+        if asked is not None and ceiling is not None and asked > ceiling:
             message = f"{param} is {asked} for prompt {prompt.number}, and the limit is {ceiling}; ask for fewer"
             if asked > room:
                 message += f" (this model's maximum context length is {card.context} tokens)"

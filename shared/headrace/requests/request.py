@@ -124,6 +124,9 @@ class BaseRequest(Struct, kw_only=True):
 class TextRequest(BaseRequest, kw_only=True):
     task: str | None = None
     sampling: Sampling = Sampling(max_tokens=0)
+    given: frozenset[str] = (
+        frozenset()
+    )  # the fields of `sampling` that the client set, which no model's default replaces
     # These are apart from `sampling` because their defaults and checks depend on the task and the model.
     max_tokens: int | None = None
     temperature: float | None = None

@@ -14,7 +14,7 @@ FOR_ROWS = (
     *("queue_max_jobs", "queue_max_bytes", "mmlu_method", "mmlu_samples", "mmlu_temperature", "mmlu_max_tokens"),
     *("infobench_refine", "infobench_temperature", "infobench_max_tokens"),
     *("media_hosts", "max_media_bytes", "max_media_parts", "max_image_pixels", "max_video_seconds", "max_video_frames"),
-    "max_audio_seconds",
+    *("max_audio_seconds", "generation_config"),
 )
 
 
@@ -65,8 +65,14 @@ class GatewaySettings(FileSettings):
         validation_alias=also_chat("max_prompt_tokens"),
         description="The longest prompt. Default: what the model's context allows.",
     )
-    max_new_tokens: int = Field(
-        4096, ge=1, validation_alias=also_chat("max_new_tokens"), description="The highest max_tokens."
+    max_new_tokens: int | None = Field(
+        None,
+        ge=1,
+        validation_alias=also_chat("max_new_tokens"),
+        description="The highest max_tokens. Default: what the model's context allows.",
+    )
+    generation_config: bool = Field(
+        True, description="Where a request gives no sampling settings, use those in the model's generation_config.json."
     )
     max_body_bytes: int = Field(8 << 20, ge=1024, description="The largest request body.")
     max_unread_bytes: int = Field(

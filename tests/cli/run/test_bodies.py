@@ -37,7 +37,7 @@ def request_for(load):
 )
 def test_a_template_makes_a_chat_at_temperature_zero(request_for, template: str, prompt: str) -> None:
     body = {"task": "chat", "temperature": 0, "messages": [{"role": "user", "content": prompt}]}
-    assert request_for(TABLE, "--template", template) == (CHAT, body)
+    assert request_for(TABLE, "--template", template) == (CHAT, body | {"reasoning_effort": "none"})
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,12 @@ def test_only_an_objects_own_settings_reach_its_request(request_for) -> None:
     row = {"Prompt": "Hello", "max_tokens": 5.0, "seed": float("nan"), "task": "gsm8k", "priority": "high", "id": 1}
     assert json.dumps(request_for([row])[1]) == json.dumps({"max_tokens": 5, "prompt": "Hello"})
     assert request_for("prompt,model,temperature\nHello,Civic,23\n") == (COMPLETIONS, {"prompt": "Hello"})
-    assert request_for([{"messages": HELLO}]) == (CHAT, {"messages": HELLO})
+    assert request_for([{"messages": HELLO}]) == (CHAT, {"messages": HELLO, "reasoning_effort": "none"})
+
+
+def test_a_model_thinks_if_a_row_or_a_flag_asks(request_for) -> None:
+    assert request_for([{"messages": HELLO, "reasoning_effort": "low"}])[1]["reasoning_effort"] == "low"
+    assert request_for([{"messages": HELLO}], "--reasoning-effort", "high")[1]["reasoning_effort"] == "high"
 
 
 def test_a_number_given_as_text_is_a_number_where_a_setting_takes_one(request_for) -> None:

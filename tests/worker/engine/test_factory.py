@@ -87,10 +87,11 @@ def test_a_models_own_code_is_not_run_unless_trusted(copy, cache_dir):
 
 
 def test_the_card_has_the_models_limits_and_every_end_token(loaded, copy):
-    edit(copy / "generation_config.json", eos_token_id=[7, 9])
+    edit(copy / "generation_config.json", eos_token_id=[7, 9], temperature=0.6, top_k=20.0, top_p=7, min_p=None)
     with loaded(copy) as engine:
         card = engine.card
     assert (card.model, card.context, card.vocab_size, card.eos_tokens) == (str(copy), 512, VOCAB_SIZE, (7, 9, EOS))
+    assert str(card.sampling_defaults) == "{'temperature': 0.6, 'top_k': 20}"
 
 
 def test_an_old_processor_falls_back_though_a_newer_one_cached_its_model_info(loaded, llama, monkeypatch):

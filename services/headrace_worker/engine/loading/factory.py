@@ -130,6 +130,7 @@ class _Factory:
             context=context,
             vocab_size=source.info.vocab_size,
             eos_tokens=source.info.eos_tokens,
+            sampling_defaults=source.info.sampling_defaults,
             tokenizer=source.tokenizer.digest,
             engine=engine,
             fingerprint=fingerprint,

@@ -48,6 +48,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     vocabulary: Vocabulary
     vocab_size: int
     eos_tokens: tuple[int, ...]
+    sampling_defaults: dict[str, int | float] = {}
     context: int
     shape: LlamaShape | None  # for the Llama family
     unsupported_reasons: dict[ForwardPass, str]  # why a pass that was tried must not be used

@@ -29,6 +29,7 @@ _VOICES = (
     *("alloy", "ash", "coral", "echo", "marin", "cedar", "nova"),
     *("onyx", "sage", "ballad", "shimmer", "fable", "verse"),
 )
+_MODEL_MAY_SET = ("top_p", "top_k", "min_p", "repetition_penalty")
 _FORM_NUMBERS = {"temperature": float, "deadline_seconds": float, "seed": int}
 
 
@@ -167,6 +168,8 @@ def _text_fields(
         "shape": Shape(chat=isinstance(body, ChatBody), model=body.model or "auto", usage=usage),
         "params": params | {"max_tokens": length_field},
         "sampling": sampling,
+        "given": frozenset(it for it in _MODEL_MAY_SET if getattr(body, it) is not None)
+        | ({"top_k"} if body.top_p == 0 else set()),
         "max_tokens": getattr(body, length_field),
         "temperature": body.temperature,
         "logit_bias": body.logit_bias or {},
