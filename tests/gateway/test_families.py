@@ -238,3 +238,21 @@ def test_thinking_can_be_turned_off_with_any_template(name, template, ending):
 def test_a_channel_that_is_not_known_shows_no_header():
     _, read = prepared(tokenizer_of(FAMILIES["gpt-oss"]))
     assert read("<|channel|>commentary to=python code<|message|>1 + 1") == ("", "1 + 1", [], "stop")
+
+
+@each_family
+def test_long_arguments_are_read_whole(name):
+    family = FAMILIES[name]
+    _, read = prepared(tokenizer_of(family), tools=TOOLS)
+    [_, arguments], *_ = read(family.calls.replace("123", "a, {b}: " * 9000, 1))[2]
+    assert json.loads(arguments) == ARGUMENTS | {"city": "a, {b}: " * 9000}
+
+
+def test_text_beside_calls_is_left_out_where_a_template_would_put_it_after_their_results():
+    family = FAMILIES["gemma"]
+    late = "{% for m in messages if m.tool_calls and m.content %}{{ m.content }}{% endfor %}"
+    template = family.template.replace("m.content is string", "not m.tool_calls") + late
+    messages = earlier()
+    messages[1]["content"] = "Wait."
+    prompt = render(tokenizer_of(family, template=template), request_of(messages=messages, tools=TOOLS)).text
+    assert "call:f2" in prompt and prompt.endswith("(assistant)")

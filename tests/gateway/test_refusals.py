@@ -116,7 +116,7 @@ async def test_with_no_ceiling_only_the_context_limits_an_answer(deployment):
     await client.chat()
     await client.chat(max_tokens=30_000)
     assert [it.sampling.max_tokens for it in engine.generations] == [40_000 - len("[user]Hi[assistant]"), 30_000]
-    assert (await client.chat(400, max_tokens=40_000))["error"]["code"] == "context_length_exceeded"
+    assert (await client.chat(400, max_tokens=40_001))["error"]["code"] == "max_tokens_exceeded"
 
 
 async def test_what_the_engine_lacks_is_refused_by_the_clients_name_for_it(deployment):

@@ -14,6 +14,7 @@ from headrace.requests.request import Calls, Forms, Thinking
 from headrace.requests.scanner import Reading, Scanner
 
 _DEFAULT_FORMS = Forms()
+_BLOCK = 4096  # characters that are scanned at once, since each step copies the rest
 
 
 class Start(Struct):
@@ -61,14 +62,17 @@ class ChoiceReader:
         self._events: list[Event] = [Start(prompt_logprobs)]
         self._called = False  # whether it has made calls, and all are complete
         self._count = 0
+        self._arguments: list[str] = []  # pieces of the latest call's, which are in no event yet
         self._scanner = Scanner()
         self._reading = self._reply()
 
     def read(self, text: str, logprobs: Sequence[Logprob] = (), end: End | None = None) -> list[Event]:
         """The events of the choice's next piece. Text that may yet become a marker waits, unless this is the end."""
-        self._scanner.text += text
-        self._scanner.ended = end is not None
-        next(self._reading, None)
+        for at in range(0, len(text) or 1, _BLOCK):
+            self._scanner.text += text[at : at + _BLOCK]
+            self._scanner.ended = end is not None and at + _BLOCK >= len(text)
+            next(self._reading, None)
+            self._flush_arguments()
         events, self._events = self._events, []
         if logprobs:
             events.append(Logprobs(logprobs))
@@ -105,12 +109,13 @@ class ChoiceReader:
             if end == form.marker:
                 break
         while head := (yield from scanner.search(_head_of(form))):
+            self._flush_arguments()
             self._events.append(ToolCall(self._count, name := next(filter(None, head.groups()))))
             self._count += 1
             self._called = (yield from scanner.skip(" \n")) and (
-                yield from read_xml(scanner, self._add_arguments, self._forms.texts.get(name, {}))
+                yield from read_xml(scanner, self._arguments.append, self._forms.texts.get(name, {}))
                 if form.arguments == "xml"
-                else read_json(scanner, self._add_arguments)
+                else read_json(scanner, self._arguments.append)
             )
 
     def _add_reasoning(self, text: str) -> None:
@@ -119,7 +124,9 @@ class ChoiceReader:
     def _add_text(self, text: str) -> None:
         self._events.append(Text(text))
 
-    def _add_arguments(self, text: str) -> None:
+    def _flush_arguments(self) -> None:
+        text = "".join(self._arguments)
+        self._arguments.clear()
         if self._events and isinstance(call := self._events[-1], ToolCall):
             call.arguments += text
         elif text:

@@ -317,10 +317,10 @@ class JobBuilder(Generic[R]):
         # Without the model's tokenizer the count is an estimate, so refuse only what surely does not fit.
         count = card.count(tokens) // 2 if card.stand_in else len(tokens)
         said = f"at least {count}" if card.stand_in else str(count)
-        ceiling, room = self.settings.max_new_tokens, card.context - count
+        ceiling, room = self.settings.max_new_tokens or card.context, card.context - count
         if count > self._max_prompt_tokens or (room == 0 and asked != 0):
             raise self._too_long(prompt, said)
-        if asked is not None and ceiling is not None and asked > ceiling:
+        if asked is not None and asked > ceiling:
             message = f"{param} is {asked} for prompt {prompt.number}, and the limit is {ceiling}; ask for fewer"
             if asked > room:
                 message += f" (this model's maximum context length is {card.context} tokens)"

@@ -27,6 +27,7 @@ class ToolUse(NamedTuple):
     lists_tools: bool  # otherwise they go in the system message
     arguments_as_text: bool  # it joins them to other text, and so fails on an object
     needs_null: bool  # it shows a turn's calls rightly only if the turn's content is None
+    needs_all_fields: bool = False  # it fails on a tool with no description or no parameters
 
 
 @lru_cache(maxsize=16)
@@ -35,22 +36,28 @@ def tool_use_of(tokenizer: Tokenizer) -> ToolUse | None:
     call = {"id": _PROBE_ID, "type": "function", "function": {"name": "probe", "arguments": {"key": 1}}}
     turns: list[Json] = [
         {"role": "user", "content": "Hello"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "assistant", "content": "probe-text", "tool_calls": [call]},
         {"role": "tool", "content": "probe-result", "tool_call_id": _PROBE_ID},
     ]
     tool = {"name": "probe", "description": "probe-description", "parameters": {"type": "object", "properties": {}}}
-    for needs_null, as_text in product((False, True), repeat=2):
-        use = ToolUse(DEFAULT_CALL, True, as_text, needs_null)
+
+    def shown(use: ToolUse, tool: Json) -> str:
         try:
-            text = tokenizer.render(in_own_form(turns, [], use)[0], tools=[{"type": "function", "function": tool}])
+            return tokenizer.render(in_own_form(turns, [], use)[0], tools=[{"type": "function", "function": tool}])
         except (ValueError, LookupError, ArithmeticError, AttributeError):
+            return ""
+
+    for needs_null, arguments_as_text in product((False, True), repeat=2):
+        text = shown(use := ToolUse(DEFAULT_CALL, True, arguments_as_text, needs_null), tool)
+        before, result, after = text.partition("probe-result")
+        if not result or "probe-text" in after or before.count("probe-text") > 1:
             continue
         lists_tools = "probe-description" in text
         for name, form in CALLS.items():
             # A model that is distilled from another can have its template, but neither its tokens nor its training.
             trained = form.marker in tokenizer.added_tokens or (lists_tools and form.marker in text)
-            if trained and "probe-result" in text and any(it in text for it in _probe_calls(form)):
-                return use._replace(form=name, lists_tools=lists_tools)
+            if trained and any(it in text for it in _probe_calls(form)):
+                return ToolUse(name, lists_tools, arguments_as_text, needs_null, not shown(use, {"name": "probe"}))
     return None
 
 
@@ -83,7 +90,7 @@ def in_own_form(turns: list[Json], tools: list[Json], use: ToolUse) -> tuple[lis
     turns = [*map(turn_of, _one_call_a_turn(turns) if form.separator is None else turns)]
     if not use.lists_tools:
         return with_instructions(turns, tools, form), []
-    if use.form != DEFAULT_CALL:  # some of the other templates fail without these
+    if use.needs_all_fields:
         blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
         tools = [it | {"function": {"name": ""} | blank | it["function"]} for it in tools]
     return turns, tools
