@@ -52,7 +52,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True, kw_only=True):
     gbnf: str | None = None
     conversation: dict[str, Any] | None = None  # fields of OpenAI's chat request; the job's tokens only gauge its size
     allowed: tuple[int, ...] = ()  # choose among these tokens alone; logprobs are then shares among them
-    keep_special: bool = False  # special tokens stay in the text, for the edge to parse; the final one never does
+    keep_special: bool = False  # markers of reasoning and calls stay in the text, for the edge to parse
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -280,6 +280,7 @@ class Card(Struct, frozen=True, kw_only=True):
     kind: ModelKind = "text"
     languages: dict[str, str] = {}  # that it transcribes: code and name
     voices: tuple[str, ...] = ()
+    sampling_defaults: dict[str, int | float] = {}  # fields of Sampling, as the checkpoint's authors set them
     pooling: PoolingConfig | None = None
     format: int = FORMAT
 

@@ -32,7 +32,9 @@ _NOT_INHERITED = (
     *("redis_url", "redis_replicas", "namespace", "files_url", "data_dir"),
     *("config", "host", "health_port", "health_host"),
 )
-_TASK_SETTING = re.compile("mmlu_|infobench_|media_|max_(new_tokens|prompt_tokens|media_|image_|video_|audio_)")
+_TASK_SETTING = re.compile(
+    "generation_config|mmlu_|infobench_|media_|max_(new_tokens|prompt_tokens|media_|image_|video_|audio_)"
+)
 _MEDIA_BODY_BYTES = 64 << 20  # a row holds its files, in base64
 _STOP_SECONDS = 30.0
 _VOLATILE_PART_ROWS = 64  # fakeredis loses its queue in a crash, so small batches keep that loss small
@@ -57,8 +59,8 @@ def configure(options: Options) -> dict[str, Any]:
     settings = dict(options.stack)
     if options.task in ("graph", "transcription"):  # a worker that takes only these loads no language model
         settings.setdefault("tasks", options.task)
-    if "max_tokens" in options.sampling:
-        settings.setdefault("max_new_tokens", max(options.sampling["max_tokens"], load(GatewaySettings).max_new_tokens))
+    if "max_tokens" in options.sampling and (ceiling := load(GatewaySettings).max_new_tokens):
+        settings.setdefault("max_new_tokens", max(options.sampling["max_tokens"], ceiling))
     if options.media:
         settings["max_body_bytes"] = max(_MEDIA_BODY_BYTES, load(GatewaySettings).max_body_bytes)
     os.environ.update(variables(settings))
@@ -71,7 +73,7 @@ def configure(options: Options) -> dict[str, Any]:
         with suppress(OSError):  # the stack refuses a file that it cannot read
             deciding["chat_template"] = file_digest(worker.chat_template.expanduser())
     for name, value in gateway.model_dump(exclude_defaults=True).items():
-        if name.startswith(("mmlu_", "infobench_", "max_video_frames")):
+        if name.startswith(("mmlu_", "infobench_", "max_video_frames", "generation_config")):
             deciding[name] = value
     return {"model": None if worker.task_names in (["graph"], ["transcription"]) else serve.model, **deciding}
 

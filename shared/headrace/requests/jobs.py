@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed
+from headrace.families import DEFAULT_CALL, DEFAULT_THOUGHT, thought_in
 from headrace.lanes import Lane
 from headrace.markers import unescape
 from headrace.messages import DELEGATED, Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
@@ -22,7 +23,7 @@ from headrace.registry import TASKS, ChatOptions, Options, Task
 from headrace.requests import remote
 from headrace.requests.chat_template import render
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
-from headrace.requests.grammar import calling_of, grammar_of
+from headrace.requests.grammar import calling_of, grammar_of, texts_of
 from headrace.requests.media import Attachments, MediaStore, with_spans
 from headrace.requests.models import Models, by_engine, check_ids, need_tokenizer
 from headrace.requests.prompts import Prompt, prompts_of, text_task
@@ -32,6 +33,7 @@ from headrace.requests.request import (
     ChatRequest,
     CompletionRequest,
     Echo,
+    Forms,
     Message,
     SpeechRequest,
     TextRequest,
@@ -148,14 +150,24 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
     if remote.goes_as_messages(chat, card, tokenizer):
         return _add_messages(builder, prompt, chat)
     if isinstance(request, CompletionRequest):
+        # A plain completion has no place for reasoning, and without its special tokens nobody could tell it apart.
+        if tokenizer.thought and tokenizer.thought.sign in tokenizer.reply_markers:
+            chat.reasoning_effort = "none"
         return _add_verbatim(builder, prompt._replace(text=render(tokenizer, chat).text), None, chat=True)
     for name in ("template_variables", "reasoning_effort"):
-        if getattr(request, name):
+        if getattr(request, name) not in (None, {}, "none"):
             need_tokenizer(card, request.param(name))
     calling, attachments = calling_of(request, tokenizer), builder.attachments
     text, thinking = render(tokenizer, request, attachments)
     request.shape.thinking = thinking
     request.shape.calls = "never" if not calling else "instead" if request.format else "anywhere"
+    keep_special = bool(calling) or thinking != "never"
+    request.shape.forms = Forms(
+        thought=thought_in(tokenizer.vocabulary.chat_template or "") or DEFAULT_THOUGHT,
+        call=calling.form if calling else DEFAULT_CALL,
+        hidden=tokenizer.reply_markers if keep_special and not request.format else (),
+        texts=texts_of(calling, request.param("tools")) if calling else {},
+    )
 
     builder.refuse_vast(prompt, text, chat=True)
     gaps = list(attachments.gaps.values())
@@ -164,7 +176,7 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
         builder.sampling,
         max_tokens=builder.max_tokens(prompt, tokens),
         grammar=grammar_of(request, tokenizer, calling, thinking),
-        keep_special=bool(calling) or thinking != "never",
+        keep_special=keep_special,
     )
     media = with_spans(attachments.all_inserts(), tokens, request.param("messages"))
     plain, longest = unescape(text) if gaps else "", builder.settings.max_prompt_tokens or card.context
@@ -241,10 +253,12 @@ class JobBuilder(Generic[R]):
         self.card, self.tokenizer = await models.model(request.model)
         request.shape.model, request.shape.fingerprint = self.card.model, self.card.fingerprint
         check_ids(request.sampling.stop_token_ids, self.card, request.param("stop_token_ids"))
+        defaults = self.card.sampling_defaults if self.settings.generation_config else {}
+        sampling = replace(request.sampling, **{it: defaults[it] for it in defaults.keys() - request.given})
         self.sampling = replace(
-            request.sampling,
+            sampling,
             seed=secrets.randbelow(SEEDS) if request.seed is None else request.seed % SEEDS,
-            temperature=1.0 if request.temperature is None else request.temperature,
+            temperature=sampling.temperature if request.temperature is None else request.temperature,
             logit_bias=_logit_bias(request, self.card) if request.logit_bias else {},
         )
 
@@ -328,7 +342,7 @@ class JobBuilder(Generic[R]):
         # Without the model's tokenizer the count is an estimate, so refuse only what surely does not fit.
         count = card.count(tokens) // 2 if card.stand_in else len(tokens)
         said = f"at least {count}" if card.stand_in else str(count)
-        ceiling, room = self.settings.max_new_tokens, card.context - count
+        ceiling, room = self.settings.max_new_tokens or card.context, card.context - count
         if count > self._max_prompt_tokens or (room == 0 and asked != 0):
             raise self._too_long(prompt, said)
         if asked is not None and asked > ceiling:

@@ -23,7 +23,7 @@ def goes_as_messages(request: ChatRequest, card: Card, tokenizer: Tokenizer) -> 
     if tokenizer.vocabulary.chat_template is None or (request.tools and request.tool_choice.names != []):
         return True
     has_calls = any(message.tool_calls or message.role == "tool" for message in request.messages)
-    return card.stand_in and bool(has_calls or request.template_variables or request.reasoning_effort)
+    return card.stand_in and bool(has_calls or _variables(request, card))
 
 
 def conversation_of(request: ChatRequest, calling: Calling | None, card: Card) -> Json:
@@ -34,13 +34,11 @@ def conversation_of(request: ChatRequest, calling: Calling | None, card: Card) -
         raise unsupported(request.param("tools"), f"{by_engine(card)} together with {request.format.param}")
     if request.sampling.logprobs is not None:
         raise unsupported(request.param("logprobs"), f"{by_engine(card)} in a chat with tools or with no template")
-    for name in ("template_variables", "reasoning_effort"):
-        if getattr(request, name) and "template_variables" not in card.takes:
-            raise unsupported(request.param(name), by_engine(card))
+    variables = _variables(request, card)
+    if variables and "template_variables" not in card.takes:
+        name = "template_variables" if request.template_variables else "reasoning_effort"
+        raise unsupported(request.param(name), by_engine(card))
 
-    variables = request.template_variables
-    if effort := request.reasoning_effort:
-        variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
     fields = _given(messages=[*map(_message, request.messages)], chat_template_kwargs=variables or None)
     if calling:
         functions = [
@@ -77,6 +75,14 @@ def with_format(sampling: Sampling, format: OutputFormat, card: Card) -> Samplin
             raise unsupported(format.param, f"{by_engine(card)} with {error}") from None
         return replace(sampling, gbnf=gbnf)
     raise unsupported(format.param, by_engine(card))
+
+
+def _variables(request: ChatRequest, card: Card) -> Json:
+    """The variables for the server's template. An effort of `none` is only a wish, so it is dropped if not taken."""
+    effort = request.reasoning_effort
+    if not effort or (effort == "none" and "template_variables" not in card.takes):
+        return request.template_variables
+    return {"enable_thinking": effort != "none", "reasoning_effort": effort} | request.template_variables
 
 
 def _message(message: Message) -> Json:
