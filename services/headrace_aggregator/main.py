@@ -14,6 +14,7 @@ from headrace.messages import Choice, Entry, Finish, Member, Outline, Request, R
 from headrace.observability import tracing
 from headrace.observability.logs import about, configure_logs
 from headrace.observability.otlp import sending_traces
+from headrace.registry import pooling_tasks
 from headrace.service import Heartbeat, answer_probes, check_redis, default_name, new_id, run_until_signal, together
 from headrace.settings.common import AggregatorSettings, listed
 from headrace_aggregator.archiver import Archiver
@@ -106,7 +107,9 @@ def assemble(state: State) -> tuple[Status, Result]:
     choices = [choice for result in results for choice in result.choices]
     fingerprint = common_fingerprint(result.fingerprint for result in results)
     answer = Result(choices, sum((result.usage for result in results), Usage()), fingerprint=fingerprint)
-    return state.cancelled or ("failed" if all(choice.error for choice in choices) else "completed"), answer
+    # Prompts stand alone, but a list of vectors or a ranking is of no use with a hole in it.
+    failed = (any if choices[0].task in pooling_tasks() else all)(choice.error for choice in choices)
+    return state.cancelled or ("failed" if failed else "completed"), answer
 
 
 def unfinished(outline: Outline, journal: list[Entry], error: str | None) -> Result:

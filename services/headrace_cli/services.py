@@ -4,7 +4,6 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from headrace.registry import TASKS
 from headrace.settings.common import (
     AggregatorSettings,
     CommonSettings,
@@ -95,7 +94,7 @@ def start(run: Callable[[Settings], None], settings: Settings) -> None:
 
 def _check_extras(worker: WorkerSettings, has_model_workers: bool) -> None:
     needed = ["gateway", *["graph"] * ("graph" in worker.task_names)]
-    if has_model_workers and any(TASKS[task].needs == "generate" for task in worker.task_names):
+    if (has_model_workers and worker.model_tasks) or worker.embedding_model or worker.rerank_model:
         needed.append("remote" if worker.engine == "remote" else "worker")
     missing = missing_packages()
     for extra in needed + ["voice"] * bool(worker.voice_model):

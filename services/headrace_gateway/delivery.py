@@ -9,7 +9,7 @@ from starlette.responses import Response
 from headrace.broker import Full, Unavailable
 from headrace.protocols import Reply
 from headrace.protocols.openai.reply import error_body, failure
-from headrace.requests.errors import EXPECTED, as_api_error
+from headrace.requests.errors import EXPECTED, NO_RETRY, ApiError, as_api_error
 from headrace_gateway.answer.audio import audio_reply
 from headrace_gateway.answer.position import SHORT
 from headrace_gateway.answer.stream import Gap, Stream
@@ -34,8 +34,11 @@ async def _whole(follower: Follower, reply: Reply) -> Response:
     if settled.status == "failed":
         error = failure(settled.answer)
         return json_response(error_body(error), error.status, error.headers | headers)
-    if reply.shape.reply:
-        return audio_reply(reply.shape.reply, settled.status, settled.answer.choices[0], headers)
+    if reply.shape.reply and settled.status != "completed":  # only a completion can say that it is cut short
+        why = "was aborted" if settled.status == "aborted" else "was not answered within its deadline_seconds"
+        raise ApiError(409, f"the request {why}", code=f"request_{settled.status}", headers=headers | NO_RETRY)
+    if reply.shape.reply and not reply.shape.is_pooled:
+        return audio_reply(reply.shape.reply, settled.answer.choices[0], headers)
     return json_response(await reply.whole(settled.answer), headers=headers)
 
 

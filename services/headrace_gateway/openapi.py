@@ -1,12 +1,12 @@
 """Describes routes and their replies for /openapi.json. FastAPI cannot infer bodies, because msgspec reads them."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 
-from headrace.messages import Status
+from headrace.messages import ModelKind, Status
 from headrace.observability.metrics.counts import Distribution
 from headrace.registry import text_tasks
 
@@ -103,14 +103,48 @@ class Transcript(TypedDict):
     segments: NotRequired[list[Json]]
 
 
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str  # in base64, it is little-endian float32
+
+
+class Ranked(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[dict[str, str]]
+
+
+class _Pooled(TypedDict):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    system_fingerprint: NotRequired[str]
+    usage: dict[str, int]
+    error: NotRequired[str]  # in the result of a request that failed
+
+
+class Embeddings(_Pooled):
+    data: list[Embedding]
+
+
+class Ranking(_Pooled):
+    results: list[Ranked]
+
+
 class Receipt(TypedDict):
     id: str
     status: Status
     warning: NotRequired[str]  # where no worker would take it
 
 
+# msgspec describes no union of several objects.
+_RESULTS = {"anyOf": [*(_schema(it) for it in (Completion, Embeddings, Ranking)), {"type": "null"}]}
+
+
 class Outcome(Receipt):
-    result: Completion | None
+    result: Annotated[Completion | None, msgspec.Meta(extra_json_schema=_RESULTS)]
 
 
 class Summary(Receipt):
@@ -131,6 +165,7 @@ class Model(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    kind: ModelKind
     max_model_len: int
 
 

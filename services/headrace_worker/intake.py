@@ -158,7 +158,8 @@ class Intake:
             asyncio.get_running_loop().call_later(self._settings.batch_window_ms / 1000, self._window.set)
         for lease in leases:
             writer, meter = writer_of(lease.lane.task, self._engine), self._meters.job(lease)
-            fingerprint = self._member.fingerprint if TASKS[lease.lane.task].needs == "generate" else None
+            signs = TASKS[lease.lane.task].needs in ("generate", "embed", "score")
+            fingerprint = self._member.fingerprint if signs else None
             interval = self._settings.stream_interval
             journal = Journal(lease, writer, interval, self._writer.due, self._quotas, meter, fingerprint)
             self._held[lease.ref] = _Held(journal, asyncio.create_task(self._run(journal, self._window)))

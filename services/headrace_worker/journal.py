@@ -36,7 +36,7 @@ class Journal:
     ) -> None:
         """`due` is told when there is something to store, and whether that is urgent.
 
-        `fingerprint` is the worker's, if the job generates text.
+        `fingerprint` is the worker's, if the job makes text or vectors.
         """
         self.lease = lease
         self.stored = len(lease.journal)

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import gc
 import logging
 import sys
@@ -19,7 +20,7 @@ from headrace.broker import Broker, TooLarge, persist
 from headrace.messages import Member
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import sending_traces
-from headrace.registry import ENGINES, TASKS
+from headrace.registry import ENGINES, TASKS, pooling_tasks
 from headrace.service import (
     CannotStart,
     Heartbeat,
@@ -39,11 +40,35 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_OF_MODEL = (
+    *("revision", "draft_model", "engine", "weights", "max_model_len"),
+    *("upstream_model", "upstream_tokenizer", "upstream_context"),
+)
+
 
 def load_engine(config: EngineConfig) -> Engine:
     """Only the chosen engine is imported, since a worker may be installed without the others' dependencies."""
+    if config.engine != "remote":
+        from headrace_worker.engine.pooling.load import pooling_kind
+
+        if kind := pooling_kind(config):
+            return load_pooling(kind, config)
     load: Callable[[EngineConfig], Engine] = resolve_name(f"headrace_worker.engine.{ENGINES[config.engine]}")
     return load(config)
+
+
+def load_pooling(kind: str, config: EngineConfig) -> Engine:
+    path = "remote.pooler:load_remote_pooler" if config.engine == "remote" else "pooling.load:load_pooler"
+    load: Callable[[EngineConfig, str], Engine] = resolve_name(f"headrace_worker.engine.{path}")
+    return load(config, kind)
+
+
+def load_beside(task: str, config: EngineConfig) -> Engine:
+    """Load a model that has a flag of its own. The settings that describe --model do not apply to it."""
+    if task not in pooling_tasks():
+        return load_audio(task, config)
+    plain = EngineConfig(config.model, engine="remote" if config.engine == "remote" else "auto")
+    return load_pooling(task, dataclasses.replace(config, **{name: getattr(plain, name) for name in _OF_MODEL}))
 
 
 def load_audio(task: str, config: EngineConfig) -> Engine:
@@ -64,11 +89,13 @@ class Worker:
         self._healthy = True
         tasks = {name: TASKS[name] for name in settings.task_names}
         self._plain = {name: task.version for name, task in tasks.items() if task.needs is None}
-        modelled = {name: task.version for name, task in tasks.items() if task.needs == "generate"}
+        modelled = {name: tasks[name].version for name in settings.model_tasks}
+        if pooled := next((name for name in modelled if name in pooling_tasks()), None):
+            load = partial(load_pooling, pooled)
         self._models = [(settings.model, modelled, load)] if modelled else []
-        for name, model in settings.audio_models.items():
+        for name, model in settings.other_models.items():
             if name in settings.task_names:
-                self._models.append((model, {name: TASKS[name].version}, partial(load_audio, name)))
+                self._models.append((model, {name: TASKS[name].version}, partial(load_beside, name)))
         for name in settings.task_names:
             task_named(name)
 
@@ -99,6 +126,9 @@ class Worker:
     ) -> None:
         member = Member(id=new_id(), service="worker", name=self._name, model=model, tasks=tasks)
         engine = await self._load_engine(replace(member, ready=False), load)
+        if engine.card.pooling:  # a --model that embeds or reranks has that one task, in place of those that generate
+            tasks = {engine.card.kind: TASKS[engine.card.kind].version}
+            member = replace(member, tasks=tasks)
         for task in tasks:
             if TASKS[task].needs not in engine.capabilities:
                 raise CannotStart(

@@ -10,7 +10,9 @@ from headrace.observability.tracing import Attributes, Span
 
 
 def operation_of(task: str) -> str:
-    return task if task in ("chat", "transcription", "speech") else "text_completion"
+    if task == "embedding":
+        return "embeddings"
+    return task if task in ("chat", "transcription", "speech", "rerank") else "text_completion"
 
 
 def job_span(job: Job, ref: str, lane: Lane, waited: float | None) -> Span:

@@ -10,7 +10,14 @@ from msgspec import Struct
 
 from headrace.messages import FORMAT, Trace
 
-Endpoint = Literal["/v1/completions", "/v1/chat/completions", "/v1/audio/transcriptions", "/v1/audio/speech"]
+Endpoint = Literal[
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/audio/transcriptions",
+    "/v1/audio/speech",
+    "/v1/embeddings",
+    "/v1/rerank",
+]
 Ending = Literal["completed", "failed", "expired", "cancelled"]
 BatchStatus = Literal["validating", "in_progress", "finalizing", "cancelling"] | Ending
 

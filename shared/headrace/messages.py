@@ -19,7 +19,9 @@ Move = Literal["handover", "migration"]  # of a job that has its first token, or
 
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
 CONSTRAINT_FAILED = "the constraint cannot be met"  # begins the error of a job whose own grammar is at fault
+INPUT_REFUSED = "the text was refused"  # begins the error of a job with a passage that a remote server will not take
 _CHOICES_A_PLACE = 8
+_PASSAGE_TOKENS_A_PLACE = 512
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -76,6 +78,14 @@ class Trace(Struct, frozen=True, omit_defaults=True):
         return self.parent[3:35]
 
 
+class Passages(Struct, frozen=True, omit_defaults=True):
+    """The texts that a job embeds, or the pairs that it scores. `headrace.passages` packs and unpacks them."""
+
+    tokens: bytes  # of them all, end to end: little-endian, in 16 bits each if all fit, and else in 32
+    lengths: list[int]
+    seconds: list[int] = []  # how many of each one's last tokens have the token type 1
+
+
 class Job(Struct, frozen=True, kw_only=True):
     """One prompt, with all that decides its answer frozen at acceptance. Its lane holds the versions."""
 
@@ -87,6 +97,7 @@ class Job(Struct, frozen=True, kw_only=True):
     options: dict[str, Any] = {}  # the task's own settings; see `registry`
     speculate: bool = False
     media: list[Media] = []
+    passages: Passages | None = None
     then: list["Stage"] = []  # what becomes of it once it has a result
     given: "Result | None" = None  # by the stage before
     journalled: int = 0  # the entries at the start of its journal that are earlier stages'
@@ -95,8 +106,15 @@ class Job(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
 
     @property
+    def size(self) -> int:
+        """The tokens that it holds."""
+        return sum(self.passages.lengths) if self.passages else len(self.tokens)
+
+    @property
     def places(self) -> int:
         """How many of a worker's places it takes."""
+        if self.passages:
+            return -(-self.size // _PASSAGE_TOKENS_A_PLACE)
         return -(-self.sampling.n // _CHOICES_A_PLACE)
 
 

@@ -42,8 +42,22 @@ def tasks_needing(*needs: Capability | None) -> list[str]:
 
 
 def text_tasks() -> list[str]:
-    """The tasks that a completion can name: all but those that need an audio model."""
+    """The tasks that a completion can name: all but those that need a model of another kind."""
     return tasks_needing(None, "generate")
+
+
+def pooling_tasks() -> list[str]:
+    return tasks_needing("embed", "score")
+
+
+# For each kind of model that does not generate text, the setting that names one. Its task has the kind's name.
+MODEL_SETTINGS = {
+    "transcription": "speech_model",
+    "speech": "voice_model",
+    "embedding": "embedding_model",
+    "rerank": "rerank_model",
+}
+MODEL_FLAGS = {kind: f"--{name.replace('_', '-')}" for kind, name in MODEL_SETTINGS.items()}
 
 
 @dataclass
@@ -77,6 +91,12 @@ class SpeechOptions(Options):
     speed: float | None = None
     thinking: str | None = None  # with `calls`, how to find the words to speak in a chat's answer; see `Shape`
     calls: str | None = None
+
+
+@dataclass
+class PoolingOptions(Options):
+    first: int  # the index of the job's first passage within the request
+    dimensions: int | None = None
 
 
 register(
@@ -121,6 +141,20 @@ register(
         prepare="headrace.requests.tasks:prepare_speech",
         needs="speak",
         options=SpeechOptions,
+    ),
+    Task(
+        "embedding",
+        run="headrace_worker.tasks.pooling:run",
+        prepare="headrace.requests.pooling:prepare_embedding",
+        needs="embed",
+        options=PoolingOptions,
+    ),
+    Task(
+        "rerank",
+        run="headrace_worker.tasks.pooling:run",
+        prepare="headrace.requests.pooling:prepare_rerank",
+        needs="score",
+        options=PoolingOptions,
     ),
 )
 

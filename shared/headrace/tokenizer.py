@@ -47,13 +47,17 @@ class Tokenizer:
         """Tokenize a raw prompt, in which a marker's text is that marker."""
         return _whole(Encoder(text, self.backend), add_special)
 
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """Tokenize raw texts in one call, and add no special tokens."""
+        return [it.ids for it in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
     def encode_chat(self, rendered: str) -> list[int]:
         """Tokenize a prompt in which the client's text is escaped."""
         return _whole(self.markers.encoder(rendered))
 
     def encode_windows(self, text: str, *, chat: bool, add_special: bool = False) -> Iterator[list[int]]:
         """Tokenize a text of any length in bounded memory, a stretch at a time."""
-        before, after = self._specials_around if add_special else ([], [])
+        before, after = self.specials_around if add_special else ([], [])
         yield before
         yield from _windows(self.markers.encoder(text) if chat else Encoder(text, self.backend))
         yield after
@@ -87,7 +91,7 @@ class Tokenizer:
     def encode_instruction(self, text: str, now: datetime | None = None) -> list[int]:
         """A task's prompt: one user turn with thinking off, or the bare text for a model with no template."""
         if self.vocabulary.chat_template is None:
-            before, after = self._specials_around
+            before, after = self.specials_around
             return before + self.encode_chat(self.markers.escape(text)) + after
         clock = now or datetime.now()  # some templates print the date
 
@@ -104,11 +108,23 @@ class Tokenizer:
         return Markers(self.backend, self.vocabulary.chat_template or "")
 
     @cached_property
-    def _specials_around(self) -> tuple[list[int], list[int]]:
+    def specials_around(self) -> tuple[list[int], list[int]]:
         """The tokens, such as a BOS, that `add_special` puts before and after a text."""
         sample = self.backend.encode("a")
         own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
+
+    @cached_property
+    def specials_around_pair(self) -> tuple[list[int], list[int], list[int], int | None]:
+        """The tokens before, between and after two texts, and how many of them have the token type 1.
+
+        That count is None if the second text does not have that type either.
+        """
+        first, sample = self.backend.encode("a", add_special_tokens=False), self.backend.encode("a", "a")
+        own = [at for at, is_special in enumerate(sample.special_tokens_mask) if not is_special]
+        between = sample.ids[own[len(first) - 1] + 1 : own[len(first)]]
+        typed = sample.type_ids.count(1) - len(first) if sample.type_ids[own[-1]] == 1 else None
+        return sample.ids[: own[0]], between, sample.ids[own[-1] + 1 :], typed
 
     @cached_property
     def is_byte_level(self) -> bool:

@@ -4,14 +4,23 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import get_args
 
 from msgspec.structs import replace
 
-from headrace.batches import Batch
+from headrace.batches import Batch, Endpoint
 from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed, work_for
 from headrace.observability.tracing import Span
-from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
+from headrace.protocols.openai.bodies import (
+    AnyBody,
+    ChatBody,
+    CompletionBody,
+    EmbeddingBody,
+    RerankBody,
+    SpeechBody,
+    TranscriptionBody,
+)
 from headrace.protocols.openai.requests import parse
 from headrace.requests.errors import ApiError, invalid, shown
 from headrace.requests.jobs import prepare
@@ -28,6 +37,8 @@ _KINDS: dict[str, type[AnyBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/audio/transcriptions": TranscriptionBody,
     "/v1/audio/speech": SpeechBody,
+    "/v1/embeddings": EmbeddingBody,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankBody),
 }
 _MAX_JOBS, _MAX_TOKENS = 256, 1 << 19  # in the one script that submits the rows, during which Redis serves nobody else
 _MAX_SECONDS = 2  # rows that fetch or decode media are slow, and workers must not wait for a whole slice of them
@@ -60,7 +71,7 @@ async def requests_of(
         else:
             made.append(submission)
             jobs -= len(submission.jobs)
-            tokens -= sum(len(job.tokens) + len(job.sampling.grammar or "") for _, job in submission.jobs)
+            tokens -= sum(job.size + len(job.sampling.grammar or "") for _, job in submission.jobs)
         if jobs <= 0 or tokens <= 0 or time.monotonic() > ends:
             break
         await asyncio.sleep(0)  # let this loop settle other requests between rows
@@ -75,9 +86,7 @@ async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Mo
         raise invalid("method", f"method is {shown(envelope.method)}, but must be POST")
     kind = _KINDS.get(str(envelope.url or batch.endpoint))
     if kind is None:
-        message = (
-            f"url is {shown(envelope.url)}, but must be /v1/chat/completions or /v1/completions, or an audio route"
-        )
+        message = f"url is {shown(envelope.url)}, but must be one of {', '.join(get_args(Endpoint))}"
         raise invalid("url", message, "invalid_url")
     if not (data := bytes(envelope.body)):
         raise invalid("body", "the row needs a body", "missing_required_parameter")

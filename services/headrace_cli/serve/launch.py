@@ -29,9 +29,9 @@ def plan_workers(settings: WorkerSettings, model_workers: int, cores: int) -> di
     """Name the workers to run, and give each its tasks and its share of the cores."""
     prefix = settings.name or default_name()
     light = [task for task in settings.task_names if TASKS[task].needs is None]
-    heavy = [task for task in settings.task_names if TASKS[task].needs == "generate"]
+    heavy = settings.model_tasks
     plan = {f"{prefix}-graph": {"tasks": ",".join(light)}} if light else {}
-    plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.audio_models}
+    plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.other_models}
     for number in range(model_workers if heavy else 0):
         share = cores // model_workers + (number < cores % model_workers)
         plan[f"{prefix}-{number + 1}"] = {"tasks": ",".join(heavy), "threads": str(settings.threads or max(share, 1))}

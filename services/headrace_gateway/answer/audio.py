@@ -6,18 +6,14 @@ import math
 
 from starlette.responses import PlainTextResponse, Response
 
-from headrace.messages import Choice, Status
-from headrace.requests.errors import NO_RETRY, ApiError
+from headrace.messages import Choice
 from headrace_gateway.openapi import Json
 from headrace_gateway.wire import json_response
 
 _TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg"}  # any other goes by its own name
 
 
-def audio_reply(form: str, status: Status, choice: Choice, headers: dict[str, str]) -> Response:
-    if status != "completed":  # these formats have no way to say that they are cut short
-        why = "was aborted" if status == "aborted" else "was not answered within its deadline_seconds"
-        raise ApiError(409, f"the request {why}", code=f"request_{status}", headers=headers | NO_RETRY)
+def audio_reply(form: str, choice: Choice, headers: dict[str, str]) -> Response:
     details = choice.details
     if form == "speech":
         audio = details["audio"]

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 
@@ -12,14 +13,22 @@ from headrace.broker import Unavailable
 from headrace.broker.records import State, Watch
 from headrace.event_loop import SMALL, computed, work_for
 from headrace.files import Writer
-from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
+from headrace.protocols.openai.bodies import (
+    AnyBody,
+    ChatBody,
+    CompletionBody,
+    EmbeddingBody,
+    RerankBody,
+    SpeechBody,
+    TranscriptionBody,
+)
 from headrace.protocols.openai.reply import CompletionReply
 from headrace.protocols.openai.requests import parse, parse_form
 from headrace.requests.errors import ApiError, unsupported
 from headrace.requests.request import AnyRequest
 from headrace_gateway.delivery import deliver_stream, deliver_whole
 from headrace_gateway.gateway import Gateway
-from headrace_gateway.openapi import Completion, Receipt, Transcript, described
+from headrace_gateway.openapi import Completion, Embeddings, Ranking, Receipt, Transcript, described
 from headrace_gateway.relay import Follower
 from headrace_gateway.routes.context import admit, gateway_of, make_room, read, with_stall_limit
 from headrace_gateway.upload import boundary_of, read_form
@@ -53,7 +62,21 @@ async def speak(request: Request) -> Response:
     return await _exchange(request, SpeechBody)
 
 
-@router.post("/v1/requests", **described(Receipt, CompletionBody, ChatBody, TranscriptionBody, SpeechBody, status=202))
+@router.post("/v1/embeddings", **described(Embeddings, EmbeddingBody))
+async def embed(request: Request) -> Response:
+    """Make a vector of each text."""
+    return await _exchange(request, EmbeddingBody)
+
+
+@router.post("/v1/rerank", **described(Ranking, RerankBody))
+@router.post("/v2/rerank", **described(Ranking, RerankBody))
+@router.post("/rerank", **described(Ranking, RerankBody))
+async def rerank(request: Request) -> Response:
+    """Order documents by how well each answers a query."""
+    return await _exchange(request, RerankBody)
+
+
+@router.post("/v1/requests", **described(Receipt, *get_args(AnyBody), status=202))
 async def submit(request: Request) -> Response:
     """Queue any kind of body, and answer as soon as it is stored."""
     gateway, tenant = admit(request)
@@ -135,7 +158,8 @@ async def _parsed(request: Request, gateway: Gateway, kind: type[AnyBody] | None
         await make_room(request, min(int(request.headers.get("content-length", limit)), limit), room)
         return await computed(partial(parse_form, *await _upload(request, limit), key), long=True)
     data = await read(request, gateway.settings.max_body_bytes, room)
-    return await computed(lambda: parse(data, kind, key), long=len(data) > 16 * SMALL)
+    embedders = await gateway.models.embedders() if kind is None and b'"input"' in data else ()
+    return await computed(lambda: parse(data, kind, key, embedders), long=len(data) > 16 * SMALL)
 
 
 async def _upload(request: Request, limit: int) -> tuple[dict[str, str], bytes]:

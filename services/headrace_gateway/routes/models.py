@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from fastapi import APIRouter, Request, Response
 
 from headrace.event_loop import LARGE, SMALL, computed
-from headrace.messages import Card, encode
+from headrace.messages import Card, ModelKind, encode
 from headrace.protocols.openai.bodies import DetokenizeBody, TokenizeBody
 from headrace.protocols.openai.requests import conversation_of
 from headrace.requests.chat_template import render
@@ -33,9 +33,12 @@ async def list_models(request: Request) -> Response:
 
 
 @router.get("/v1/models/{model:path}", **described(Model))
-async def get_model(request: Request, model: str) -> Response:
+async def get_model(request: Request, model: str, kind: ModelKind | None = None) -> Response:
+    """A model, which has to be of `kind` if that is given. The model `auto` is the default one."""
     gateway, _ = admit(request)
-    return json_response(_model(await gateway.models.card(model)))
+    return json_response(
+        _model(await (gateway.models.card_of_kind(kind, model) if kind else gateway.models.card(model)))
+    )
 
 
 @router.post("/tokenize", **described(Tokens, TokenizeBody))
@@ -112,10 +115,18 @@ async def tokenizer_info(request: Request, model: str | None = None) -> Response
 
 
 async def _with_tokenizer(gateway: Gateway, name: str | None) -> ServedModel:
-    model = await gateway.models.model(name)
-    need_tokenizer(model.card, "model", "on this route ")
-    return model
+    card = await gateway.models.card(name)
+    card = card if card.pooling else await gateway.models.card_of_kind("text", name)
+    need_tokenizer(card, "model", "on this route ")
+    return ServedModel(card, await gateway.models.tokenizer(card.tokenizer))
 
 
 def _model(card: Card) -> Model:
-    return {"id": card.model, "object": "model", "created": 0, "owned_by": "headrace", "max_model_len": card.context}
+    return {
+        "id": card.model,
+        "object": "model",
+        "created": 0,
+        "owned_by": "headrace",
+        "kind": card.kind,
+        "max_model_len": card.context,
+    }

@@ -15,7 +15,7 @@ from headrace.messages import Result, Status
 from headrace.protocols.openai.bodies import AbortBody
 from headrace.protocols.openai.reply import CompletionReply, usage
 from headrace.protocols.parsing import is_request_id
-from headrace.requests.errors import NO_RETRY, ApiError, shown
+from headrace.requests.errors import NO_RETRY, ApiError, shown, unsupported
 from headrace.requests.request import shape_of
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
@@ -153,6 +153,8 @@ async def stream_request(request: Request, id: str, last_event_id: Annotated[str
         raise switched_off("streaming", "streaming")
     async with gateway.relay.turns.holding():
         reply = await CompletionReply.of((await _found(gateway, tenant, id)).request, gateway.models)
+    if reply.shape.is_pooled:
+        raise unsupported("stream", f"for vectors or a ranking; wait with /v1/requests/{id}?wait=60")
 
     async def conduct(wire: Wire) -> None:
         with gateway.relay.follow(reply.request.uid, "reading") as follower:

@@ -23,6 +23,14 @@ class EngineError(Exception):
     """A generation failed by itself. The message is for the client."""
 
 
+class PassageRefused(EngineError):
+    """A remote server will not take the passage of this index."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 class LoadError(Exception):
     """The model or the engine cannot run as configured. The message says what to change."""
 

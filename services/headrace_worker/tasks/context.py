@@ -7,7 +7,17 @@ from typing import Protocol, cast
 
 from headrace.messages import Chunk, Finish, Logprob, Sampling, Usage
 from headrace.observability import tracing
-from headrace_worker.engine.interface import Attachment, Chunks, Engine, EngineError, Generation, Generator, Speaker
+from headrace_worker.engine.interface import (
+    Attachment,
+    Chunks,
+    Engine,
+    EngineError,
+    Generation,
+    Generator,
+    Passage,
+    Pooler,
+    Speaker,
+)
 from headrace_worker.spans import CallSpan, model_span, operation_of
 
 
@@ -120,6 +130,12 @@ class TaskContext:
         self._journal.charge(len(text) // 4)  # about its tokens
         with model_span("speech", self.card.model):
             return await cast(Speaker, self._engine).speak(text, voice)
+
+    async def pool(self, passages: Sequence[Passage], tokens: int) -> bytes:
+        self._journal.charge(tokens)
+        with model_span(self._operation, self.card.model) as span:
+            span.note({"gen_ai.usage.input_tokens": tokens})
+            return await cast(Pooler, self._engine).pool(passages, self._priority)
 
 
 class Call:

@@ -16,9 +16,10 @@ from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed
 from headrace.lanes import Lane
 from headrace.markers import unescape
-from headrace.messages import Card, Job, Media, ModelKind, Outline, Request, Sampling, Stage
+from headrace.messages import Card, Job, Media, ModelKind, Outline, Passages, Request, Sampling, Stage
 from headrace.observability import tracing
 from headrace.registry import TASKS, ChatOptions, Options, Task
+from headrace.requests import openai_tokens
 from headrace.requests.chat_template import render
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.grammar import calling_of, grammar_of
@@ -31,7 +32,9 @@ from headrace.requests.request import (
     ChatRequest,
     CompletionRequest,
     Echo,
+    EmbeddingRequest,
     Message,
+    PoolingRequest,
     SpeechRequest,
     TextRequest,
     TranscriptionRequest,
@@ -65,6 +68,8 @@ async def prepare(
         await _add_conversation(builder, models)
     elif isinstance(request, CompletionRequest):
         await _add_prompts(builder, models)
+    elif isinstance(request, PoolingRequest):
+        await _add_passages(builder, models)
     else:
         await _add_audio(builder, models)
 
@@ -132,12 +137,23 @@ async def _add_audio(builder: "JobBuilder[TranscriptionRequest | SpeechRequest]"
     text = request.text if isinstance(request, SpeechRequest) else ""
     if isinstance(request, SpeechRequest) and not any(character.isalnum() for character in text):
         raise invalid(request.param("text"), f"{request.param('text')} is {shown(text)}, which has nothing to say")
-    use_default = request.model_is_alias and request.model not in await models.cards()
-    builder.card = await models.card_of_kind(kind, None if use_default else request.model)
-    request.shape.model = builder.card.model
+    await builder.load_card(models, kind)
     if isinstance(request, TranscriptionRequest):
         await builder.attachments.receive_recording(request.recording, request.param("recording"))
     builder.prepare(Prompt(TASKS[kind], text=text))
+
+
+async def _add_passages(builder: "JobBuilder[PoolingRequest]", models: Models) -> None:
+    request, param, limit = builder.request, builder.request.param("texts"), builder.settings.max_choices
+    count = len(request.tokens if isinstance(request, EmbeddingRequest) and request.tokens else request.texts)
+    if count > limit:
+        raise invalid(param, f"{param} has {count} entries, and the limit is {limit}; send them in several requests")
+    await builder.load_card(models, request.kind)
+    builder.tokenizer = await models.tokenizer(builder.card.tokenizer)
+    stands_in = request.model_is_alias and request.model != builder.card.model
+    if isinstance(request, EmbeddingRequest) and request.tokens and stands_in and request.add_special_tokens is None:
+        request.texts, request.tokens = await openai_tokens.decoded(request.tokens, param), []
+    await computed(lambda: builder.prepare(Prompt(TASKS[request.kind])), long=request.size > SMALL)
 
 
 def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt: Prompt) -> None:
@@ -202,7 +218,7 @@ class JobBuilder(Generic[R]):
     tenant: str
     settings: GatewaySettings
     attachments: Attachments
-    # Only a task that needs an engine may read the card, and only one that generates the other two.
+    # Only a task that needs an engine may read the card, and an audio task only that.
     card: Card = field(init=False)
     tokenizer: Tokenizer = field(init=False)
     sampling: Sampling = field(init=False)  # all that the request's prompts share; its `max_tokens` is 0
@@ -224,6 +240,12 @@ class JobBuilder(Generic[R]):
             logit_bias=_logit_bias(request, self.card) if request.logit_bias else {},
         )
 
+    async def load_card(self, models: Models, kind: ModelKind) -> None:
+        """Find the request's model of a kind that does not generate text."""
+        use_default = self.request.model_is_alias and self.request.model not in await models.cards()
+        self.card = await models.card_of_kind(kind, None if use_default else self.request.model)
+        self.request.shape.model = self.card.model
+
     def prepare(self, prompt: Prompt) -> None:
         try:
             _resolve(prompt.task.prepare)(self, prompt)
@@ -239,6 +261,7 @@ class JobBuilder(Generic[R]):
         options: Options | None = None,
         media: Sequence[Media] = (),
         choices: int = 1,
+        passages: Passages | None = None,
     ) -> None:
         """Add a job that answers the request's next `choices` choices."""
         request, card, speculate = self.request, self.card if task.needs else None, False
@@ -257,16 +280,17 @@ class JobBuilder(Generic[R]):
             options={name: value for name, value in vars(options or task.options()).items() if value is not None},
             speculate=speculate,
             media=list(media),
+            passages=passages,
             request_id=self.request_id,
             trace=tracing.current(),
         )
         model, revision = (card.model, card.revision) if card else ("", "")
         self.jobs.append((_lane(task.name, task.version, model, revision, request.priority, self.tenant), job))
-        self.outlines.append(Outline(task.name, self._choices, choices, card.count(job.tokens) if card else 0))
+        self.outlines.append(Outline(task.name, self._choices, choices, card.count(range(job.size)) if card else 0))
         self._choices += choices
 
         # An estimate of the job's JSON, since encoding it here would double that work.
-        size = len(text) + 6 * len(job.tokens) + len(sampling.grammar or str(sampling.json_schema or ""))
+        size = len(text) + (4 if passages else 6) * job.size + len(sampling.grammar or str(sampling.json_schema or ""))
         self.charge(size + 12 * len(sampling.logit_bias) + sum(map(len, sampling.stop)))
 
     def charge(self, size: int) -> None:
@@ -281,7 +305,7 @@ class JobBuilder(Generic[R]):
         count = 0
         for tokens in self.tokenizer.encode_windows(text, chat=chat) if len(text) > 2 * WINDOW else ():
             count += self.card.count(tokens)
-            if count > 2 * self._max_prompt_tokens:
+            if count > 2 * self.max_prompt_tokens:
                 raise self._too_long(prompt, f"more than {count}")
 
     def max_tokens(
@@ -304,7 +328,7 @@ class JobBuilder(Generic[R]):
         count = card.count(tokens) // 2 if card.stand_in else len(tokens)
         said = f"at least {count}" if card.stand_in else str(count)
         ceiling, room = self.settings.max_new_tokens, card.context - count
-        if count > self._max_prompt_tokens or (room == 0 and asked != 0):
+        if count > self.max_prompt_tokens or (room == 0 and asked != 0):
             raise self._too_long(prompt, said)
         if asked is not None and asked > ceiling:
             message = f"{param} is {asked} for prompt {prompt.number}, and the limit is {ceiling}; ask for fewer"
@@ -327,12 +351,12 @@ class JobBuilder(Generic[R]):
         return self.request.param("messages" if isinstance(self.request, ChatRequest) else "prompts")
 
     @property
-    def _max_prompt_tokens(self) -> int:
+    def max_prompt_tokens(self) -> int:
         return min(self.settings.max_prompt_tokens or self.card.context, self.card.context)
 
     def _too_long(self, prompt: Prompt, count: str) -> ApiError:
-        if self._max_prompt_tokens < self.card.context:
-            limit = f"the maximum context length for a prompt is {self._max_prompt_tokens} tokens here"
+        if self.max_prompt_tokens < self.card.context:
+            limit = f"the maximum context length for a prompt is {self.max_prompt_tokens} tokens here"
         else:
             limit = f"this model's maximum context length is {self.card.context} tokens, the answer included"
         message = f"{limit}, but prompt {prompt.number} has {count}; shorten it"

@@ -8,14 +8,19 @@ from typing import NamedTuple
 
 from headrace.broker import Broker
 from headrace.messages import Card, Member, ModelKind
-from headrace.registry import tasks_needing
+from headrace.registry import MODEL_FLAGS, pooling_tasks
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.tokenizer import Tokenizer
 
 _FRESH_SECONDS = 5.0  # how long cached cards are used, in case the notice of a change was lost
 _MAX_TOKENIZERS = 16
-_AUDIO_FLAGS = {"transcription": "--speech-model", "speech": "--voice-model"}
-_ROUTES = {"text": "/v1/chat/completions", "transcription": "/v1/audio/transcriptions", "speech": "/v1/audio/speech"}
+_ROUTES = {
+    "text": "/v1/chat/completions",
+    "transcription": "/v1/audio/transcriptions",
+    "speech": "/v1/audio/speech",
+    "embedding": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+}
 
 
 class ServedModel(NamedTuple):
@@ -65,7 +70,8 @@ class Models:
         """Like `card`, but refuse a model of another kind."""
         card = await self.card(name, kind, param)
         if card.kind != kind:
-            raise invalid("model", f"{card.model} is a {card.kind} model, which answers at {_ROUTES[card.kind]}")
+            what = f"{'an' if card.kind == 'embedding' else 'a'} {card.kind} model"
+            raise invalid("model", f"{card.model} is {what}, which answers at {_ROUTES[card.kind]}")
         return card
 
     async def card(self, name: str | None, kind: ModelKind = "text", param: str = "model") -> Card:
@@ -81,13 +87,16 @@ class Models:
         if not name and len(known) == 1:
             return cards[known[0]]
 
-        running = {it.model for it in await self._broker.members() if it.model and _kind_served(it) == kind}
+        running = {it.model for it in await self._broker.members() if it.model and _may_serve(it, kind, cards)}
         if not name and known:  # a card outlives its workers, so prefer a model that still has some
-            return cards[min(running.intersection(known) or known)]
+            candidates = [self._default] if self._default in known else sorted(running.intersection(known)) or known
+            if kind == "embedding" and len(candidates) > 1:  # two models' vectors must never end up in one index
+                raise invalid("model", f"there are several embedding models, so name one: {', '.join(candidates)}")
+            return cards[candidates[0]]
         if loading := sorted(model for model in running if name in (None, model)):
             message = f"the model {loading[0]} is still loading{'; graph prompts work meanwhile' * (kind == 'text')}"
         elif kind != "text" and not known:
-            message = f"{param}: there is no {kind} model here; the operator must start one with {_AUDIO_FLAGS[kind]}"
+            message = f"{param}: there is no {kind} model here; the operator must start one with {MODEL_FLAGS[kind]}"
             raise invalid(param, message, "unsupported_parameter")
         elif not name or name == default:
             message = f"the model{f' {name}' if name else ''} is still loading, or no worker has been started for it"
@@ -96,6 +105,12 @@ class Models:
             message = f"there is no model {shown(name)}; the {which} are: {', '.join(known) or 'none yet'}"
             raise ApiError(404, message, param="model", code="model_not_found")
         raise ApiError(503, message, code="model_loading", headers={"Retry-After": "5"})
+
+    async def embedders(self) -> list[str]:
+        """The names of the embedding models, with "auto" if there is no speech model that it could mean instead."""
+        cards = (await self.cards()).values()
+        names = [card.model for card in cards if card.kind == "embedding"]
+        return [*names, "auto"] if names and all(card.kind != "speech" for card in cards) else names
 
     async def tokenizer(self, digest: str) -> Tokenizer:
         if found := self._tokenizers.get(digest):
@@ -111,9 +126,10 @@ class Models:
             return self._tokenizers[digest]
 
 
-def _kind_served(worker: Member) -> str:
-    """The kind of a worker's model, which has no card while it loads. An audio task is named for its model's kind."""
-    return next((task for task in tasks_needing("transcribe", "speak") if task in worker.tasks), "text")
+def _may_serve(worker: Member, kind: ModelKind, cards: Collection[str]) -> bool:
+    """Whether a worker's model may be of this kind. Until it has loaded, a --model may turn out to embed or rerank."""
+    served = next((task for task in MODEL_FLAGS if task in worker.tasks), "text")
+    return served == kind or (served == "text" and kind in pooling_tasks() and worker.model not in cards)
 
 
 def by_engine(card: Card) -> str:

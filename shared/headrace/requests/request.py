@@ -32,7 +32,15 @@ class Shape(Struct, omit_defaults=True, kw_only=True):
     thinking: Thinking = "never"
     calls: Calls = "never"
     staged: bool = False  # a choice has more to tell after its text has ended
-    reply: str = ""  # on an audio route: "speech", or the transcript's format
+    # Where the reply is no completion: "speech", a transcript's format, "rerank", or "float" or "base64" for vectors.
+    reply: str = ""
+    dimensions: int = 0  # of each vector
+    top_n: int | None = None
+    documents: list[str] = []  # to return with a ranking
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.reply in ("float", "base64", "rerank")
 
 
 def shape_of(request: Request) -> Shape:
@@ -93,7 +101,7 @@ class Speech(Struct):
 
 class BaseRequest(Struct, kw_only=True):
     model: str | None = None
-    model_is_alias: bool = False  # if no audio model has that name, the default one answers
+    model_is_alias: bool = False  # if no model has that name, the default one of its kind answers
     seed: int | None = None
     priority: Priority = "normal"
     deadline_seconds: float | None = None
@@ -154,4 +162,25 @@ class SpeechRequest(BaseRequest, kw_only=True):
     speech: Speech
 
 
-AnyRequest = CompletionRequest | ChatRequest | TranscriptionRequest | SpeechRequest
+class PoolingRequest(BaseRequest, kw_only=True):
+    kind: ClassVar[ModelKind]
+    texts: list[str]  # to embed, or the documents to rank
+    prompt_name: str | None = None
+    truncate: bool = False
+    max_length: int | None = None  # in tokens, to cut at in place of the model's limit
+
+
+class EmbeddingRequest(PoolingRequest, kw_only=True):
+    kind: ClassVar[ModelKind] = "embedding"
+    tokens: list[list[int]] = []  # in place of the texts
+    add_special_tokens: bool | None = None  # None: token ids must have them already
+    dimensions: int | None = None
+
+
+class RerankRequest(PoolingRequest, kw_only=True):
+    kind: ClassVar[ModelKind] = "rerank"
+    query: str
+    document_tokens: int | None = None  # each document is cut to so many first
+
+
+AnyRequest = CompletionRequest | ChatRequest | TranscriptionRequest | SpeechRequest | EmbeddingRequest | RerankRequest

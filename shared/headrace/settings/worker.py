@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from headrace.messages import Role
-from headrace.registry import TASKS, EngineName, text_tasks
+from headrace.registry import MODEL_FLAGS, MODEL_SETTINGS, TASKS, EngineName, text_tasks
 from headrace.settings.common import (
     DEFAULT_MODEL,
     NAME,
@@ -45,6 +45,8 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     voice_model: str | None = Field(
         None, description="Piper voices, by name or .onnx file and separated by commas, which add the task speech."
     )
+    embedding_model: str | None = Field(None, description="An embedding model, which adds the task embedding.")
+    rerank_model: str | None = Field(None, description="A cross-encoder, which adds the task rerank.")
     tasks: str = Field(",".join(text_tasks()), description="The only tasks to take, separated by commas.")
     name: str | None = Field(None, description="The worker's name in status and logs. Default: host and process id.")
     engine: EngineName = Field(
@@ -170,17 +172,28 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
 
     @model_validator(mode="after")
     def _audio_has_models(self) -> Self:
-        for task, flag in (("transcription", "--speech-model"), ("speech", "--voice-model")):
-            if task in self.task_names and task not in self.audio_models:
-                raise ValueError(f"the task {task} needs {flag}")
+        for task in ("transcription", "speech"):
+            if task in self.task_names and task not in self.other_models:
+                raise ValueError(f"the task {task} needs {MODEL_FLAGS[task]}")
+        return self
+
+    @model_validator(mode="after")
+    def _model_has_one_kind(self) -> Self:
+        if len({TASKS[task].needs for task in self.model_tasks}) > 1:
+            task = next(task for task in self.model_tasks if task in MODEL_FLAGS)
+            raise ValueError(f"--model cannot do all of {', '.join(self.model_tasks)}; give {MODEL_FLAGS[task]}")
         return self
 
     @property
-    def audio_models(self) -> dict[str, str]:
-        """By task."""
-        named = {"transcription": self.speech_model, "speech": self.voice_model}
-        return {task: model for task, model in named.items() if model}
+    def other_models(self) -> dict[str, str]:
+        """The models beside --model, by task."""
+        return {task: model for task, name in MODEL_SETTINGS.items() if (model := getattr(self, name))}
 
     @property
     def task_names(self) -> list[str]:
-        return self.tasks.split(",") + ([] if "tasks" in self.model_fields_set else list(self.audio_models))
+        return self.tasks.split(",") + ([] if "tasks" in self.model_fields_set else list(self.other_models))
+
+    @property
+    def model_tasks(self) -> list[str]:
+        """The tasks that --model is for."""
+        return [task for task in self.task_names if TASKS[task].needs and task not in self.other_models]

@@ -9,9 +9,8 @@ from headrace.broker.records import Survey
 from headrace.lanes import Lane, could_adopt, missing_worker, serves, workers_for
 from headrace.messages import Card, Member
 from headrace.observability.diagnosis.findings import Finding, Level, counted, some
-from headrace.registry import TASKS, tasks_needing
+from headrace.registry import MODEL_FLAGS, TASKS, tasks_needing
 
-_MODEL_FLAGS = {"transcription": "--speech-model", "speech": "--voice-model"}
 _RECENT_SECONDS = 86_400
 _HARM_WITHOUT = {"gateway": "no request can come in", "aggregator": "requests do not finish and batches do not advance"}
 
@@ -114,5 +113,5 @@ def _why_no_worker(lane: Lane, members: Collection[Member]) -> tuple[str, str]:
 
 def _command(lanes: Sequence[Lane]) -> str:
     model, task = lanes[0].model, lanes[0].task
-    words = [_MODEL_FLAGS.get(task, "--model"), model] if model else []
+    words = [MODEL_FLAGS.get(task, "--model"), model] if model else []
     return shlex.join(["headrace", "worker", *words, "--tasks", ",".join(lane.task for lane in lanes)])

@@ -209,7 +209,34 @@ class SpeechBody(BaseBody, kw_only=True):
     speed: Annotated[float, Meta(ge=0.25, le=4)] | None = None
 
 
-AnyBody = CompletionBody | ChatBody | TranscriptionBody | SpeechBody
+class PoolingBody(BaseBody, kw_only=True):
+    """What embedding and reranking both take."""
+
+    prompt_name: str | None = None
+    truncate: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+
+
+class EmbeddingBody(PoolingBody, kw_only=True):
+    input: str | Prompts
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    add_special_tokens: bool | None = None
+
+
+class Document(Struct):
+    text: str
+
+
+class RerankBody(PoolingBody, kw_only=True):
+    query: str
+    documents: Annotated[list[str | Document], Meta(min_length=1)]
+    top_n: Length | None = None  # to vLLM, 0 means all
+    return_documents: bool | None = None
+    max_tokens_per_doc: Annotated[int, Meta(ge=1)] | None = None
+
+
+AnyBody = CompletionBody | ChatBody | TranscriptionBody | SpeechBody | EmbeddingBody | RerankBody
 
 
 class TokenizeBody(Struct):
@@ -260,6 +287,7 @@ _FOR_AUDIO: Json = {
     "known_speaker_names": [],
     "known_speaker_references": [],
 }
+_FOR_POOLING: Json = {"stream": False, "truncation_side": "right", "use_activation": True, "activation": True}
 # What each kind of body refuses unless it has that value. This includes the fields that only the other route takes.
 REFUSED: dict[type[AnyBody], Json] = {
     ChatBody: NOT_OFFERED | {"prompt": None, "echo": False, "best_of": 1},
@@ -267,4 +295,7 @@ REFUSED: dict[type[AnyBody], Json] = {
     | {"messages": None, "tools": [], "top_logprobs": 0, "audio": None, "modalities": ["text"]},
     TranscriptionBody: _FOR_AUDIO,
     SpeechBody: _FOR_AUDIO,
+    EmbeddingBody: _FOR_POOLING
+    | {"embed_dtype": "float32", "normalize": True, "late_chunking": False, "input_type": None, "task": None},
+    RerankBody: _FOR_POOLING | {"rank_fields": ["text"], "max_chunks_per_doc": 1, "instruction": None},
 }

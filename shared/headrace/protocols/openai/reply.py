@@ -5,9 +5,20 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from headrace.event_loop import computed
-from headrace.messages import CONSTRAINT_FAILED, Logprob, Request, Result, Status, Usage, common_fingerprint, encode
+from headrace.messages import (
+    CONSTRAINT_FAILED,
+    INPUT_REFUSED,
+    Logprob,
+    Request,
+    Result,
+    Status,
+    Usage,
+    common_fingerprint,
+    encode,
+)
 from headrace.protocols.openai.logprobs import Spelling, characters_in, for_chat, for_completion, spelling_of
-from headrace.registry import tasks_needing
+from headrace.protocols.openai.pooled import pooled_reply
+from headrace.registry import pooling_tasks, tasks_needing
 from headrace.requests.errors import NO_RETRY, ApiError
 from headrace.requests.events import ChoiceReader, End, Event, Logprobs, Reasoning, Start, Text, ToolCall, details_of
 from headrace.requests.models import Models
@@ -16,6 +27,7 @@ from headrace.requests.request import Shape, shape_of
 Json = dict[str, Any]
 
 _FEW_LOGPROBS = 256  # more take long enough to write that they would hold up the event loop
+_FEW_VECTORS = 64 << 10  # likewise, in bytes
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -33,6 +45,9 @@ class CompletionReply:
         return cls(request, shape, spelling_of(await models.tokenizer(shape.tokenizer)) if shape.tokenizer else None)
 
     async def whole(self, answer: Result) -> bytes:
+        if self.shape.is_pooled:
+            size = sum(len(choice.details.get("vectors", "")) for choice in answer.choices)
+            return await computed(lambda: pooled_reply(self.request, self.shape, answer), long=size > _FEW_VECTORS)
         logprobs = sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in answer.choices)
         return await computed(lambda: encode(self.completion(answer)), long=logprobs > _FEW_LOGPROBS)
 
@@ -164,12 +179,13 @@ def usage(counts: Usage) -> Json:
 
 
 def failure(answer: Result) -> ApiError:
-    """The error for a request of which every prompt failed. The queue has already retried where that could help."""
-    first = answer.choices[0]
+    """The error for a request that failed. The queue has already retried where that could help."""
+    first = next((choice for choice in answer.choices if choice.error), answer.choices[0])
     status = 422 if first.task in tasks_needing(None) else 500  # with no engine, only the prompt can be at fault
-    if (first.error or "").startswith(CONSTRAINT_FAILED):
+    if (first.error or "").startswith((CONSTRAINT_FAILED, INPUT_REFUSED)):
         status = 400
-    return ApiError(status, f"prompt 0 failed: {first.error}", code="generation_failed", headers=NO_RETRY)
+    what = "the request" if first.task in pooling_tasks() else "prompt 0"
+    return ApiError(status, f"{what} failed: {first.error}", code="generation_failed", headers=NO_RETRY)
 
 
 def error_body(error: ApiError) -> Json:

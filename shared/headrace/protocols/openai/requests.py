@@ -1,7 +1,7 @@
 """Turns OpenAI's request bodies, with vLLM's extensions, into neutral requests. Their spellings end here."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,15 @@ import msgspec
 
 from headrace.messages import Sampling
 from headrace.protocols.openai import bodies
-from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, SpeechBody, TranscriptionBody
+from headrace.protocols.openai.bodies import (
+    AnyBody,
+    ChatBody,
+    CompletionBody,
+    EmbeddingBody,
+    RerankBody,
+    SpeechBody,
+    TranscriptionBody,
+)
 from headrace.protocols.parsing import check_structure, fields_of, name_and_digest, too_deep, typed
 from headrace.requests import request as neutral
 from headrace.requests.errors import invalid, shown, unsupported
@@ -19,12 +27,17 @@ _KIND_BY_FIELD: dict[str, type[AnyBody]] = {
     "messages": ChatBody,
     "file": TranscriptionBody,  # before "prompt", which a transcription may have too
     "prompt": CompletionBody,
+    "documents": RerankBody,
     "input": SpeechBody,
 }
+_ONLY_FOR_EMBEDDINGS = {*EmbeddingBody.__struct_fields__} - {*SpeechBody.__struct_fields__}
+_ID_PREFIXES: dict[type[AnyBody], str] = {ChatBody: "chatcmpl-", EmbeddingBody: "embd-", RerankBody: "rerank-"}
 # OpenAI's names for the neutral request's fields, where they differ.
 _PARAMS = {"prompts": "prompt", "template_variables": "chat_template_kwargs", "recording": "file", "text": "input"}
 _CHAT_PARAMS = _PARAMS | {"speech": "modalities", "voice": "audio.voice"}
-_AUDIO_MODELS = ("whisper-1", "tts-1", "gpt-")  # how the names of OpenAI's own begin
+# How the names of OpenAI's own models begin, and those of Cohere's and Jina's rerankers.
+_EMBEDDING_MODELS = "text-embedding-"
+_HOSTED_MODELS = ("whisper-1", "tts-1", "gpt-", _EMBEDDING_MODELS, "rerank-", "jina-reranker-")
 _VOICES = (
     *("alloy", "ash", "coral", "echo", "marin", "cedar", "nova"),
     *("onyx", "sage", "ballad", "shimmer", "fable", "verse"),
@@ -32,11 +45,22 @@ _VOICES = (
 _FORM_NUMBERS = {"temperature": float, "deadline_seconds": float, "seed": int}
 
 
-def parse(data: bytes, kind: type[AnyBody] | None = None, idempotency_key: str | None = None) -> AnyRequest:
-    """Read a JSON body. With no `kind`, its fields decide which it is."""
+def parse(
+    data: bytes, kind: type[AnyBody] | None = None, idempotency_key: str | None = None, embedders: Collection[str] = ()
+) -> AnyRequest:
+    """Read a JSON body. With no `kind`, its fields decide which it is, and whether its model is among `embedders`."""
     fields = fields_of(data)
-    kind = kind or next((it for field, it in _KIND_BY_FIELD.items() if field in fields), CompletionBody)
-    return _request(fields, kind, idempotency_key, len(data))
+    return _request(fields, kind or _kind_of(fields, embedders), idempotency_key, len(data))
+
+
+def _kind_of(fields: Json, embedders: Collection[str]) -> type[AnyBody]:
+    kind = next((it for field, it in _KIND_BY_FIELD.items() if field in fields), CompletionBody)
+    if kind is SpeechBody:  # OpenAI calls both the text to speak and the text to embed `input`
+        model = str(fields.get("model") or "auto")
+        by_model = model in embedders or model.startswith(_EMBEDDING_MODELS)
+        if by_model or isinstance(fields["input"], list) or not _ONLY_FOR_EMBEDDINGS.isdisjoint(fields):
+            return EmbeddingBody
+    return kind
 
 
 def parse_form(form: Mapping[str, str], file: bytes, idempotency_key: str | None) -> AnyRequest:
@@ -73,9 +97,13 @@ def _request(fields: Json, kind: type[AnyBody], key: str | None, size: int, file
             request = _transcription(body, file)
         case SpeechBody():
             request = _speech(body)
+        case EmbeddingBody():
+            request = _embedding(body)
+        case RerankBody():
+            request = _rerank(body)
     request.name, request.digest, request.size = name, digest, size
-    request.id_prefix = "chatcmpl-" if kind is ChatBody else "cmpl-"
-    request.model, request.model_is_alias = body.model, (body.model or "").startswith(_AUDIO_MODELS)
+    request.id_prefix = _ID_PREFIXES.get(kind, "cmpl-")
+    request.model, request.model_is_alias = body.model, (body.model or "").startswith(_HOSTED_MODELS)
     request.seed, request.priority, request.deadline_seconds = (
         body.seed,
         body.priority or "normal",
@@ -84,17 +112,23 @@ def _request(fields: Json, kind: type[AnyBody], key: str | None, size: int, file
     return request
 
 
-def _completion(body: CompletionBody) -> neutral.CompletionRequest:
-    prompts: list[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+def _listed(given: str | list[Any], param: str) -> list[Any]:
+    """Read one or more prompts, as a list of all texts or all lists of token ids."""
+    prompts = [given] if isinstance(given, str) else given
     kinds = set(map(type, prompts))
     if len(kinds) > 1:
-        raise invalid("prompt", "prompt mixes kinds; send strings, token ids, or lists of token ids")
+        raise invalid(param, f"{param} mixes kinds; send strings, token ids, or lists of token ids")
+    return [prompts] if kinds == {int} else prompts
+
+
+def _completion(body: CompletionBody) -> neutral.CompletionRequest:
+    prompts = _listed(body.prompt, "prompt")
     if body.best_of not in (None, 1, body.n or 1):
         raise unsupported("best_of", "unless it equals n; ask for n choices with logprobs, and pick among them")
     options = {"samples": body.samples, "method": body.method, "refine": body.refine}
     return neutral.CompletionRequest(
         **_text_fields(body, _PARAMS, body.logprobs, prompt_logprobs=bool(body.echo) and body.logprobs is not None),
-        prompts=[prompts] if kinds == {int} else prompts,
+        prompts=prompts,
         echo=bool(body.echo),
         add_special_tokens=body.add_special_tokens is not False,
         task_options={name: value for name, value in options.items() if value is not None},
@@ -265,6 +299,44 @@ def _speech(body: SpeechBody) -> neutral.SpeechRequest:
     speech = neutral.Speech(body.response_format or "mp3", _voice(body.voice), _VOICES, body.speed or 1.0)
     shape = Shape(chat=False, model="auto", reply="speech")
     return neutral.SpeechRequest(text=body.input, speech=speech, shape=shape, params=_PARAMS)
+
+
+def _embedding(body: EmbeddingBody) -> neutral.EmbeddingRequest:
+    inputs = _listed(body.input, "input")
+    texts, tokens = (inputs, []) if isinstance(inputs[0], str) else ([], inputs)
+    return neutral.EmbeddingRequest(
+        **_pooling_fields(body, "input"),
+        texts=texts,
+        tokens=tokens,
+        add_special_tokens=body.add_special_tokens,
+        dimensions=body.dimensions,
+        shape=Shape(chat=False, model="auto", reply=body.encoding_format or "float"),
+    )
+
+
+def _rerank(body: RerankBody) -> neutral.RerankRequest:
+    texts = [it if isinstance(it, str) else it.text for it in body.documents]
+    returned = texts if body.return_documents else []
+    request = neutral.RerankRequest(
+        **_pooling_fields(body, "documents"),
+        query=body.query,
+        texts=texts,
+        document_tokens=body.max_tokens_per_doc,
+        shape=Shape(chat=False, model="auto", reply="rerank", top_n=body.top_n or None, documents=returned),
+    )
+    if body.max_tokens_per_doc and not request.truncate:  # Cohere's way to ask for it
+        request.truncate, request.params = True, {**request.params, "truncate": "max_tokens_per_doc"}
+    return request
+
+
+def _pooling_fields(body: bodies.PoolingBody, texts: str) -> Json:
+    length = body.truncate_prompt_tokens
+    return {
+        "prompt_name": body.prompt_name,
+        "truncate": bool(body.truncate) or length is not None,
+        "max_length": None if length == -1 else length,
+        "params": {"texts": texts, "truncate": "truncate" if length is None else "truncate_prompt_tokens"},
+    }
 
 
 def _voice(voice: str | bodies.VoiceId | None) -> str | None:
