@@ -1,5 +1,6 @@
 # docker compose up --wait                                    on the CPU
 # docker compose --profile gpu up --wait --scale worker=0     on NVIDIA GPUs, with a driver of 580 or later; GPUS=N for several
+# docker compose --profile retrieval up --wait                with an embedding and a reranking model
 # docker compose --profile monitoring up --wait               with Prometheus and Grafana
 #
 # Any HEADRACE_* setting can go in an optional .env file. See docs/operating.md.
@@ -105,6 +106,21 @@ services:
             - driver: nvidia
               count: all
               capabilities: [gpu]
+
+  retrieval-worker:
+    <<: *model-worker
+    profiles: [retrieval]
+    build:
+      context: .
+      dockerfile: ops/Dockerfile
+      args:
+        EXTRAS: worker,media
+        TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
+    command: [worker, --tasks, "embedding,rerank", --health-port, "8001"]
+    environment:
+      <<: *environment
+      HEADRACE_EMBEDDING_MODEL: ${HEADRACE_EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}
+      HEADRACE_RERANK_MODEL: ${HEADRACE_RERANK_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}
 
   prometheus:
     profiles: [monitoring]

@@ -68,6 +68,8 @@ def _processor() -> Iterator[Finding]:
 
 
 def _model() -> Iterator[Finding]:
+    from headrace_worker.engine.pooling.load import pooling_kind
+
     from headrace.observability.diagnosis.workers import check_cache, check_host, check_path
     from headrace.settings.common import ServeSettings
     from headrace.settings.worker import QUANTIZED, WorkerSettings
@@ -82,6 +84,9 @@ def _model() -> Iterator[Finding]:
     if config.weights not in QUANTIZED:
         workers = math.ceil(workers / (gpus_for(config.device) or 1))  # those that share a device
     try:
+        if kind := pooling_kind(config):
+            yield Finding("ok", "model", f"{config.model} would take the task {kind}; its memory is not weighed")
+            return
         seen = forecast(config, workers)
     except LoadError as error:
         text, _, remedy = str(error).partition("; ")

@@ -26,12 +26,13 @@ class Batches:
     http: httpx.Client
     server: str  # the gateways' URLs without their logins, or "" for the run's own stack
     check_alive: Callable[[], None] = lambda: None  # called before each try, and raises to end the retries
-    part_rows: int = 250_000  # the most rows in one batch
+    part_rows: int = 250_000  # the most lines in one batch
 
-    def model(self, name: str | None) -> str | None:
+    def model(self, name: str | None, kind: str | None = None) -> str | None:
         """Resolve a model's name on the server, unless it is still loading. Tries once, so a wrong URL fails fast."""
         try:
-            return str(self._send(Call("GET", f"/v1/models/{quote(name or 'auto')}"), once=True)["id"])
+            call = Call("GET", f"/v1/models/{quote(name or 'auto')}", query={"kind": kind} if kind else {})
+            return str(self._send(call, once=True)["id"])
         except ApiError as error:
             if error.code != "model_loading":
                 raise

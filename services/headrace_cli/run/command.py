@@ -13,13 +13,15 @@ from headrace.tables.errors import InputError, needs_extra
 from headrace.tables.formats import writer_for
 from headrace.tables.state import State, opened
 from headrace.tables.table import Outcome, Results, Table
+from headrace.vectors import FLOAT_BYTES
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.run import resuming
 from headrace_cli.run.batches import Batches, connected
 from headrace_cli.run.bodies import RequestBuilder
+from headrace_cli.run.embedding import EmbeddingBuilder
 from headrace_cli.run.options import Options, parse
 from headrace_cli.run.progress import Progress, Summary
-from headrace_cli.run.runner import Cancelled, Runner
+from headrace_cli.run.runner import Builder, Cancelled, Runner
 from headrace_cli.terminal import show
 
 _UNANSWERED = Outcome(finish_reason="abort", error="its batch was cancelled; the same command carries on")
@@ -55,7 +57,7 @@ def _add_stack_flags(parser: ArgumentParser) -> list[str]:
 
 def _run(options: Options, state: State, remote: Batches | None) -> None:
     table = _read(options, state)
-    builder = RequestBuilder(table, options)
+    builder = (EmbeddingBuilder if options.embed else RequestBuilder)(table, options)
     progress = Progress(min(options.limit or table.count, table.count))
     whole = options.limit is None
     write = writer_for(options.output, progress.total, len(table.columns))
@@ -84,7 +86,8 @@ def _run(options: Options, state: State, remote: Batches | None) -> None:
     summary = Summary(table, options)
     rows = enumerate(islice(table.rows(), progress.total))
     outcomes = summary.counting((row, state.outcome(index) or _UNANSWERED) for index, row in rows)
-    results = Results(table, outcomes, for_excel=options.excel)
+    dimensions = (state.answer_size() // FLOAT_BYTES or options.dimensions or 1) if options.embed else None
+    results = Results(table, outcomes, for_excel=options.excel, dimensions=dimensions)
     resuming.publish(write, results, options, state)
     if whole and not summary.failed:
         state.record(ended=True, complete=True)
@@ -112,6 +115,9 @@ def _read(options: Options, state: State) -> Table:
 
 def _model(options: Options, remote: Batches | None) -> dict[str, Any]:
     """Return the settings that say which model answers."""
+    if remote and options.embed:
+        options.model = remote.model(options.model, "embedding")  # so that all rows get one model's vectors
+        return {"model": options.model}
     if remote:
         return {"model": remote.model(options.model)}
     from headrace_cli.run import stack
@@ -120,7 +126,7 @@ def _model(options: Options, remote: Batches | None) -> dict[str, Any]:
 
 
 def _answer(
-    options: Options, state: State, remote: Batches | None, table: Table, builder: RequestBuilder, progress: Progress
+    options: Options, state: State, remote: Batches | None, table: Table, builder: Builder, progress: Progress
 ) -> None:
     done, failed = state.count(progress.total)
     if not state.parts() and done == progress.total and not (failed and options.retry_failed):
@@ -128,7 +134,7 @@ def _answer(
     if done or state.parts():
         progress.say("Carrying on from where the last run ended.")
     with nullcontext(remote) if remote else _own_stack(state, progress) as batches:
-        runner = Runner(batches, state, progress)
+        runner = Runner(batches, state, progress, groups=bool(options.embed))
         try:
             if options.retry_failed:
                 if state.parts():

@@ -19,6 +19,10 @@ class Options(Namespace):
     file: Path
     output: Path
     template: str | None
+    embed: str | None  # a column, or a template
+    dimensions: int | None
+    prompt_name: str | None
+    truncate: bool
     media: list[tuple[str, str]]  # ("image", column) for --image COLUMN, and so on
     detail: Detail | None
     choices: list[str] | None
@@ -40,6 +44,8 @@ class Options(Namespace):
     @property
     def wanted(self) -> Sequence[str]:
         """The columns that the flags name, by which a reader recognizes the header."""
+        if self.embed:
+            return Template(self.embed, may_be_fixed=True).names or [self.embed]
         files = [column for _, column in self.media]
         names = PROMPT_COLUMNS if self.template is None else Template(self.template, may_be_fixed=bool(files)).names
         return [*names, *files]
@@ -115,7 +121,20 @@ def parse(
     if kinds and task not in (None, "chat", "transcription"):
         raise InputError(f"--task {task} takes only text; leave it out, or --{kinds[0]}")
     options.url, options.sampling, options.stack = url, chosen([*SAMPLING, "reasoning_effort"]), chosen(settings)
+    _check_embedding(options)
     return options
+
+
+def _check_embedding(options: Options) -> None:
+    if options.embed is None:
+        if given := [name for name in ("dimensions", "prompt_name", "truncate") if getattr(options, name)]:
+            raise InputError(f"{flag(given[0])} is for vectors; give --embed COLUMN, or leave it out")
+        return
+    if not options.embed.strip():
+        raise InputError("--embed is empty; give it the name of a column")
+    given = [name for name in ("template", "choices", "schema", "task", "detail") if getattr(options, name) is not None]
+    if given := [*given, *options.sampling, *(kind for kind, _ in options.media)]:
+        raise InputError(f"--embed makes vectors of text, and takes no {flag(given[0])}; leave it out")
 
 
 def _describe(parser: ArgumentParser) -> None:
@@ -147,6 +166,12 @@ def _describe(parser: ArgumentParser) -> None:
     add("--task", choices=tasks, help="Default: chat with a template or a constraint, and otherwise routed.")
     add("--model", metavar="NAME", help="Default: the server's.")
     add("--reasoning-effort", choices=_EFFORTS, help="none stops a reasoning model from thinking first.")
+
+    add = parser.add_argument_group("vectors, in place of answers").add_argument
+    add("--embed", metavar="COLUMN", help='The column to embed, or a template: "passage: {title} {text}".')
+    add("--dimensions", type=positive, metavar="N", help="Keep only the first N of each vector.")
+    add("--prompt-name", metavar="NAME", help="One of the model's prompts, to put before each text.")
+    add("--truncate", action="store_true", help="Cut a text that is too long for the model. Otherwise its row fails.")
 
     add = parser.add_argument_group("sampling, as in the HTTP API").add_argument
     for name, read in SAMPLING.items():

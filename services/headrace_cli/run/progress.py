@@ -14,6 +14,7 @@ from rich.text import Text
 from headrace.observability.diagnosis.findings import counted
 from headrace.tables.cells import as_text
 from headrace.tables.table import Outcome, Results, Row, Table
+from headrace.vectors import as_floats
 from headrace_cli.run.options import Options
 from headrace_cli.terminal import Output, columns, show
 
@@ -106,11 +107,13 @@ class Summary:
             self._cut += outcome.finish_reason == "length"
             if outcome.error is not None:
                 self._count_failure(row, outcome.error)
-            elif outcome.answer and outcome.answer in self._labels:
+            elif isinstance(outcome.answer, str) and outcome.answer in self._labels:
                 self._labels[outcome.answer] += 1
             if self._options.limit and self.rows <= _PREVIEWED:
                 longest = max(map(as_text, row.cells.values()), key=len, default="")
-                result = outcome.answer or "" if outcome.error is None else f"failed: {outcome.error}"
+                answer = as_floats(outcome.answer[:16]) if isinstance(outcome.answer, bytes) else outcome.answer
+                shown = " ".join(f"{it:.4f}" for it in answer) + " ..." if isinstance(answer, list) else answer or ""
+                result = shown if outcome.error is None else f"failed: {outcome.error}"
                 self._preview.append((f"  {_shortened(longest, 48)}", _shortened(result, 200)))
             yield row, outcome
 
@@ -126,7 +129,7 @@ class Summary:
             yield f"{counted(computed, 'row')} took {_clock(seconds)}: {_rate(computed / seconds)}."
         if self._cut:
             yield f"{counted(self._cut, 'row')} ran out of tokens; see finish_reason, and --max-tokens."
-        for usual, name in zip(Outcome._fields, results.added, strict=True):
+        for usual, name in zip(results.fields, results.added, strict=True):
             if name != usual:
                 yield f"The input has a column {usual}, so the new one is {name}."
         yield from results.notes.values()

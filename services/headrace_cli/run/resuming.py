@@ -19,7 +19,14 @@ Settings = dict[str, Any]
 
 def settings_of(options: Options, table: Table, model: Settings) -> Settings:
     """Collect everything that decides the answers. A run resumes only if all of it is unchanged."""
-    shared = {"template": options.template, "choices": options.choices, "schema": options.schema, "task": options.task}
+    shared: Settings = {
+        "template": options.template,
+        "choices": options.choices,
+        "schema": options.schema,
+        "task": options.task,
+    }
+    if options.embed:  # --truncate changes no vector, and only decides whether a row fails
+        shared |= {"embed": options.embed, "dimensions": options.dimensions, "prompt_name": options.prompt_name}
     media = {kind: [column for its, column in options.media if its == kind] for kind, _ in options.media}
     return {"input": table.digest, **shared, **media, "detail": options.detail, **model, **options.sampling}
 

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,20 @@ from headrace.tables.table import Outcome, Table
 from headrace_cli.failure import Failure
 from headrace_cli.run.batches import Batches, Json
 from headrace_cli.run.bodies import RequestBuilder
+from headrace_cli.run.embedding import EmbeddingBuilder, Line, grouped, vectors_in
 from headrace_cli.run.progress import Progress
 from headrace_cli.run.template import RowError
 
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _PART_BYTES = 100 << 20
+_PART_VECTORS = 16_384  # since they take far more room than their texts
 _PARTS_AT_ONCE = 4
 _REFUSED_AT_ONCE = 1000
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _NEVER_RAN = ("batch_expired", "batch_cancelled")
 _POSITION = re.compile(r"^prompt 0(?: failed)?: |(?<=^prompt) 0")  # "prompt 0" would be mistaken for a row number
+
+Builder = RequestBuilder | EmbeddingBuilder
 
 
 class Cancelled(Exception):
@@ -33,21 +37,27 @@ class Cancelled(Exception):
 
 
 class Runner:
-    def __init__(self, batches: Batches, state: State, progress: Progress) -> None:
+    def __init__(self, batches: Batches, state: State, progress: Progress, groups: bool = False) -> None:
+        """With `groups`, one request embeds many rows."""
         self._batches, self._state, self._progress = batches, state, progress
+        self._groups = groups
+        # The rows of a group that failed are sent again one by one, so that only those at fault fail.
+        self._apart = bytearray(progress.total if groups else 0)
+        self._rows_in: dict[str, int] = {}  # by a part's file
         self._cancelled = False
         self._reported: set[str] = set()
 
-    def answer(self, table: Table, builder: RequestBuilder) -> None:
+    def answer(self, table: Table, builder: Builder) -> None:
         """Get an outcome for every row. The rows of a batch that expires or is lost are sent again."""
         total = self._progress.total
         while True:
             inherited, before = self._state.parts(), self._state.count(total)[0]
             if before == total and not inherited:
                 return
-            self._send(self._lines(table, builder, inherited))
+            apart, lines = self._apart.count(1), self._lines(table, builder, inherited)
+            self._send(grouped(lines, lambda row: bool(self._apart[row])) if self._groups else lines)
             self.follow()
-            if not inherited and self._state.count(total)[0] == before:
+            if not inherited and self._state.count(total)[0] == before and self._apart.count(1) == apart:
                 raise Failure("the server ended its batches without answering a row; see whether it has a worker")
 
     def follow(self, until: int = 0) -> None:
@@ -55,10 +65,10 @@ class Runner:
         pause, stored = _FIRST_PAUSE, self._state.count(self._progress.total)
         while True:
             parts = self._state.parts()
-            running = [batch for part in parts if (batch := self._poll(part))]
+            running = [self._counts(part, batch) for part in parts if (batch := self._poll(part))]
             if len(running) < len(parts):
                 stored = self._state.count(self._progress.total)
-            completed, failed = (sum(it["request_counts"][name] for it in running) for name in ("completed", "failed"))
+            completed, failed = (sum(it[name] for it in running) for name in ("completed", "failed"))
             self._progress.update(stored[0] + completed + failed, stored[1] + failed)
             if self._cancelled and not running:
                 raise Cancelled
@@ -66,6 +76,15 @@ class Runner:
                 return
             time.sleep(pause)
             pause = min(pause * 1.2, _LONGEST_PAUSE)
+
+    def _counts(self, part: Part, batch: Json) -> dict[str, int]:
+        """A running batch's completed and failed rows. Where it counts groups, they are estimated."""
+        counts = batch["request_counts"]
+        if not (self._groups and counts["total"]):
+            return dict(counts)
+        if part.file not in self._rows_in:
+            self._rows_in[part.file] = part.last + 1 - part.first - self._state.count(part.last + 1, part.first)[0]
+        return {"completed": counts["completed"] * self._rows_in[part.file] // counts["total"], "failed": 0}
 
     def _poll(self, part: Part) -> Json | None:
         """Start, check or collect a part's batch. Return the batch if it is still running."""
@@ -93,7 +112,7 @@ class Runner:
         files = [file for name in ("output_file_id", "error_file_id") if (file := batch.get(name))]
         for file in files:
             self._batches.download(file, path := self._state.scratch / "replies.jsonl")
-            self._state.store(_outcomes_in(path))
+            self._state.store(self._outcomes_in(path))
         self._state.delete_part(part)
         for file in (part.file, *files):
             self._batches.delete(file)
@@ -108,7 +127,7 @@ class Runner:
         self._progress.say(f"The server no longer has the batch {part.batch or part.file}. Its rows are sent again.")
         self._state.delete_part(part)
 
-    def _lines(self, table: Table, builder: RequestBuilder, inherited: list[Part]) -> Iterator[tuple[int, bytes]]:
+    def _lines(self, table: Table, builder: Builder, inherited: list[Part]) -> Iterator[Line]:
         """Yield a batch line for each row with no outcome and no open part. A row that makes no request fails here."""
         refused: list[tuple[int, Outcome]] = []
         for index, row in enumerate(islice(table.rows(), self._progress.total)):
@@ -123,38 +142,44 @@ class Runner:
                     refused.clear()
                 continue
             if not any(part.first <= index <= part.last for part in inherited):
-                line = {"custom_id": str(index), "method": "POST", "url": endpoint, "body": body}
-                yield index, json.dumps(line).encode() + b"\n"
+                yield range(index, index + 1), endpoint, body
         self._state.store(refused)
 
-    def _send(self, lines: Iterator[tuple[int, bytes]]) -> None:
+    def _send(self, lines: Iterator[Line]) -> None:
         path = self._state.scratch / "part.jsonl"
-        for first, line in lines:
+        for line in lines:
+            first = last = line[0].start
             with path.open("wb") as file:
-                file.write(line)
-                last = first
-                for index, line in islice(lines, self._batches.part_rows - 1):
-                    file.write(line)
-                    last = index
-                    if file.tell() >= _PART_BYTES:
+                for rows, endpoint, body in chain([line], islice(lines, self._batches.part_rows - 1)):
+                    name = f"{rows[0]}-{rows[-1]}" if len(rows) > 1 else str(rows[0])
+                    fields = {"custom_id": name, "method": "POST", "url": endpoint, "body": body}
+                    file.write(json.dumps(fields).encode() + b"\n")
+                    last = rows[-1]
+                    if file.tell() >= _PART_BYTES or (self._groups and last - first >= _PART_VECTORS):
                         break
             self.follow(until=_PARTS_AT_ONCE - 1)
             self._state.save_part(Part(self._batches.upload(path), self._batches.server, first, last))
             self.follow(until=_PARTS_AT_ONCE)  # one poll, which starts the new part's batch
 
+    def _outcomes_in(self, path: Path) -> Iterator[tuple[int, Outcome]]:
+        with path.open("rb") as file:
+            for line in map(json.loads, file):
+                body = (line.get("response") or {}).get("body") or {}
+                error = body.get("error") or line.get("error")
+                if line.get("custom_id") is None or (error and error.get("code") in _NEVER_RAN):
+                    continue
+                first, _, last = line["custom_id"].partition("-")
+                rows = range(int(first), int(last or first) + 1)
+                if not error:
+                    yield from zip(rows, vectors_in(body) if self._groups else [_outcome(body)], strict=True)
+                elif len(rows) > 1:
+                    self._apart[rows.start : rows.stop] = b"\1" * len(rows)
+                else:
+                    yield rows[0], Outcome.failure(_POSITION.sub("", error["message"]).replace("input[0]", "the text"))
+
 
 def _errors(batch: Json) -> list[str]:
     return [each["message"] for each in batch["errors"]["data"]] if batch["errors"] else []
-
-
-def _outcomes_in(path: Path) -> Iterator[tuple[int, Outcome]]:
-    with path.open("rb") as file:
-        for line in map(json.loads, file):
-            body = (line.get("response") or {}).get("body") or {}
-            error = body.get("error") or line.get("error")
-            if line.get("custom_id") is not None and not (error and error.get("code") in _NEVER_RAN):
-                outcome = Outcome.failure(_POSITION.sub("", error["message"])) if error else _outcome(body)
-                yield int(line["custom_id"]), outcome
 
 
 def _outcome(body: dict[str, Any]) -> Outcome:

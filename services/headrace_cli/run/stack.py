@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headrace.registry import MODEL_SETTINGS
 from headrace.settings.common import ServeSettings
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.worker import WorkerSettings
@@ -33,6 +34,7 @@ _NOT_INHERITED = (
 )
 _TASK_SETTING = re.compile("mmlu_|infobench_|media_|max_(new_tokens|prompt_tokens|media_|image_|video_|audio_)")
 _MEDIA_BODY_BYTES = 64 << 20  # a row holds its files, in base64
+_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _STOP_SECONDS = 30.0
 _VOLATILE_PART_ROWS = 64  # fakeredis loses its queue in a crash, so small batches keep that loss small
 
@@ -56,6 +58,12 @@ def configure(options: Options) -> dict[str, Any]:
     settings = dict(options.stack)
     if options.task in ("graph", "transcription"):  # a worker that takes only these loads no language model
         settings.setdefault("tasks", options.task)
+    if options.embed:  # its model takes the place of --model, and so gets that one's workers and settings
+        named = settings.pop("embedding_model", None) or options.model or load(WorkerSettings).embedding_model
+        settings |= {"model": named or _EMBEDDING_MODEL, "tasks": "embedding"}
+        options.model = None  # the stack has no other
+        for name in MODEL_SETTINGS.values():
+            os.environ.pop(variable(name), None)
     if "max_tokens" in options.sampling:
         settings.setdefault("max_new_tokens", max(options.sampling["max_tokens"], load(GatewaySettings).max_new_tokens))
     if options.media:

@@ -35,7 +35,7 @@ const form = { prompt: "", model: "auto", maxTokens: "256", temperature: "" };
 const refreshModels = poll(
   30,
   () => session.caller && route().view === "playground" && mode === CHAT,
-  async () => (models = (await call("v1/models")).data.map((it) => it.id)),
+  async () => (models = (await call("v1/models")).data.filter((it) => it.kind === "text").map((it) => it.id)),
 );
 
 const running = () => mode.answers.find((it) => !it.over);

@@ -19,8 +19,6 @@ async def run(job: Job, context: TaskContext) -> Result:
         data = await context.pool(passages, tokens)
     except PassageRefused as error:
         raise TaskError(f"{INPUT_REFUSED} at index {first + error.index}: {error}") from None
-    if not math.isfinite(sum(as_floats(data))):
-        raise TaskError("the model computed a value that is not a number")
     if (dimensions := job.options.get("dimensions", config.dimensions)) < config.dimensions:
         data = b"".join(_shortened(it, dimensions, config.normalized) for it in split(data, config.dimensions))
     details = {"first": first, "vectors": base64.b64encode(data).decode()}

@@ -7,10 +7,10 @@ from typing import Any, Self, Unpack
 import httpx
 
 from headrace.client import calls, replies
-from headrace.client.calls import Options, Prompt, SpeechOptions, TranscriptionOptions
+from headrace.client.calls import EmbeddingOptions, Options, Prompt, RerankOptions, SpeechOptions, TranscriptionOptions
 from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways, Warnings
 from headrace.client.parts import Source
-from headrace.client.replies import Answer, ApiError, Chunk, Event, Events, Listed, Status, Transcript
+from headrace.client.replies import Answer, ApiError, Chunk, Event, Events, Listed, Ranked, Status, Transcript
 from headrace.client.sound import Sound
 
 
@@ -57,6 +57,16 @@ class AsyncClient:
         """Speak a text, as WAV by default. Raises HeadraceError unless its request completes."""
         receipt = await self._send(calls.speak(text, options))
         return replies.read_speech(await self.wait(receipt["id"]))
+
+    async def embed(self, texts: Sequence[str], **options: Unpack[EmbeddingOptions]) -> list[list[float]]:
+        """Make a vector of each text. Raises HeadraceError unless its request completes."""
+        receipt = await self._send(calls.embed(texts, options))
+        return replies.read_vectors(await self.wait(receipt["id"]))
+
+    async def rerank(self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]) -> list[Ranked]:
+        """Order documents for a query, the best first. Raises HeadraceError unless its request completes."""
+        receipt = await self._send(calls.rerank(query, documents, options))
+        return replies.read_ranking(await self.wait(receipt["id"]))
 
     async def get(self, request_id: str) -> Answer:
         """Return the request as it is now, without waiting."""

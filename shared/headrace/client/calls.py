@@ -38,6 +38,19 @@ class SpeechOptions(Routing, total=False):
     speed: float
 
 
+class PoolingOptions(Routing, total=False):
+    prompt_name: str
+    truncate: bool
+
+
+class EmbeddingOptions(PoolingOptions, total=False):
+    dimensions: int
+
+
+class RerankOptions(PoolingOptions, total=False):
+    top_n: int
+
+
 class Options(Routing, total=False):
     """The request's fields, under their HTTP names. Those left out take the gateway's defaults."""
 
@@ -98,6 +111,22 @@ def speak(text: str, options: SpeechOptions) -> Call:
     name = options.get("request_id") or uuid.uuid4().hex
     body = {"response_format": "wav", **options, "input": text, "request_id": name}
     return Call("POST", "/v1/requests", name, body=body)
+
+
+def embed(texts: Sequence[str], options: EmbeddingOptions) -> Call:
+    name = options.get("request_id") or uuid.uuid4().hex
+    body = {**options, "input": _texts(texts), "encoding_format": "base64", "request_id": name}
+    return Call("POST", "/v1/requests", name, body=body)
+
+
+def rerank(query: str, documents: Sequence[str], options: RerankOptions) -> Call:
+    name = options.get("request_id") or uuid.uuid4().hex
+    body = {**options, "query": query, "documents": _texts(documents), "request_id": name}
+    return Call("POST", "/v1/requests", name, body=body)
+
+
+def _texts(texts: Sequence[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def get(request_id: str) -> Call:

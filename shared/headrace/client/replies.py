@@ -1,11 +1,13 @@
 """What the client returns and raises, read from OpenAI's formats. `raw` has whatever is not picked out."""
 
 import json
+from base64 import b64decode
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from headrace.client.sound import Sound, read_sound
+from headrace.vectors import as_floats
 
 Json = Mapping[str, Any]
 Status = Literal["queued", "running", "completed", "failed", "aborted", "expired"]
@@ -99,6 +101,12 @@ class Transcript:
 
 
 @dataclass(frozen=True)
+class Ranked:
+    index: int  # the document's place among those that were given
+    score: float  # from 0 to 1
+
+
+@dataclass(frozen=True)
 class Chunk:
     """More text for the choice of this index. Its last chunk has a `finish_reason`."""
 
@@ -139,7 +147,7 @@ def read_answer(reply: Json) -> Answer:
 
 
 def read_transcript(answer: Answer) -> Transcript:
-    raw = _completed(answer).raw
+    raw = _completed(answer).choices[0].raw
     segments = tuple(Segment(it["start"], it["end"], it["text"].strip()) for it in raw["segments"])
     return Transcript(answer.text, raw["language"], raw["duration"], segments)
 
@@ -150,11 +158,19 @@ def read_speech(answer: Answer) -> Sound:
     return sound
 
 
-def _completed(answer: Answer) -> Choice:
+def read_vectors(answer: Answer) -> list[list[float]]:
+    return [as_floats(b64decode(it["embedding"])) for it in _completed(answer).raw["data"]]
+
+
+def read_ranking(answer: Answer) -> list[Ranked]:
+    return [Ranked(it["index"], it["relevance_score"]) for it in _completed(answer).raw["results"]]
+
+
+def _completed(answer: Answer) -> Answer:
     if answer.status != "completed":
-        why = answer.choices[0].error
+        why = answer.choices[0].error if answer.choices else answer.raw.get("error")
         raise HeadraceError(f"request {answer.id} ended as {answer.status}{f': {why}' if why else ''}", answer.id)
-    return answer.choices[0]
+    return answer
 
 
 def read_chunks(event: Json) -> list[Chunk]:

@@ -131,4 +131,4 @@ def write(delimiter: str, results: Results, path: Path) -> None:
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(map(copied, results.header))
         for row, outcome in results.rows:
-            writer.writerow([*(copied(row.cells.get(name)) for name in columns), *map(escaped, outcome)])
+            writer.writerow([*(copied(row.cells.get(name)) for name in columns), *map(escaped, results.cells(outcome))])

@@ -1,5 +1,6 @@
 """Reads and writes Parquet, a batch of rows at a time."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,7 @@ import pyarrow.parquet
 
 from headrace.tables.cells import as_text, distinct, is_blank
 from headrace.tables.table import InputFile, Outcome, Results, Row, Table
+from headrace.vectors import as_bytes
 
 _BATCH_ROWS = 2048
 _BUFFER_BYTES = 1 << 20
@@ -67,12 +69,22 @@ def write(results: Results, path: Path) -> None:
         seen = [table.types.get(name, {"str"}) for name in table.columns]
         types = [next((kind for held, kind in _TYPES if each <= held), pyarrow.string()) for each in seen]
         groups = _converted(table, types, rows)
-    types = [*types, *[pyarrow.string()] * len(Outcome._fields)]
+    types = [*types, *(column.type for column in _added([Outcome()], results.dimensions))]
     schema = pyarrow.schema(zip(map(as_text, [*table.columns, *results.added]), types, strict=True))
     with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for columns, outcomes in groups:
-            added = [pyarrow.array(values, pyarrow.string()) for values in zip(*outcomes, strict=True)]
+            added = _added(outcomes, results.dimensions)
             writer.write_batch(pyarrow.record_batch([*columns, *added], schema=schema))
+
+
+def _added(outcomes: list[Outcome], dimensions: int | None) -> list[Any]:
+    if dimensions is None:
+        return [pyarrow.array(values, pyarrow.string()) for values in zip(*outcomes, strict=True)]
+    missing = as_bytes([math.nan] * dimensions)  # some readers cannot open a file with a null fixed-size list
+    data = b"".join(it.answer if isinstance(it.answer, bytes) else missing for it in outcomes)
+    values = pyarrow.Array.from_buffers(pyarrow.float32(), len(outcomes) * dimensions, [None, pyarrow.py_buffer(data)])
+    errors = pyarrow.array([it.error for it in outcomes], pyarrow.string())
+    return [pyarrow.FixedSizeListArray.from_arrays(values, dimensions), errors]
 
 
 def _copied(table: Table, rows: Iterator[tuple[Row, Outcome]]) -> Iterator[Group]:

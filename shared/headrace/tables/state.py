@@ -66,14 +66,19 @@ class State:
         found = self._database.execute("SELECT * FROM outcomes WHERE row = ?", [index]).fetchone()
         return Outcome(*found[1:]) if found else None
 
-    def count(self, below: int) -> tuple[int, int]:
-        """Count the rows before index `below` that have an outcome, and those among them that failed."""
-        query = "SELECT count(*), count(error) FROM outcomes WHERE row < ?"
-        done, failed = self._database.execute(query, [below]).fetchone()
+    def count(self, below: int, start: int = 0) -> tuple[int, int]:
+        """Count the rows from index `start` to before `below` that have an outcome, and those among them that failed."""
+        query = "SELECT count(*), count(error) FROM outcomes WHERE row >= ? AND row < ?"
+        done, failed = self._database.execute(query, [start, below]).fetchone()
         return done, failed
 
     def has_answers(self) -> bool:
         return bool(self._database.execute("SELECT 1 FROM outcomes WHERE error IS NULL LIMIT 1").fetchone())
+
+    def answer_size(self) -> int:
+        """The length of any one answer, or 0 if there is none."""
+        found = self._database.execute("SELECT length(answer) FROM outcomes WHERE error IS NULL LIMIT 1").fetchone()
+        return int(found[0]) if found else 0
 
     def forget_failures(self, below: int) -> None:
         self._write("DELETE FROM outcomes WHERE error IS NOT NULL AND row < ?", [(below,)])

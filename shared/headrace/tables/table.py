@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from headrace.tables.cells import as_text, is_blank, unused
 from headrace.tables.errors import InputError
+from headrace.vectors import as_floats
 
 Kind = Literal["delimited", "workbook", "parquet", "json", "text"]
 
@@ -88,7 +89,7 @@ def _type_of(value: object) -> str:
 
 
 class Outcome(NamedTuple):
-    answer: str | None = None
+    answer: str | bytes | None = None  # a vector is bytes
     task: str | None = None
     finish_reason: str | None = None
     error: str | None = None
@@ -106,11 +107,23 @@ class Results:
     rows: Iterable[tuple[Row, Outcome]]
     notes: dict[str, str] = field(default_factory=dict)  # what the writer had to alter, by topic
     for_excel: bool = False
+    dimensions: int | None = None  # of the vectors, where the answers are that
+
+    @property
+    def fields(self) -> Sequence[str]:
+        """The usual names of the outcome's columns."""
+        return Outcome._fields if self.dimensions is None else ("embedding", "error")
+
+    def cells(self, outcome: Outcome) -> Sequence[object]:
+        """An outcome's values for those columns."""
+        if self.dimensions is None:
+            return outcome
+        return as_floats(outcome.answer) if isinstance(outcome.answer, bytes) else None, outcome.error
 
     @property
     def added(self) -> list[str]:
         """The names of the outcome's columns, numbered where the input already uses one."""
-        return [unused(name, self.table.columns) for name in Outcome._fields]
+        return [unused(name, self.table.columns) for name in self.fields]
 
     @property
     def header(self) -> list[str]:

@@ -172,7 +172,7 @@ def write(results: Results, path: Path) -> None:
         for number, (row, outcome) in enumerate(results.rows, 2):
             formats, rest = row.formats or {}, list[Any]()
             cells = [_cell(sheet, row.cells.get(name), formats.get(name), rest) for name in results.table.columns]
-            cells += [_cell(sheet, value, None, rest) for value in outcome]
+            cells += [_cell(sheet, value, None, rest) for value in results.cells(outcome)]
             if rest:
                 news = f"Row {number} has more text than a cell holds. The rest is in the cells after the last column."
                 results.notes.setdefault("long", news)

@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import json
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import huggingface_hub
 
@@ -19,6 +21,8 @@ from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Busy, Failur
 from headrace_worker.engine.remote.traffic import wait_after
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _UNSTATED_CONTEXT = 32_768
@@ -36,12 +40,16 @@ class Upstream:
 
 
 async def discover(config: EngineConfig) -> Upstream:
+    return await once_up(config, _inspect)
+
+
+async def once_up(config: EngineConfig, inspect: Callable[[Server, EngineConfig], Awaitable[T]]) -> T:
     """Inspect the upstream server, waiting for it if it is not up yet."""
     server, attempts = Server(config), itertools.count()
     try:
         while True:
             try:
-                return await _inspect(server, config)
+                return await inspect(server, config)
             except Failure as failure:
                 if failure.status in (401, 403):
                     raise LoadError(f"{failure}; check --upstream-key") from None
@@ -54,13 +62,19 @@ async def discover(config: EngineConfig) -> Upstream:
         await server.close()
 
 
-async def _inspect(server: Server, config: EngineConfig) -> Upstream:
-    name = config.upstream_model or config.model
+async def listed_entry(server: Server, name: str) -> Json:
+    """What the server says of this model. Empty if it lists none."""
     listed = await server.models()
     entry = next((entry for entry in listed if entry.get("id") == name), {})
     if listed and not entry:
         names = ", ".join(str(entry.get("id")) for entry in listed[:10])
         raise LoadError(f"the upstream server has no model {name}; give one of these as --upstream-model: {names}")
+    return entry
+
+
+async def _inspect(server: Server, config: EngineConfig) -> Upstream:
+    name = config.upstream_model or config.model
+    entry = await listed_entry(server, name)
     dialect = DIALECTS.get(str(entry.get("owned_by")) if config.upstream_kind == "auto" else config.upstream_kind)
     dialect = dialect or GENERIC
 

@@ -59,14 +59,7 @@ class RemoteEngine:
         """Always None: waiting for the server is no hang, since each request has a timeout of its own."""
 
     def figures(self) -> dict[str, Any]:
-        traffic = self._traffic
-        return {
-            "running": traffic.running,
-            "sequences": traffic.running,
-            "waiting": traffic.waiting,
-            "upstream": traffic.outage or ("busy" if traffic.paused else "up"),
-            "upstream_retries": traffic.retries,
-        }
+        return self._traffic.figures()
 
     def close(self) -> None:
         if self._loop and not self._loop.is_closed():

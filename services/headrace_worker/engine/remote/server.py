@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
@@ -17,6 +17,9 @@ from headrace_worker.engine.remote.dialects import Json
 
 COMPLETIONS, CHAT = "completions", "chat/completions"
 
+T = TypeVar("T")
+
+_LONGEST_REPLY = 1 << 27  # bytes
 _CONNECT_SECONDS = 10
 _LONGEST_PAUSE = 3600.0
 _BUSY = (408, 429, 502, 503, 504, 529)
@@ -167,6 +170,11 @@ class Server:
                     code = event.error.get("code") if isinstance(event.error, dict) else None
                     raise self._failure(code if isinstance(code, int) else 500, event.error)
                 yield event
+
+    async def post(self, route: str, body: Json, kind: type[T]) -> T:
+        """Ask for a whole reply."""
+        async with self._open("POST", route, body) as response:
+            return msgspec.json.decode(await _start_of(response, _LONGEST_REPLY), type=kind)
 
     async def trial(self, route: str, body: Json) -> Counts:
         """Ask for one token, to see whether the server works. Returns the usage that it reports."""

@@ -41,6 +41,15 @@ class Traffic:
     def paused(self) -> bool:
         return asyncio.get_running_loop().time() < self._paused_until
 
+    def figures(self) -> dict[str, int | str]:
+        return {
+            "running": self.running,
+            "sequences": self.running,
+            "waiting": self.waiting,
+            "upstream": self.outage or ("busy" if self.paused else "up"),
+            "upstream_retries": self.retries,
+        }
+
     def is_backed_up(self, priority: int) -> bool:
         """Whether a new request of this priority would have to wait."""
         return bool(self.outage) or self.paused or any(theirs <= priority for theirs, _ in self._queue)
