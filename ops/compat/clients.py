@@ -1,4 +1,7 @@
-"""Drive a running stack with LangChain, LiteLLM and guidellm: `clients.py URL`. It fails at the first wrong reply."""
+"""Drive a running stack with LangChain, LiteLLM, guidellm and Cohere's client: `clients.py URL`.
+
+It fails at the first wrong reply. The stack needs a text, an embedding and a reranking model.
+"""
 
 import argparse
 import json
@@ -44,6 +47,34 @@ def langchain(url: str, model: str) -> None:
     assert all(OpenAI(**common, max_tokens=6).batch(["One, two,", "Once upon a"]))
 
 
+def embeddings(url: str, _: str) -> None:
+    """LangChain's default mode sends the ids of OpenAI's tokenizer."""
+    import openai
+    from langchain_openai import OpenAIEmbeddings
+
+    model = httpx.get(f"{url}/v1/models/auto?kind=embedding").raise_for_status().json()["id"]
+    common, texts = {"base_url": f"{url}/v1", "api_key": "none"}, ["A water mill.", "Привет, 世界 🙂", ""]
+    as_text = OpenAIEmbeddings(**common, model=model, check_embedding_ctx_length=False).embed_documents(texts)
+    assert OpenAIEmbeddings(**common).embed_documents(texts) == as_text
+    assert OpenAIEmbeddings(**common).embed_query(texts[0]) == as_text[0] != as_text[1]
+    try:
+        OpenAIEmbeddings(**common, model=model).embed_query(texts[0])
+    except openai.BadRequestError as error:
+        assert "check_embedding_ctx_length=False" in str(error)
+    else:
+        raise AssertionError("another tokenizer's ids were taken for the model's")
+
+
+def rerank(url: str, _: str) -> None:
+    import cohere
+
+    asked = {"model": "rerank-v3.5", "query": "What turns a mill?", "documents": ["Cats purr.", "Water turns a mill."]}
+    [best] = cohere.ClientV2("none", base_url=url).rerank(**asked, top_n=1).results
+    best_too, _ = cohere.Client("none", base_url=url).rerank(**asked, return_documents=True).results
+    assert (best.index, best.relevance_score) == (1, best_too.relevance_score)
+    assert best_too.document.text == asked["documents"][1]
+
+
 def lite(url: str, model: str) -> None:
     import litellm
 
@@ -81,7 +112,7 @@ def guidellm(url: str, model: str) -> None:
 
 
 def main() -> None:
-    checks = {"langchain": langchain, "litellm": lite, "guidellm": guidellm}
+    checks = {"langchain": langchain, "litellm": lite, "guidellm": guidellm, "embeddings": embeddings, "rerank": rerank}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
     parser.add_argument("--only", choices=checks)

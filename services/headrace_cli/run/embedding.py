@@ -36,7 +36,7 @@ class EmbeddingBuilder:
         if row.problem:
             raise RowError(row.problem)
         options = self._options
-        body = {"input": [self._text(row)], "encoding_format": "base64", "model": options.model}
+        body: Json = {"input": [self._text(row)], "encoding_format": "base64", "model": options.model}
         body |= {"dimensions": options.dimensions, "prompt_name": options.prompt_name, "truncate": options.truncate}
         return EMBEDDINGS, body
 

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -172,10 +172,11 @@ class Runner:
                 rows = range(int(first), int(last or first) + 1)
                 if not error:
                     yield from zip(rows, vectors_in(body) if self._groups else [_outcome(body)], strict=True)
-                elif len(rows) > 1:
+                elif len(rows) > 1 and (error.get("param") or "input").startswith("input"):
                     self._apart[rows.start : rows.stop] = b"\1" * len(rows)
                 else:
-                    yield rows[0], Outcome.failure(_POSITION.sub("", error["message"]).replace("input[0]", "the text"))
+                    cause = _POSITION.sub("", error["message"]).replace("input[0]", "the text")
+                    yield from zip(rows, repeat(Outcome.failure(cause)))
 
 
 def _errors(batch: Json) -> list[str]:

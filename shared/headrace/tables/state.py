@@ -67,7 +67,7 @@ class State:
         return Outcome(*found[1:]) if found else None
 
     def count(self, below: int, start: int = 0) -> tuple[int, int]:
-        """Count the rows from index `start` to before `below` that have an outcome, and those among them that failed."""
+        """Count the rows from `start` to before `below` that have an outcome, and those among them that failed."""
         query = "SELECT count(*), count(error) FROM outcomes WHERE row >= ? AND row < ?"
         done, failed = self._database.execute(query, [start, below]).fetchone()
         return done, failed
