@@ -18,7 +18,7 @@ DOCUMENTS = [
     "Millstones are dressed with furrows, which cut the grain and push the flour outwards.",
     "A windmill's fantail keeps its sails facing the wind.",
     "A weir raises the river's level above the mill.",
-    "A head race is a rowing contest against the clock.",
+    "A millpond stores water overnight, to be used by day.",
 ]
 
 url = os.environ.get("HEADRACE_URL", "http://127.0.0.1:8000")

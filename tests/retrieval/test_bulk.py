@@ -47,7 +47,8 @@ def test_only_the_rows_at_fault_fail_and_a_retry_mends_them(library, stack, tmp_
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "xlsx"])
 def test_a_template_and_the_other_formats(library, stack, tmp_path, suffix):
     flags = ("--url", library.url, "--embed", "passage: {text}", "--dimensions", "4", "--limit", "1")
-    assert command(stack, ["mill", "weir"], output := tmp_path / f"vectors.{suffix}", *flags).wait() == 0
+    output = tmp_path / f"vectors.{suffix}"
+    assert command(stack, ["mill", "weir"], output, *flags).wait() == 0
     if suffix == "xlsx":
         import openpyxl
 

@@ -1,7 +1,6 @@
 """What becomes of a request's texts on their way into jobs."""
 
 import json
-from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -68,7 +67,8 @@ def expected(tokenizer, inputs, length):
     return [(it.ids, sum(it.type_ids)) for it in backend.encode_batch(inputs)]
 
 
-@pytest.mark.parametrize(("family", "length"), product(["bert", "roberta"], [CONTEXT, CONTEXT - 1]))
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("length", [CONTEXT, CONTEXT - 1])
 async def test_texts_and_pairs_are_cut_as_the_tokenizer_cuts_them(bert, family, length):
     tokenizer = bert if family == "bert" else with_processor(bert, RobertaProcessing(("[SEP]", 102), ("[CLS]", 101)))
     models, texts = models_with(tokenizer), [" ".join("abcdefghijklmnopqrstuvwxyz"[:count]) for count in range(15)]

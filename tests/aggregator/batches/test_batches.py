@@ -66,7 +66,7 @@ def test_a_bad_row_goes_to_the_error_file_with_its_line_and_cause_and_the_rest_f
         (row(7, prompt="x"), None, "invalid_value", "custom_id is 7"),
         (graph_row(0), None, "duplicate_custom_id", "'graph-0'"),
         ({"custom_id": "bare"}, "bare", "missing_required_parameter", "needs a body"),
-        (row("url", "/v1/embeddings", input="x"), "url", "invalid_url", "/v1/embeddings"),
+        (row("url", "/v1/moderations", input="x"), "url", "invalid_url", "/v1/moderations"),
         (graph_row(5) | {"method": "GET"}, "graph-5", "invalid_value", "must be POST"),
         (toy_row(1, temperature=9), "toy-1", "invalid_value", "temperature is 9"),
         (toy_row(2, model="absent"), "toy-2", "model_not_found", "'absent'"),
@@ -178,7 +178,7 @@ def test_batches_are_listed_newest_first_and_only_to_their_tenant(shared, api):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"endpoint": "/v1/embeddings"}, "endpoint"),
+        ({"endpoint": "/v1/moderations"}, "endpoint"),
         ({"completion_window": "tomorrow"}, "completion_window"),
         ({"completion_window": "366d"}, "completion_window"),
         ({"metadata": {"key": "x" * 513}}, "metadata"),
