@@ -51,7 +51,8 @@ def _port_and_data() -> Iterator[Finding]:
 
 
 def _processor() -> Iterator[Finding]:
-    from headrace.settings.worker import QUANTIZED, WorkerSettings
+    from headrace.settings.worker import WorkerSettings
+    from headrace_worker.engine.interface import QUANTIZED
     from headrace_cli.flags import load
     from headrace_worker.engine.interface import LoadError
     from headrace_worker.engine.loading.host import detect_device, free_memory, total_memory, usable_cores
@@ -94,7 +95,11 @@ def _models(tables: Sequence[Mapping[str, str]]) -> Iterator[Finding]:
                 yield Finding("ok", "path", f"{label}remote; its server is not asked until a worker starts")
                 continue
             from headrace_worker.engine.loading.sizing import forecast
+            from headrace_worker.engine.pooling.load import pooling_kind
 
+            if kind := pooling_kind(config):
+                yield Finding("ok", "model", f"{config.model} would take the task {kind}; its memory is not weighed")
+                continue
             seen = forecast(config, workers := max(workers_on(pool.device, [pool]), 1))
         except LoadError as error:
             text, _, remedy = str(error).partition("; ")

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from headrace.registry import TASKS
 from headrace.service import default_name
 from headrace.settings.common import ServeSettings
-from headrace.settings.worker import QUANTIZED, WorkerSettings
+from headrace.settings.worker import WorkerSettings
+from headrace_worker.engine.interface import QUANTIZED
 from headrace_cli.arguments import variable
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.flags import exported, load
@@ -18,7 +19,7 @@ Workers = dict[str, dict[str, str]]  # by name, each with the settings in which 
 
 
 class Pool(NamedTuple):
-    """The workers of one text model."""
+    """The workers of one --model."""
 
     settings: WorkerSettings
     least: int
@@ -27,7 +28,7 @@ class Pool(NamedTuple):
 
     @property
     def tasks(self) -> list[str]:
-        return [task for task in self.settings.task_names if TASKS[task].needs == "generate"]
+        return self.settings.model_tasks
 
     @property
     def size(self) -> int:
@@ -78,7 +79,7 @@ def plan_other_workers(settings: WorkerSettings) -> Workers:
     prefix = settings.name or default_name()
     light = [task for task in settings.task_names if TASKS[task].needs is None]
     plan = {f"{prefix}-graph": {"tasks": ",".join(light)}} if light else {}
-    plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.audio_models}
+    plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.other_models}
     return {name: own | partial_upstream() for name, own in plan.items()}
 
 

@@ -17,10 +17,19 @@ if TYPE_CHECKING:  # a graph worker is installed without a tokenizer
 
 UNNAMED = -1  # the token of a piece of text whose id a remote server did not give
 BATCH_SIZE, CUDA_BATCH_SIZE = 32, 256  # the jobs that run together, unless --batch-max-size is given
+QUANTIZED = {"8bit": 8, "4bit": 4}  # the values of --weights that only the CPU kernels run, with their bits
 
 
 class EngineError(Exception):
     """A generation failed by itself. The message is for the client."""
+
+
+class PassageRefused(EngineError):
+    """A remote server will not take the passage of this index."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message)
+        self.index = index
 
 
 class LoadError(Exception):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from headrace.settings.worker import QUANTIZED
+from headrace_worker.engine.interface import QUANTIZED
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.chat_template import with_template
 from headrace_worker.engine.disk_cache import default_cache_dir

@@ -66,7 +66,7 @@ def load_pooler(config: EngineConfig, kind: ModelKind) -> PoolingEngine:
     tokenizer = Tokenizer(_lowercased(info.vocabulary) if modules.lowercase else info.vocabulary)
     revision = checkpoint.revision if checkpoint.snapshot else digest_of(checkpoint.revision, modules.digest)
     card = Card(
-        model=name,
+        model=config.served_model_name or name,
         revision=revision,
         context=context,
         vocab_size=info.vocab_size,
