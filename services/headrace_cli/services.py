@@ -90,7 +90,7 @@ def _check_store(settings: StoreSettings) -> None:
 
 def _check_template(settings: WorkerSettings) -> None:
     """Fail on a bad --chat-template now, and not once a model has been fetched."""
-    if settings.chat_template and any(TASKS[task].needs == "generate" for task in settings.task_names):
+    if settings.chat_template and settings.model_tasks:
         from headrace_worker.engine.chat_template import read_template
         from headrace_worker.engine.interface import LoadError
 

@@ -114,7 +114,12 @@ def test_a_kill_changes_no_byte_in_any_format(deployment: Deployment, tmp_path, 
 
     model = str(FORMATS[name](tmp_path)[0])
     options = LONG | {"model": model, "seed": 1, "temperature": 1, "extra": {"logprobs": 2}}
-    settings = {"model": model, "kv_cache_mb": 4, "lease_seconds": ENDLESS_LEASE, "cache_dir": tmp_path.parent / "formats"}
+    settings = {
+        "model": model,
+        "kv_cache_mb": 4,
+        "lease_seconds": ENDLESS_LEASE,
+        "cache_dir": tmp_path.parent / "formats",
+    }
     worker = deployment.worker(9, **settings).ready()
     request = deployment.client.submit(STORY, **options)
     wait_for(lambda: sum(len(it.tokens) for it in deployment.state(request).journals.get(0, [])) == 9, "nine tokens")

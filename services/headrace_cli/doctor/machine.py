@@ -52,9 +52,8 @@ def _port_and_data() -> Iterator[Finding]:
 
 def _processor() -> Iterator[Finding]:
     from headrace.settings.worker import WorkerSettings
-    from headrace_worker.engine.interface import QUANTIZED
     from headrace_cli.flags import load
-    from headrace_worker.engine.interface import LoadError
+    from headrace_worker.engine.interface import QUANTIZED, LoadError
     from headrace_worker.engine.loading.host import detect_device, free_memory, total_memory, usable_cores
     from headrace_worker.engine.loading.selection import kernels_name
 

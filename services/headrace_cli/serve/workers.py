@@ -9,10 +9,10 @@ from headrace.registry import TASKS
 from headrace.service import default_name
 from headrace.settings.common import ServeSettings
 from headrace.settings.worker import WorkerSettings
-from headrace_worker.engine.interface import QUANTIZED
 from headrace_cli.arguments import variable
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.flags import exported, load
+from headrace_worker.engine.interface import QUANTIZED
 from headrace_worker.engine.loading.host import detect_device, gpus_for
 
 Workers = dict[str, dict[str, str]]  # by name, each with the settings in which it differs from `serve`

@@ -21,9 +21,9 @@ from headrace.messages import Card
 from headrace_worker.engine.backends.parity import disagreement, sample_sequences
 from headrace_worker.engine.backends.torch.device import release_memory
 from headrace_worker.engine.interface import Attachment
-from headrace_worker.engine.loading.processor import load_processor
 from headrace_worker.engine.loop import Command, EngineCore
 from headrace_worker.engine.media.embedder import tiles_of
+from headrace_worker.engine.media.processor import load_processor
 from headrace_worker.engine.sampling.draw import Floats, choose, logprob_of
 from headrace_worker.engine.sequence import Sequence, SequenceGroup
 

@@ -35,8 +35,6 @@ def numbers_by_tenant(entries: str) -> dict[str, float]:
     return numbers
 
 
-
-
 class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     model: str = Field(DEFAULT_MODEL, description="A Hugging Face model name, or a folder.")
     revision: str | None = Field(None, description="The model's branch, tag or commit.")

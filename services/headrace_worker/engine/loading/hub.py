@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from headrace_worker.engine.interface import LoadError, one_line
 from headrace_worker.engine.models.weights import Stored
@@ -40,7 +41,7 @@ class Snapshot(NamedTuple):
         """Download a file that the repository may lack. Without a network, the cache's word is taken."""
         if not file.is_file():
             names = [self._name(file), "config.json"]  # the library warns if nothing matches
-            with asking(self.repository, self.commit), utils.disable_progress_bars():
+            with asking(self.repository, self.commit), disable_progress_bars():
                 huggingface_hub.snapshot_download(self.repository, revision=self.commit, allow_patterns=names)
 
     def size(self, file: Path) -> int:

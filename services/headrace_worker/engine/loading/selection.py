@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from headrace_worker.engine.interface import QUANTIZED
 from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.chat_template import with_template
 from headrace_worker.engine.disk_cache import default_cache_dir
-from headrace_worker.engine.interface import EngineConfig, LoadError
+from headrace_worker.engine.interface import QUANTIZED, EngineConfig, LoadError
 from headrace_worker.engine.loading.checkpoint import Checkpoint, naming
 from headrace_worker.engine.loading.host import detect_device, usable_cores
 from headrace_worker.engine.loading.locate import locate

@@ -1,7 +1,7 @@
 """Makes one vector of a passage's states. No sum goes through BLAS, whose order follows the machine's threads."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -32,7 +32,8 @@ def normalize(vector: Floats) -> Floats:
     return unit
 
 
-class Dense(NamedTuple):
+@dataclass(frozen=True)
+class Dense:
     weight: Floats
     bias: Floats | float = 0.0
     activation: str = "Identity"
@@ -41,7 +42,8 @@ class Dense(NamedTuple):
         return ACTIVATIONS[self.activation]((self.weight * vector).sum(1) + self.bias)
 
 
-class Head(NamedTuple):
+@dataclass(frozen=True)
+class Head:
     modes: tuple[str, ...]
     transforms: Sequence[Transform] = ()
 

@@ -11,7 +11,7 @@ from headrace.media import HEARING_RATE
 from headrace.messages import AudioConfig, Tiling, VisionConfig
 from headrace_worker.engine.interface import Unfit, one_line
 from headrace_worker.engine.loading.model_info import InspectionRequest
-from headrace_worker.engine.loading.processor import load_processor
+from headrace_worker.engine.media.processor import load_processor
 from headrace_worker.engine.models.config import VisionShape
 
 _LONGEST_RECORDING = 30  # seconds; many processors silently drop the rest

@@ -74,7 +74,7 @@ def _gptq(settings: Settings) -> list[Layout]:
     formats = ("gptq", "gptq_v2")
     allowed = {"bits": (2, 3, 4, 8), "checkpoint_format": formats, "format": formats, "pack_dtype": ("int32",)}
     require_understood("GPTQ", {"bits": None} | settings, _GPTQ_NOTES, allowed)
-    packing = settings.get("checkpoint_format", settings.get("format", "gptq"))
+    packing = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     shuffled = bool(settings.get("desc_act") and not settings.get("static_groups"))
     return [Layout(packing, settings["bits"], _block(1, settings.get("group_size", -1)), shuffled)]
 
@@ -84,7 +84,7 @@ def _awq(settings: Settings) -> list[Layout]:
     allowed: Settings = dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm", "GEMM"))
     allowed |= {"bits": (4,), "w_bit": (4,), "zero_point": (True,), "pack_dtype": ("int32",)}
     require_understood("AWQ", settings, harmless, allowed)
-    return [Layout("awq", 4, _block(1, settings.get("group_size", settings.get("q_group_size", 128))))]
+    return [Layout("awq", 4, _block(1, settings.get("group_size") or settings.get("q_group_size", 128)))]
 
 
 def _compressed_tensors(settings: Settings) -> list[Layout]:

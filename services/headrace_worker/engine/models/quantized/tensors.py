@@ -99,7 +99,7 @@ class _Layer:
 
         def zeros() -> NDArray[Any]:
             less = packing == "gptq"  # its first format stores each zero point less one
-            return (by_output(stored.read()) + less) & (1 << bits) - 1
+            return np.asarray((by_output(stored.read()) + less) & (1 << bits) - 1)
 
         return self._matrix(shape, codes, lambda: _floats(scales).T, (shape[0], groups), zeros)
 

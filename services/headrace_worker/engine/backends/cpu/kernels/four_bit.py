@@ -128,10 +128,10 @@ def pack_strip(task: Task, source: Value, stored: Value, width: Value, out: Valu
         per_step = 1 / code.larger(step, _TINY)
         for quad in code.range(0, 4):
             codes = code.variable(0, INTS)
-            for half in (0, 1):
+            for nibble in (0, 1):
                 for at in range(4):
-                    level = _rounded(code.math("fma", column(quad * 4 + half * LANES + at), per_step, zero), 15)
-                    codes.value |= level.to(INTS) << (8 * at + 4 * half)
+                    level = _rounded(code.math("fma", column(quad * 4 + nibble * LANES + at), per_step, zero), 15)
+                    codes.value |= level.to(INTS) << (8 * at + 4 * nibble)
             code.store(start + _CODES + quad * 64, codes.value)
 
 

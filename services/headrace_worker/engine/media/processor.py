@@ -5,7 +5,7 @@ from typing import Any
 from unittest.mock import patch
 
 from transformers import AutoProcessor, ProcessorMixin
-from transformers.utils import is_torchvision_available
+from transformers.utils.import_utils import is_torchvision_available
 
 
 def load_processor(folder: Path | str, *, trust_remote_code: bool) -> Any:
