@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from headrace_worker.engine.interface import LoadError, one_line
@@ -71,7 +72,7 @@ class Snapshot(NamedTuple):
 def cached(repository: str, revision: str | None) -> Snapshot:
     """Find where the cache has a revision's files. It may have none of them."""
     with asking(repository, revision):
-        utils.validate_repo_id(repository)  # type: ignore[attr-defined]
+        validate_repo_id(repository)
     root, commit = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"), revision or "main"
     with suppress(OSError):
         commit = (root / "refs" / commit).read_text().strip()

@@ -74,7 +74,7 @@ def _gptq(settings: Settings) -> list[Layout]:
     formats = ("gptq", "gptq_v2")
     allowed = {"bits": (2, 3, 4, 8), "checkpoint_format": formats, "format": formats, "pack_dtype": ("int32",)}
     require_understood("GPTQ", {"bits": None} | settings, _GPTQ_NOTES, allowed)
-    packing = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    packing: Any = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     shuffled = bool(settings.get("desc_act") and not settings.get("static_groups"))
     return [Layout(packing, settings["bits"], _block(1, settings.get("group_size", -1)), shuffled)]
 
