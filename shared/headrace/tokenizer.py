@@ -130,6 +130,11 @@ class Tokenizer:
         return THOUGHTS.get(thought_in(self.vocabulary.chat_template or "") or "")
 
     @cached_property
+    def has_special_thought(self) -> bool:
+        """Whether only special tokens tell its reasoning from its answer, so that plain decoding joins the two."""
+        return self.thought is not None and self.thought.sign in self.reply_markers
+
+    @cached_property
     def thinking_switches(self) -> frozenset[str]:
         """The template's variables that decide whether the model reasons, or how much."""
         return frozenset(_SWITCH.findall(self.vocabulary.chat_template or ""))

@@ -51,6 +51,7 @@ class Upstream(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{port}/v1"
         self.kind = kind
         self.text, self.thought = TEXT, ""
+        self.special: list[str] = []  # it leaves these out of its text, unless it is asked to keep them
         self.key: str | None = None
         self.miscount = 0
         self.context = 512  # the real one; it always states 512
@@ -107,6 +108,9 @@ class _Handler(BaseHTTPRequestHandler):
         rest = server.text[max(size for size in range(len(server.text) + 1) if said.endswith(server.text[:size])) :]
         if said.endswith(("The answer is (", "last sentence.")):
             rest = "B)"
+        if body.get("skip_special_tokens", True):
+            for marker in set(server.special) - set(body.get("preserved_tokens", ())):
+                rest = rest.replace(marker, "")
         if chat and server.thought:
             yield {"choices": [{"delta": {"reasoning_content": server.thought}}]}
         made = rest[: body["max_tokens"]]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from headrace.messages import Sampling
 from headrace.tokenizer import Tokenizer
 from headrace_worker.tasks import thinking
+from rig.families import FAMILIES, SpeakingEngine, tokenizer_of
 from rig.scripted import TEMPLATE, TOKENIZER, ScriptedEngine, answered, job, saying
 
 QUESTION = "Which is a fruit?\nA. stone\nB. apple\nAnswer:"
@@ -59,3 +60,12 @@ async def test_an_open_answer_leaves_out_the_thinking(calls, text):
     [choice] = (await answered(job("Describe a mill.", max_tokens=1024), "infobench", engine)).end.choices
     assert choice.text == text
     assert "Hmm" not in TOKENIZER.decode(engine.generations[-1].prompt)
+
+
+@pytest.mark.parametrize("name", ["qwen", "mistral", "gemma"])
+async def test_a_thought_is_left_out_in_each_familys_form(name):
+    engine = SpeakingEngine(tokenizer_of(FAMILIES[name]))
+    engine.reply = FAMILIES[name].thought + "A mill."
+    asked = replace(job("Describe a mill.", max_tokens=99), tokenizer=engine.tokenizer.digest)
+    [choice] = (await answered(asked, "infobench", engine)).end.choices
+    assert choice.text == "A mill."

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from headrace.messages import Choice, Job, Result, Sampling, Usage
 from headrace.routing.questions import Question, read_question
-from headrace.tokenizer import THINK_END
 from headrace_worker.tasks import thinking
 from headrace_worker.tasks.context import Sample, TaskContext, TaskError
 
@@ -62,8 +61,8 @@ async def _vote(question: Question, job: Job, context: TaskContext) -> tuple[Cou
 async def _make_choose(question: Question, job: Job, context: TaskContext, sample: Sample) -> tuple[int | None, int]:
     """The option that a reply which named none goes on to name, and the tokens that this took."""
     lead = f"\n{LEAD}" if sample.text.strip() else LEAD
-    if thinking.unfinished(sample.text):
-        lead = f"\n{THINK_END}\n{lead}"
+    if thinking.unfinished(sample.text, context.tokenizer):
+        lead = f"\n{thinking.form_of(context.tokenizer).end}\n{lead}"
     if "allowed" in context.card.unsupported:  # it cannot be held to the labels, and so may still name none
         prompt = job.tokens + thinking.tokens_of(sample.text + lead, context.tokenizer)
         [verdict] = await context.complete(prompt, Sampling(max_tokens=_VERDICT_TOKENS, temperature=0, stop=("\n",)))

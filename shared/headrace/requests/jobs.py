@@ -166,7 +166,7 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
         return _add_messages(builder, prompt, chat)
     if isinstance(request, CompletionRequest):
         # A plain completion has no place for reasoning, and without its special tokens nobody could tell it apart.
-        if tokenizer.thought and tokenizer.thought.sign in tokenizer.reply_markers:
+        if tokenizer.has_special_thought:
             chat.reasoning_effort = "none"
         return _add_verbatim(builder, prompt._replace(text=render(tokenizer, chat).text), None, chat=True)
     for name in ("template_variables", "reasoning_effort"):
@@ -205,7 +205,8 @@ def _add_messages(builder: "JobBuilder[Any]", prompt: Prompt, chat: ChatRequest)
     if isinstance(request, CompletionRequest) and (request.echo or request.sampling.logprobs is not None):
         raise unsupported(request.param("echo" if request.echo else "logprobs"), f"{by_engine(card)} for the task chat")
     calling = calling_of(chat, tokenizer)
-    conversation, grammar = remote.conversation_of(chat, calling, card), grammar_of(request, tokenizer, calling)
+    conversation = remote.conversation_of(chat, calling, card, tokenizer)
+    grammar = grammar_of(request, tokenizer, calling)
     if chat is request:
         request.shape.thinking, request.shape.calls = "possible", "anywhere" if calling else "never"
     builder.refuse_vast(prompt, text := remote.text_of(conversation), chat=False)

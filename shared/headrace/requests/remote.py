@@ -22,19 +22,21 @@ def goes_as_messages(request: ChatRequest, card: Card, tokenizer: Tokenizer) -> 
         return False
     if tokenizer.vocabulary.chat_template is None or (request.tools and request.tool_choice.names != []):
         return True
+    if tokenizer.has_special_thought and "keep_special" not in card.takes:  # its completions would drop the markers
+        return True
     has_calls = any(message.tool_calls or message.role == "tool" for message in request.messages)
-    return card.stand_in and bool(has_calls or _variables(request, card))
+    return card.stand_in and bool(has_calls or _variables(request, card, tokenizer))
 
 
-def conversation_of(request: ChatRequest, calling: Calling | None, card: Card) -> Json:
+def conversation_of(request: ChatRequest, calling: Calling | None, card: Card, tokenizer: Tokenizer) -> Json:
     """Return the fields of OpenAI's chat request that the server makes its prompt from."""
     if calling and "tools" not in card.takes:
         raise unsupported(request.param("tools"), f"{by_engine(card)}, whose server does not show them to the model")
     if calling and request.format:
         raise unsupported(request.param("tools"), f"{by_engine(card)} together with {request.format.param}")
     if request.sampling.logprobs is not None:
-        raise unsupported(request.param("logprobs"), f"{by_engine(card)} in a chat with tools or with no template")
-    variables = _variables(request, card)
+        raise unsupported(request.param("logprobs"), f"{by_engine(card)} in a chat that goes to it as messages")
+    variables = _variables(request, card, tokenizer)
     if variables and "template_variables" not in card.takes:
         name = "template_variables" if request.template_variables else "reasoning_effort"
         raise unsupported(request.param(name), by_engine(card))
@@ -77,12 +79,12 @@ def with_format(sampling: Sampling, format: OutputFormat, card: Card) -> Samplin
     raise unsupported(format.param, by_engine(card))
 
 
-def _variables(request: ChatRequest, card: Card) -> Json:
+def _variables(request: ChatRequest, card: Card, tokenizer: Tokenizer) -> Json:
     """The variables for the server's template. An effort of `none` is only a wish, so it is dropped if not taken."""
     effort = request.reasoning_effort
     if not effort or (effort == "none" and "template_variables" not in card.takes):
         return request.template_variables
-    return {"enable_thinking": effort != "none", "reasoning_effort": effort} | request.template_variables
+    return tokenizer.thinking_variables(effort) | request.template_variables
 
 
 def _message(message: Message) -> Json:

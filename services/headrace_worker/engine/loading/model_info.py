@@ -28,7 +28,7 @@ NO_AUDIO_ENCODER = "its audio encoder runs only on the windowed engine"
 _LIBRARIES = ("llvmlite", "tokenizers", "torch", "transformers")
 _SOURCES = (  # under engine/: the code on which a cached answer depends
     *("loading/model_info.py", "loading/inspection/*.py", "models/config.py", "models/weights.py"),
-    *("loading/checkpoint.py", "media/processor.py", "models/quantized/settings.py"),
+    *("loading/checkpoint.py", "media/processor.py", "models/generation_config.py", "models/quantized/settings.py"),
     *("backends/parity.py", "backends/cpu/**/*.py", "backends/torch/*.py"),
 )
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from headrace.families import THOUGHTS, markers_of
 from headrace.messages import Sampling
-from headrace.tokenizer import THINK, THINK_END
 
 Json = dict[str, Any]
 
@@ -83,7 +83,7 @@ _LLAMA_CPP = Dialect(
     "llamacpp",
     _EXTENDED | {"repetition_penalty": "repeat_penalty"},
     with_logprobs={},
-    with_special={"preserved_tokens": [THINK, THINK_END]},
+    with_special={"preserved_tokens": sorted(markers_of(*THOUGHTS.values()))},  # it skips any that is no token
     constraints={
         "json_schema": lambda schema: {"json_schema": schema},  # its completions ignore response_format
         "gbnf": lambda gbnf: {"grammar": gbnf},

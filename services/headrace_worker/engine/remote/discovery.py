@@ -16,6 +16,7 @@ from headrace.tokenizer import Tokenizer
 from headrace_worker.engine.chat_template import with_template
 from headrace_worker.engine.disk_cache import digest_of
 from headrace_worker.engine.interface import EngineConfig, LoadError, one_line
+from headrace_worker.engine.models.generation_config import GENERATION_CONFIG, sampling_defaults
 from headrace_worker.engine.remote import stand_in
 from headrace_worker.engine.remote.dialects import DIALECTS, GENERIC, Dialect, Json
 from headrace_worker.engine.remote.server import CHAT, COMPLETIONS, Busy, Counts, Failure, Refused, Server
@@ -101,8 +102,9 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
         takes.add("conversation")
         takes |= {"tools"} if shows_tools or "json_schema" in takes else set()
         takes |= {"template_variables"} if dialect.continues_chat else set()
+    takes |= {"keep_special"} if dialect.with_special else set()
 
-    own = await _tokenizer(server, config, name)
+    own, defaults = await _tokenizer_and_defaults(server, config, name)
     if config.chat_template:
         if own is None:
             raise LoadError("--chat-template needs the model's tokenizer; name it with --upstream-tokenizer")
@@ -122,6 +124,7 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
         stand_in=own is None,
         takes_schemas="json_schema" in takes,
         takes=tuple(sorted(takes)),
+        sampling_defaults={field: value for field, value in defaults.items() if field in dialect.names},
     )
     log.info(
         "%s runs upstream (%s), with a context of %d tokens, and is sent %s; tools are %s",
@@ -143,9 +146,10 @@ async def _shows_tools(server: Server, chat: Json, plain: Counts) -> bool:
     return (counts.prompt_tokens or 0) > (plain.prompt_tokens or 0)
 
 
-async def _tokenizer(server: Server, config: EngineConfig, model: str) -> Tokenizer | None:
+async def _tokenizer_and_defaults(server: Server, config: EngineConfig, model: str) -> tuple[Tokenizer | None, Json]:
+    """Read the model's tokenizer and its sampling defaults, if they are at hand and are those of the server's model."""
     if config.upstream_tokenizer == "none":
-        return None
+        return None, {}
     name = config.model if config.upstream_tokenizer == "auto" else config.upstream_tokenizer
     try:
         tokenizer = read_tokenizer(name, config.revision)
@@ -154,8 +158,8 @@ async def _tokenizer(server: Server, config: EngineConfig, model: str) -> Tokeni
         if config.upstream_tokenizer != "auto":
             raise LoadError(f"{error}; change --upstream-tokenizer, or set it to none") from None
         log.warning("%s; leaving prompts for the upstream server to tokenize", error)
-        return None
-    return tokenizer
+        return None, {}
+    return tokenizer, sampling_defaults(_folder(name, config.revision))
 
 
 async def _check(server: Server, model: str, tokenizer: Tokenizer) -> None:
@@ -205,5 +209,6 @@ def _folder(name: str, revision: str | None) -> Path:
     cached = huggingface_hub.try_to_load_from_cache(name, _TOKENIZER, revision=revision)
     if isinstance(cached, str):
         return Path(cached).parent
-    folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[_CONFIG, _TEMPLATE]))
+    others = [_CONFIG, _TEMPLATE, GENERATION_CONFIG]
+    folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=others))
     return Path(huggingface_hub.hf_hub_download(name, _TOKENIZER, revision=folder.name)).parent

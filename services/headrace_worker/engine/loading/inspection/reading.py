@@ -1,6 +1,5 @@
 """Reads a model's tokenizer and configuration as transformers understands them."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +15,12 @@ from headrace_worker.engine.loading.inspection.encoders import pooling_info
 from headrace_worker.engine.loading.inspection.family import llama_shape
 from headrace_worker.engine.loading.inspection.parity_check import unsupported_reasons
 from headrace_worker.engine.loading.model_info import NO_AUDIO_ENCODER, NO_TOWER, InspectionRequest, ModelInfo
+from headrace_worker.engine.models.generation_config import generation_config, sampling_defaults
 from headrace_worker.engine.models.quantized.settings import layouts_of
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 _UNSTATED_CONTEXT = 2048
 _SAMPLE = "it is the one"
-# The values that a request could give.
-_SAMPLING_RANGES = {
-    "temperature": (0, 2),
-    "top_p": (1e-9, 1),
-    "top_k": (0, 2**31 - 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 10),
-}
 
 
 def inspect_model(request: InspectionRequest) -> ModelInfo:
@@ -74,7 +66,7 @@ def inspect_model(request: InspectionRequest) -> ModelInfo:
         vocabulary=vocabulary,
         vocab_size=text.vocab_size,
         eos_tokens=_eos_tokens(Path(request.folder), text, tokenizer),
-        sampling_defaults=_sampling_defaults(Path(request.folder)),
+        sampling_defaults=sampling_defaults(Path(request.folder)),
         context=next((size for name in _CONTEXT_NAMES if (size := getattr(text, name, 0))), _UNSTATED_CONTEXT),
         shape=shape,
         unsupported_reasons=reasons,
@@ -149,25 +141,10 @@ def _vocabulary(tokenizer: Any) -> Vocabulary:
     )
 
 
-def _generation_config(folder: Path) -> Any:
-    file = folder / "generation_config.json"
-    return json.loads(file.read_bytes()) if file.is_file() else {}
-
-
-def _sampling_defaults(folder: Path) -> dict[str, int | float]:
-    """The sampling settings that the checkpoint's authors recommend, less any that are out of range."""
-    given = _generation_config(folder)
-    return {
-        name: int(value) if name == "top_k" else float(value)
-        for name, (least, most) in _SAMPLING_RANGES.items()
-        if type(value := given.get(name)) in (int, float) and least <= value <= most
-    }
-
-
 def _eos_tokens(folder: Path, config: Any, tokenizer: Any) -> tuple[int, ...]:
     """Collect the tokens that end a turn, which chat models name in any of three places."""
     named = (
-        _generation_config(folder).get("eos_token_id"),
+        generation_config(folder).get("eos_token_id"),
         getattr(config, "eos_token_id", None),
         tokenizer.eos_token_id,
     )
