@@ -91,6 +91,9 @@ def _models(tables: Sequence[Mapping[str, str]]) -> Iterator[Finding]:
             if config.chat_template:
                 read_template(config.chat_template)
             if pool.device is None:
+                from headrace_worker.engine.remote.engine import check_remote
+
+                check_remote(config)
                 yield Finding("ok", "path", f"{label}remote; its server is not asked until a worker starts")
                 continue
             from headrace_worker.engine.loading.sizing import forecast

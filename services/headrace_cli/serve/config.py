@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,6 +13,7 @@ from headrace.settings.common import (
     AggregatorSettings,
     ControllerSettings,
     ServeSettings,
+    model_name,
 )
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.worker import WorkerSettings
@@ -46,6 +48,8 @@ def apply_config() -> list[dict[str, str]]:
         raise _bad(file, "models must be tables; begin each with [[models]]")
     if len(tables) > MAX_MODELS:
         raise _bad(file, f"it has {len(tables)} models, and the limit is {MAX_MODELS}")
+    if os.environ.get(variable("model")):  # or that model would get the name of the file's
+        document.pop("model", None)
     for name, value in variables(_settings(file, document, _KEYS, "")).items():
         os.environ[name] = os.environ.get(name) or value
     models = [_settings(file, table, _MODEL_KEYS, f" of model {at}") for at, table in enumerate(tables, 1)]
@@ -91,6 +95,9 @@ def _settings(file: Path, table: Mapping[str, Any], known: Collection[str], wher
         settings[name] = text = ",".join(map(str, values))
         if text and (_is_path(_FIELDS[name]) or (name in _NAME_OR_PATH and text.startswith(("./", "../")))):
             settings[name] = os.path.abspath(file.parent / os.path.expanduser(text))
+    if settings.get("model") != table.get("model"):  # its name stays as written, wherever the file is moved to
+        with suppress(ValueError):
+            settings.setdefault("served_model_name", model_name(str(table["model"])) or "")
     return settings
 
 

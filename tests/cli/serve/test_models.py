@@ -69,6 +69,33 @@ def test_a_table_wins_over_a_flag_and_a_flag_over_the_top_of_the_file(tmp_path, 
     assert (GatewaySettings().port, GatewaySettings().streaming, WorkerSettings().step_tokens) == (9000, False, 1)
 
 
+@pytest.mark.parametrize(
+    ("text", "given", "name"),
+    [
+        ('[[models]]\nmodel = "./here"', "", "./here"),
+        ('model = "./here"', "", "./here"),
+        ('model = "./here"', "org/name", "org/name"),
+    ],
+)
+def test_a_path_in_the_file_names_its_model_as_it_is_written(tmp_path, monkeypatch, text, given, name):
+    (file := tmp_path / "h.toml").write_text(text)
+    monkeypatch.setattr(os, "environ", clean_environment(HEADRACE_CONFIG=str(file), HEADRACE_MODEL=given))
+    [only] = pools_of(apply_config())
+    assert (only.settings.served_name, only.settings.model) == (name, given or str(tmp_path / "here"))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"), [('draft-model = "b"', "a draft model"), ('chat-template = "t.jinja"', "needs the model's")]
+)
+def test_doctor_refuses_what_a_remote_worker_would(headrace, tmp_path, line, words):
+    (tmp_path / "t.jinja").write_text(TEMPLATE)
+    remote = 'engine = "remote"\nupstream-url = "http://127.0.0.1/v1"\nupstream-tokenizer = "none"'
+    (file := tmp_path / "h.toml").write_text(f'[[models]]\nmodel = "a"\n{remote}\n{line}')
+    own = {"HEADRACE_PORT": str(free_port()), "HEADRACE_DATA_DIR": str(tmp_path)}
+    outcome = headrace("doctor", "--json", "--config", str(file), **own)
+    assert outcome.code == Exit.FAILED and words in outcome.out
+
+
 def test_a_gateway_with_its_workers_settings_defaults_to_their_name():
     assert GatewaySettings(model="/a/folder", served_model_name="ours").model == "ours"
 

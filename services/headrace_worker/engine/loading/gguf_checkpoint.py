@@ -22,6 +22,7 @@ from headrace_worker.engine.loading.checkpoint import (
     naming,
     read_json,
 )
+from headrace_worker.engine.models.generation_config import GENERATION_CONFIG
 from headrace_worker.engine.models.gguf import model
 from headrace_worker.engine.models.gguf.header import Header, read_header
 from headrace_worker.engine.models.gguf.tokenizer import GgufTokenizer
@@ -127,20 +128,22 @@ def _describe(name: str, parts: Sequence[Path], snapshot: hub.Snapshot | None, k
             with _open(info.path, snapshot) as stream:
                 stream.seek(info.start)
                 factors = np.frombuffer(stream.read(info.row_bytes), "<f4").tolist()
-        config = model.config_of(header, factors)
-        model.tensors_of(header, config)  # so that a tensor is refused before the download
         try:
-            tokenizer = GgufTokenizer(header.metadata)
-            backend = tokenizer.backend()
+            config, tokenizer = model.config_of(header, factors), GgufTokenizer(header.metadata)
+            model.tensors_of(header, config)  # so that a tensor is refused before the download
+            files = {
+                "tokenizer.json": tokenizer.backend().to_str(),
+                EXACT_TOKENIZER: "",
+                "tokenizer_config.json": json.dumps(tokenizer.config()),
+                GENERATION_CONFIG: json.dumps(tokenizer.generation_config()),
+                "config.json": json.dumps(config | tokenizer.token_ids()),
+            }
         except LoadError:
             raise
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise LoadError(f"its tokenizer is damaged: {one_line(error)}") from error
-        (folder / "tokenizer.json").write_text(backend.to_str(), "utf-8")
-        (folder / EXACT_TOKENIZER).touch()
-        (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer.config()))
-        (folder / "generation_config.json").write_text(json.dumps(tokenizer.generation_config()))
-        (folder / "config.json").write_text(json.dumps(config | tokenizer.token_ids()))
+        except Exception as error:  # any value can have the wrong type, and tokenizers raises nothing narrower
+            raise LoadError(f"its settings or its tokenizer are damaged: {one_line(error)}") from error
+        for file, text in files.items():
+            (folder / file).write_text(text, "utf-8")
 
     sources = sorted([Path(__file__), *Path(model.__file__).parent.glob("*.py")])
     with naming(name):

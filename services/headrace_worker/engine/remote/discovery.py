@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+TEMPLATE_NEEDS_TOKENIZER = "--chat-template needs the model's tokenizer; name it with --upstream-tokenizer"
 _TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _UNSTATED_CONTEXT = 32_768
 # Tokenizers differ in how they cut up digits, spaces and other scripts.
@@ -107,7 +108,7 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
     own, defaults = await _tokenizer_and_defaults(server, config, name)
     if config.chat_template:
         if own is None:
-            raise LoadError("--chat-template needs the model's tokenizer; name it with --upstream-tokenizer")
+            raise LoadError(TEMPLATE_NEEDS_TOKENIZER)
         own = Tokenizer(with_template(own.vocabulary, config.chat_template))
     tokenizer = own or Tokenizer(stand_in.vocabulary())
     stated = entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx")

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from headrace.messages import Chunk
 from headrace_worker.engine.interface import BATCH_SIZE, EngineConfig, EngineError, Generation, Inbox, LoadError
-from headrace_worker.engine.remote.discovery import Upstream, discover
+from headrace_worker.engine.remote.discovery import TEMPLATE_NEEDS_TOKENIZER, Upstream, discover
 from headrace_worker.engine.remote.reply import Attempt
 from headrace_worker.engine.remote.server import CHAT, Failure, Refused, Server
 from headrace_worker.engine.remote.traffic import Traffic
@@ -19,9 +19,16 @@ Deliver = Callable[[list[Chunk]], None]
 
 
 def load_remote(config: EngineConfig) -> "RemoteEngine":
+    check_remote(config)
+    return RemoteEngine(config, asyncio.run(discover(config)))
+
+
+def check_remote(config: EngineConfig) -> None:
+    """Raise LoadError for settings that no server could work with."""
     if config.draft_model:
         raise LoadError("the remote engine cannot use a draft model; give it to the upstream server")
-    return RemoteEngine(config, asyncio.run(discover(config)))
+    if config.chat_template and config.upstream_tokenizer == "none":
+        raise LoadError(TEMPLATE_NEEDS_TOKENIZER)
 
 
 class RemoteEngine:

@@ -10,7 +10,8 @@ from headrace_worker.engine.interface import EngineConfig, LoadError
 from headrace_worker.engine.loading import model_info, sizing
 from headrace_worker.engine.loading.inspection.reading import inspect_model
 from headrace_worker.engine.loading.locate import locate
-from rig.formats import edit, edit_tensors
+from rig.formats import edit, edit_tensors, gguf_source
+from rig.gguf import write_gguf
 from rig.tiny import tiny_model, tiny_tokenizer
 
 LAYER = "model.layers.0.mlp.down_proj"
@@ -104,13 +105,19 @@ def test_an_adapters_setting(copy_of, refusal, changes, words):
     assert words in refusal(folder)
 
 
+@pytest.mark.parametrize("key", ["general.sampling.temp", "tokenizer.ggml.eos_token_id", "llama.attention.key_length"])
+def test_a_gguf_setting_of_the_wrong_type(refusal, tmp_path, key):
+    facts = {key: "x"} | ({"llama.attention.value_length": "x"} if key.endswith("length") else {})
+    assert "damaged" in refusal(write_gguf(gguf_source(tmp_path / "source"), tmp_path / "a.gguf", facts))
+
+
 def test_an_adapters_revision_follows_its_settings_and_its_base(copy_of, tmp_path):
     def revision_with(**changes):
         edit(folder / "adapter_config.json", **changes)
         return locate(str(folder), None, tmp_path).revision
 
     folder, base = copy_of("LoRA"), tiny_model(tmp_path / "base")
-    seen = [revision_with(base_model_name_or_path="../base"), revision_with(lora_alpha=1)]
+    seen = [revision_with(base_model_name_or_path="../base", revision="main"), revision_with(lora_alpha=1)]
     tiny_model(base, seed=1)
     assert len({*seen, revision_with()}) == 3
 
@@ -121,3 +128,12 @@ def test_an_adapters_template_comes_before_its_bases(loaded, copy_of):
     tokenizer.save_pretrained(folder, save_jinja_files=False)
     with loaded(folder) as engine:
         assert engine.tokenizer.vocabulary.chat_template == tokenizer.chat_template
+
+
+@pytest.mark.parametrize("name", ["LoRA", "LoRA on GGUF"])  # their bases have it in a file, and in the configuration
+def test_an_adapters_tokenizer_with_no_template_gets_its_bases(loaded, copy_of, name):
+    tokenizer, folder = tiny_tokenizer(), copy_of(name)
+    template, tokenizer.chat_template = tokenizer.chat_template, None
+    tokenizer.save_pretrained(folder)
+    with loaded(folder) as engine:
+        assert engine.tokenizer.vocabulary.chat_template == template
