@@ -4,6 +4,7 @@ Prompts, grammars and the reader of replies all work from these two tables. A st
 row's name cannot change.
 """
 
+import json
 import re
 from typing import Literal, NamedTuple
 
@@ -44,6 +45,11 @@ class CallForm(NamedTuple):
     def marker(self) -> str:
         """The first marker of a call."""
         return MARKER.split(self.openings[0] + self.heads[0])[1]
+
+    def text(self, name: str, arguments: str) -> str:
+        """A lone call, as the model would write it."""
+        head = self.heads[0].replace(NAME, json.dumps(name, ensure_ascii=False)[1:-1])
+        return self.openings[0] + head + arguments + self.tails[0] + self.closing
 
     def starts(self, formatted: bool) -> tuple[str, ...]:
         """What tells calls from text at a message's start. Beside `formatted` text, JSON alone cannot."""

@@ -21,9 +21,8 @@ from headrace.families import CALLS, DEFAULT_THOUGHT, THOUGHTS, ThoughtForm, mar
 from headrace.markers import Encoder, Markers
 from headrace.messages import Vocabulary, encode
 
-# The tags that most models write around their reasoning, and around each tool call.
+# The tags that most models write around their reasoning.
 THINK, THINK_END = THOUGHTS[DEFAULT_THOUGHT].start, THOUGHTS[DEFAULT_THOUGHT].end
-CALL, CALL_END = "<tool_call>", "</tool_call>"
 # Many templates have a variable of their own called `thinking`, so that one counts only where it may be undefined.
 _SWITCH = re.compile(r"enable_thinking|reasoning_effort|(?<![\w.])thinking(?= is (?:not )?defined)")
 

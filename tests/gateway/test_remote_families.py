@@ -55,6 +55,8 @@ async def test_a_server_that_would_drop_the_markers_gets_messages(front):
     server.text, server.thought = "Yes.", "Hm."
     message = await chat()
     assert (message.get("reasoning_content"), message["content"]) == ("Hm.", "Yes.")
+    await chat(reasoning_effort="none")
+    assert "prompt" in server.requests[-1]
 
 
 @pytest.mark.parametrize(

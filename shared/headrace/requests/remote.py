@@ -22,7 +22,8 @@ def goes_as_messages(request: ChatRequest, card: Card, tokenizer: Tokenizer) -> 
         return False
     if tokenizer.vocabulary.chat_template is None or (request.tools and request.tool_choice.names != []):
         return True
-    if tokenizer.has_special_thought and "keep_special" not in card.takes:  # its completions would drop the markers
+    drops_markers = tokenizer.has_special_thought and "keep_special" not in card.takes  # in a completion's text
+    if drops_markers and request.reasoning_effort != "none":
         return True
     has_calls = any(message.tool_calls or message.role == "tool" for message in request.messages)
     return card.stand_in and bool(has_calls or _variables(request, card, tokenizer))

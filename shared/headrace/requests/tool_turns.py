@@ -125,7 +125,7 @@ def as_text(original: list[Json], tools: list[Json]) -> list[Json]:
     for turn in original:
         role, parts = turn["role"], [turn["content"]]
         for function in (call["function"] for call in turn.get("tool_calls", ())):
-            parts.append(_call_text(form, function["name"], json.dumps(function["arguments"], ensure_ascii=False)))
+            parts.append(form.text(function["name"], json.dumps(function["arguments"], ensure_ascii=False)))
         if role == "tool":
             role, parts = "user", [f"<tool_response>\n{turn['content']}\n</tool_response>"]
         text = "\n".join(filter(None, parts))
@@ -142,7 +142,7 @@ def with_instructions(turns: list[Json], tools: list[Json], form: CallForm, abou
     if not tools:
         return turns
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = _call_text(form, "the function's name", '{"argument": "value"}')
+    example = form.text("the function's name", '{"argument": "value"}')
     instructions = (
         f"You have these functions, each with the JSON Schema of its arguments:\n{listing}\n\n"
         f"When one of them helps, call it by replying in exactly this form:\n{example}\n"
@@ -150,8 +150,3 @@ def with_instructions(turns: list[Json], tools: list[Json], form: CallForm, abou
     )
     system, *rest = turns if turns[0]["role"] == "system" else [{"role": "system", "content": ""}, *turns]
     return [system | {"content": f"{system['content']}\n\n{instructions}".lstrip()}, *rest]
-
-
-def _call_text(form: CallForm, name: str, arguments: str) -> str:
-    head = form.heads[0].replace(NAME, json.dumps(name, ensure_ascii=False)[1:-1])
-    return form.openings[0] + head + arguments + form.tails[0] + form.closing

@@ -8,12 +8,14 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from headrace.tokenizer import CALL, CALL_END, THINK, THINK_END
+from headrace.families import CALLS, DEFAULT_CALL
+from headrace.tokenizer import THINK, THINK_END
 from headrace_worker.engine.detokenizer import Stops
 from headrace_worker.engine.interface import EngineError
 from headrace_worker.engine.remote.dialects import Json
 from headrace_worker.engine.remote.server import Piece
 
+_FORM = CALLS[DEFAULT_CALL]
 _TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _ANSWER = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 _LONGEST_ESCAPE = 12  # characters, of a surrogate pair in JSON
@@ -51,11 +53,11 @@ class ToolReply:
         if not (calls or cut_short or stops.stopped) and self._conversation["tool_choice"] == "required":
             raise EngineError("the upstream server called no tool, though tool_choice requires a call")
         written = [
-            f"{CALL}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{CALL_END}"
+            _FORM.text(name, json.dumps(arguments, ensure_ascii=False))
             for name, arguments in calls[: None if self._conversation["parallel_tool_calls"] else 1]
         ]
         thought = f"{THINK}{_defused(self._thought, THINK_END)}{THINK_END}" if self._thought else ""
-        return thought + _defused(content, CALL) + ("" if stops.stopped else "\n".join(written))
+        return thought + _defused(content, _FORM.marker) + ("" if stops.stopped else "\n".join(written))
 
 
 def described(conversation: Json) -> Json:

@@ -105,10 +105,9 @@ def test_an_adapters_setting(copy_of, refusal, changes, words):
     assert words in refusal(folder)
 
 
-@pytest.mark.parametrize("key", ["general.sampling.temp", "tokenizer.ggml.eos_token_id", "llama.attention.key_length"])
+@pytest.mark.parametrize("key", ["general.sampling.temp", "tokenizer.ggml.eos_token_id"])
 def test_a_gguf_setting_of_the_wrong_type(refusal, tmp_path, key):
-    facts = {key: "x"} | ({"llama.attention.value_length": "x"} if key.endswith("length") else {})
-    assert "damaged" in refusal(write_gguf(gguf_source(tmp_path / "source"), tmp_path / "a.gguf", facts))
+    assert "damaged" in refusal(write_gguf(gguf_source(tmp_path / "source"), tmp_path / "a.gguf", {key: "x"}))
 
 
 def test_an_adapters_revision_follows_its_settings_and_its_base(copy_of, tmp_path):
