@@ -20,6 +20,7 @@ import subject  # first, since it sets up Triton
 # isort: split
 
 import device_parts
+import encoder_parts
 import torch
 import triton
 from stack_parts import Deployment
@@ -65,6 +66,11 @@ def main():
     part("Steps", device_parts.step_times, name, runner)
     alone = part("The engine alone", device_parts.engine_rates, name, runner)
     del runner
+    release_memory()
+    encoders = part("Loading the encoder, and tuning", encoder_parts.load)
+    part("The encoder against transformers, and its bits in any batch", encoder_parts.check, encoders)
+    part("The encoder's steps", encoder_parts.step_times, encoders)
+    del encoders
     release_memory()
     with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
         deployment = part("Starting the stack", Deployment, stack, name)

@@ -38,12 +38,12 @@ def pooling_info(config: Any, tokenizer: Any, vocabulary: Vocabulary, own_code: 
             raise Unfit("it has code of its own")
         if info.causal:
             return replace(info, shape=replace(llama_shape(config), headless=True))
-        return replace(info, encoder=_bert_shape(config, takes_types))
+        return replace(info, encoder=bert_shape(config, takes_types))
     except Unfit as error:
         return replace(info, unsupported_reasons={"kernels": str(error)})
 
 
-def _bert_shape(config: Any, takes_types: bool) -> BertShape:
+def bert_shape(config: Any, takes_types: bool) -> BertShape:
     if config.model_type not in _BERT_FAMILY:
         raise Unfit(f"{config.model_type} is neither of the BERT family nor a causal model of the Llama family")
     if config.hidden_act != "gelu":
