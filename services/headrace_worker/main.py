@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import dataclasses
 import gc
 import logging
 import sys
@@ -40,16 +39,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_OF_MODEL = (
-    *("revision", "draft_model", "engine", "weights", "max_model_len"),
-    *("upstream_model", "upstream_tokenizer", "upstream_context"),
-)
-
 
 def load_engine(config: EngineConfig) -> Engine:
     """Only the chosen engine is imported, since a worker may be installed without the others' dependencies."""
     if config.engine != "remote":
-        from headrace_worker.engine.pooling.load import pooling_kind
+        from headrace_worker.engine.pooling.plan import pooling_kind
 
         if kind := pooling_kind(config):
             return load_pooling(kind, config)
@@ -64,11 +58,8 @@ def load_pooling(kind: str, config: EngineConfig) -> Engine:
 
 
 def load_beside(task: str, config: EngineConfig) -> Engine:
-    """Load a model that has a flag of its own. The settings that describe --model do not apply to it."""
-    if task not in pooling_tasks():
-        return load_audio(task, config)
-    plain = EngineConfig(config.model, engine="remote" if config.engine == "remote" else "auto")
-    return load_pooling(task, dataclasses.replace(config, **{name: getattr(plain, name) for name in _OF_MODEL}))
+    """Load a model that has a flag of its own."""
+    return load_pooling(task, config.beside(config.model)) if task in pooling_tasks() else load_audio(task, config)
 
 
 def load_audio(task: str, config: EngineConfig) -> Engine:

@@ -17,6 +17,7 @@ from headrace.requests.jobs import prepare
 from headrace.requests.models import Models
 from headrace.requests.pooling import JOB_PASSAGES, JOB_TOKENS
 from headrace.settings.gateway import GatewaySettings
+from headrace.settings.worker import WorkerSettings
 from headrace.tokenizer import WINDOW, Tokenizer
 from headrace_worker.engine.remote.discovery import read_tokenizer
 from rig.retrieval import RERANKER, short_texts
@@ -35,18 +36,21 @@ def with_processor(tokenizer, processor):
     return Tokenizer(replace(tokenizer.vocabulary, tokenizer_json=backend.to_str()))
 
 
-def models_with(tokenizer, context=CONTEXT, kinds=None, members=(), **pooling):
+def models_with(tokenizer, context=CONTEXT, kinds=None, members=(), default=None, **pooling):
     common = {"revision": "r", "context": context, "vocab_size": 30522, "eos_tokens": (), "engine": "none"}
-    common |= {"tokenizer": tokenizer.digest, "pooling": PoolingConfig(dimensions=8, **pooling)}
+    common["tokenizer"], config = tokenizer.digest, PoolingConfig(dimensions=8, **pooling)
     kinds = {"e": "embedding", "r": "rerank"} if kinds is None else kinds
 
     async def cards():
-        return {name: Card(model=name, kind=kind, **common) for name, kind in kinds.items()}
+        return {
+            name: Card(model=name, kind=kind, pooling=None if kind == "text" else config, **common)
+            for name, kind in kinds.items()
+        }
 
     async def running():
         return members
 
-    models = Models(SimpleNamespace(cards=cards, members=running), None)
+    models = Models(SimpleNamespace(cards=cards, members=running), default)
     models._tokenizers[tokenizer.digest] = tokenizer
     return models
 
@@ -134,10 +138,26 @@ async def test_ids_for_one_of_openais_models_are_read_with_its_tokenizer(bert, m
         await jobs_of(models, **body)
 
 
-async def test_no_embedding_model_is_picked_by_chance(bert):
-    def worker(model, task="embedding", **fields):
-        return Member(id=model, service="worker", name=model, model=model, tasks={task: 1}, **fields)
+def worker(model, task="embedding", **fields):
+    return Member(id=model, service="worker", name=model, model=model, tasks={task: 1}, **fields)
 
+
+async def test_a_chat_that_names_no_model_gets_a_running_text_model_though_the_default_embeds(bert):
+    common = {"kinds": {"e": "embedding", "gone": "text", "talker": "text"}, "default": "e"}
+    assert (await models_with(bert, members=[worker("talker", "chat")], **common).model("auto")).card.model == "talker"
+    with pytest.raises(ApiError, match="e is an embedding model"):
+        await models_with(bert, **common).model("auto")
+
+
+def test_two_kinds_of_model_cannot_share_a_name():
+    for clash in ({"model": "m", "embedding_model": "m"}, {"served_model_name": "m", "rerank_model": "m"}):
+        with pytest.raises(ValueError, match="both be served as m"):
+            WorkerSettings(**clash)
+    assert WorkerSettings(model="m", embedding_model="m", served_model_name="chat").other_models == {"embedding": "m"}
+    assert not WorkerSettings(model="m", embedding_model="m", tasks="embedding").model_tasks
+
+
+async def test_no_embedding_model_is_picked_by_chance(bert):
     kinds = {"old": "embedding", "new": "embedding"}
     assert (await models_with(bert, kinds=kinds, members=[worker("old")]).card(None, "embedding")).model == "old"
     for members in ([], [worker("old"), worker("new")]):

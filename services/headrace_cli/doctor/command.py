@@ -22,6 +22,8 @@ _REDIS_FLAGS = {
 _SERVE_FLAGS = {
     "model": ("NAME", "Check this machine, and how it would run this model. No weights are downloaded."),
     "config": ("FILE", "Check this machine, and how it would run the models of this file."),
+    "embedding_model": ("NAME", "Check this machine, and how it would run this embedding model."),
+    "rerank_model": ("NAME", "Check this machine, and how it would run this reranker."),
     "revision": ("NAME", None),
     "served_model_name": ("NAME", None),
     "chat_template": ("FILE", None),
@@ -87,7 +89,7 @@ def _diagnose(options: Namespace) -> tuple[list[str], list[Finding]]:
         from headrace_cli.serve.config import apply_config
 
         tables = apply_config()
-    here = options.machine or options.model or options.config
+    here = options.machine or options.model or options.config or options.embedding_model or options.rerank_model
     url = options.url or (not here and not options.redis_url and os.environ.get("HEADRACE_URL"))
     found: deployment.Found | None
     if url:

@@ -6,12 +6,18 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from headrace.observability.diagnosis import machine as checks
 from headrace.observability.diagnosis.findings import Finding, counted, size
+from headrace.registry import MODEL_FLAGS, MODEL_SETTINGS, pooling_tasks
 from headrace.tables.errors import MissingExtra
 from headrace_cli import host
-from headrace_cli.arguments import unknown_variables
+from headrace_cli.arguments import unknown_variables, variable
+
+if TYPE_CHECKING:
+    from headrace_worker.engine.interface import EngineConfig
 
 
 def diagnose(tables: Sequence[Mapping[str, str]], alone: bool) -> list[Finding]:
@@ -21,17 +27,21 @@ def diagnose(tables: Sequence[Mapping[str, str]], alone: bool) -> list[Finding]:
     """
     missing, has_model = host.missing_packages(), bool(tables or os.environ.get("HEADRACE_MODEL"))
     local = any(table.get("engine", os.environ.get("HEADRACE_ENGINE")) != "remote" for table in tables or [{}])
-    if has_model and missing[extra := "worker" if local else "remote"]:
-        raise MissingExtra("--config" if tables else "--model", missing[extra][0], extra)
+    beside = {task: name for task in pooling_tasks() if (name := os.environ.get(variable(MODEL_SETTINGS[task])))}
+    if (has_model or beside) and missing[extra := "worker" if local else "remote"]:
+        asker = "--config" if tables else "--model" if has_model else MODEL_FLAGS[min(beside)]
+        raise MissingExtra(asker, missing[extra][0], extra)
     findings = [checks.check_extras(missing)]
     if alone and not os.environ.get("HEADRACE_REDIS_URL"):
         findings.append(checks.check_programs(host.redis_programs(), bool(find_spec("fakeredis"))))
     if not missing["service"]:
         findings += checks.check_variables(unknown_variables())
         findings += _port_and_data() if alone else ()
+    _silence_logs()
     if has_model or (local and not missing["worker"]):
-        _silence_logs()
         findings += _models(tables) if has_model else _processor()
+    if beside and os.environ.get(variable("engine")) != "remote":
+        findings += _models_beside(beside)
     return findings
 
 
@@ -94,20 +104,16 @@ def _models(tables: Sequence[Mapping[str, str]]) -> Iterator[Finding]:
                 yield Finding("ok", "path", f"{label}remote; its server is not asked until a worker starts")
                 continue
             from headrace_worker.engine.loading.sizing import forecast
-            from headrace_worker.engine.pooling.load import pooling_kind
+            from headrace_worker.engine.pooling.plan import pooling_kind
 
-            if kind := pooling_kind(config):
-                yield Finding("ok", "model", f"{config.model} would take the task {kind}; its memory is not weighed")
+            if kind := next((it for it in pool.tasks if it in pooling_tasks()), None) or pooling_kind(config):
+                yield from _pooler(config, kind, label)
                 continue
             seen = forecast(config, workers := max(workers_on(pool.device, [pool]), 1))
         except LoadError as error:
-            text, _, remedy = str(error).partition("; ")
-            yield Finding("problem", "model", label + text, remedy or "choose another model")
+            yield _refusal(error, label)
             continue
-        if seen.download:
-            yield checks.check_download(config.model, seen.download, host.try_folder(seen.folder))
-        else:
-            yield Finding("ok", "model", f"{config.model} is on this machine")
+        yield _download(config.model, seen.download, seen.folder)
         path, cache = (replace(it, text=label + it.text) for it in (check_path(seen.setup), check_cache(seen.setup)))
         yield path
         caches.append((pool.device, cache))
@@ -116,6 +122,49 @@ def _models(tables: Sequence[Mapping[str, str]]) -> Iterator[Finding]:
         if (fit := check_host(setups, free)).level != "problem":
             yield from (cache for its, cache in caches if its == device)
         yield fit
+
+
+def _models_beside(models: Mapping[str, str]) -> Iterator[Finding]:
+    """Forecast --embedding-model and --rerank-model, which `models` has by task."""
+    from headrace.settings.worker import WorkerSettings
+    from headrace_cli.flags import exported, load
+    from headrace_cli.serve.workers import partial_upstream
+    from headrace_worker.engine.interface import EngineConfig, LoadError
+
+    with exported(partial_upstream()):
+        config = EngineConfig.of(load(WorkerSettings))
+    for task, model in models.items():
+        try:
+            yield from _pooler(config.beside(model), task, f"{model}: ")
+        except LoadError as error:
+            yield _refusal(error, f"{MODEL_FLAGS[task]}: ")
+
+
+def _pooler(config: "EngineConfig", task: str, label: str) -> Iterator[Finding]:
+    """Forecast a model that embeds or reranks. Raises LoadError where its worker would refuse its description."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    from headrace_worker.engine.pooling.plan import plan_pooler
+
+    plan = plan_pooler(config, task)
+    yield _download(config.model, plan.checkpoint.absent_bytes(), Path(HF_HUB_CACHE))
+    text = f"{label}the task {task} on {plan.device}, for up to {plan.context:,} tokens"
+    if reason := plan.fallback_reason:
+        remedy = "accept that; or choose a model of the BERT, XLM-RoBERTa or Llama family, on a CPU or CUDA"
+        yield Finding("warning", "path", f"{text}, on the slower torch path, since {reason}", remedy)
+    else:
+        yield Finding("ok", "path", f"{text}, on our own kernels; its memory is not weighed")
+
+
+def _download(model: str, needed: int, folder: Path) -> Finding:
+    if needed:
+        return checks.check_download(model, needed, host.try_folder(folder))
+    return Finding("ok", "model", f"{model} is on this machine")
+
+
+def _refusal(error: Exception, label: str) -> Finding:
+    text, _, remedy = str(error).partition("; ")
+    return Finding("problem", "model", label + text, remedy or "choose another model")
 
 
 def _silence_logs() -> None:

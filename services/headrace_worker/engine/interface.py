@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
@@ -55,6 +55,12 @@ class Label(NamedTuple):
     tokens: tuple[int, ...]
 
 
+_OF_MODEL = (
+    *("model", "revision", "draft_model", "engine", "weights", "max_model_len"),
+    *("upstream_model", "upstream_tokenizer", "upstream_context"),
+)
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     model: str
@@ -87,6 +93,11 @@ class EngineConfig:
     def of(cls, settings: object, **changes: Any) -> Self:
         """From a worker's settings, which have the same names."""
         return cls(**{it.name: getattr(settings, it.name) for it in fields(cls)} | changes)
+
+    def beside(self, model: str) -> Self:
+        """For an --embedding-model or a --rerank-model, to which the settings that describe --model do not apply."""
+        plain = EngineConfig(model, engine="remote" if self.engine == "remote" else "auto")
+        return replace(self, **{name: getattr(plain, name) for name in _OF_MODEL})
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Models:
     async def card(self, name: str | None, kind: ModelKind = "text", param: str = "model") -> Card:
         """The model of this name, or with no name the default one of this kind. `param` is the field that needs it."""
         default = self._default if kind == "text" else None
-        name = default if name in (None, "", "auto") else name
+        name = (default and await self._unless_pooling(default)) if name in (None, "", "auto") else name
         cards = await self.cards()
         if (name not in cards) if name else not any(card.kind == kind for card in cards.values()):
             cards = await self.cards(fresh=True)
@@ -105,6 +105,14 @@ class Models:
             message = f"there is no model {shown(name)}; the {which} are: {', '.join(known) or 'none yet'}"
             raise ApiError(404, message, param="model", code="model_not_found")
         raise ApiError(503, message, code="model_loading", headers={"Retry-After": "5"})
+
+    async def _unless_pooling(self, default: str) -> str:
+        """Let a running text model stand in for a default one that embeds or reranks."""
+        cards = await self.cards()
+        if default not in cards or not cards[default].pooling:
+            return default
+        running = {it.model for it in await self._broker.members()}
+        return min((name for name, card in cards.items() if card.kind == "text" and name in running), default=default)
 
     async def embedders(self) -> list[str]:
         """The names of the embedding models, with "auto" if there is no speech model that it could mean instead."""

@@ -192,6 +192,15 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
             raise ValueError(f"--model cannot do all of {', '.join(self.model_tasks)}; give {MODEL_FLAGS[task]}")
         return self
 
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        """A name has one card, so two kinds of model under it would overwrite each other's."""
+        for task, model in self.other_models.items() if self.model_tasks else ():
+            if model == self.served_name:
+                clash = f"--model and {MODEL_FLAGS[task]} would both be served as {model}"
+                raise ValueError(f"{clash}; leave one out, or give --model another name with --served-model-name")
+        return self
+
     @property
     def served_name(self) -> str:
         return self.served_model_name or self.model

@@ -12,6 +12,7 @@ import redis
 from headrace import Client
 from headrace.disk import Disk
 from headrace_cli import host
+from rig.retrieval import EMBEDDER, RERANKER
 from rig.stack import MODEL, RedisServer, Served, Stack, free_port, redis_program, wait_for
 from rig.toy import TOY
 
@@ -166,3 +167,15 @@ def test_a_machine_with_nothing_running(doctor: Callable, tmp_path: Path, monkey
     monkeypatch.setattr(host, "_is_installed", lambda package: package != "torch")
     found = doctor()
     assert has(found, "problem data", "1.0 MB free") and has(found, "warning install", "lacks torch")
+
+
+def test_models_that_embed_or_rerank(doctor: Callable, tmp_path: Path) -> None:
+    found = doctor("--embedding-model", EMBEDDER, "--rerank-model", EMBEDDER, "--device", "cpu", "--max-model-len", 9)
+    assert has(found, "ok path", EMBEDDER, "embedding", "256 tokens", "own kernels")
+    assert has(found, "problem model", "--rerank-model", "must be a cross-encoder")
+
+    (config := tmp_path / "models.toml").write_text(
+        f'embedding-model = "{RERANKER}"\n[[models]]\nmodel = "{EMBEDDER}"\nmax-model-len = 9\ndevice = "mps"'
+    )
+    found = doctor("--config", config)
+    assert has(found, "warning path", "9 tokens", "torch") and has(found, "problem model", "give it as --rerank-model")

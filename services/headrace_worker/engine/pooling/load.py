@@ -1,7 +1,6 @@
 """Builds the engine for an embedding or a reranking model."""
 
 import logging
-from pathlib import Path
 
 import numpy as np
 import tokenizers
@@ -10,58 +9,36 @@ from tokenizers import normalizers
 
 from headrace.messages import Card, ModelKind, PoolingConfig, Vocabulary
 from headrace.tokenizer import Tokenizer
-from headrace_worker.engine.disk_cache import default_cache_dir, digest_of
+from headrace_worker.engine.disk_cache import digest_of
 from headrace_worker.engine.interface import EngineConfig, LoadError, Passage, one_line
-from headrace_worker.engine.loading.checkpoint import Checkpoint, naming, read_json
+from headrace_worker.engine.loading.checkpoint import Checkpoint, naming
 from headrace_worker.engine.loading.gpus import claim_gpu
-from headrace_worker.engine.loading.host import detect_device, usable_cores
 from headrace_worker.engine.loading.locate import locate
-from headrace_worker.engine.loading.model_info import ModelInfo, model_info_of
+from headrace_worker.engine.loading.model_info import ModelInfo
 from headrace_worker.engine.models.bert import plain_names
 from headrace_worker.engine.pooling.engine import Network, PoolingEngine
 from headrace_worker.engine.pooling.head import Head, Transform, normalize
-from headrace_worker.engine.pooling.modules import Modules, dense_layer
-from headrace_worker.engine.pooling.networks import Wanted, on_kernels
+from headrace_worker.engine.pooling.modules import dense_layer
+from headrace_worker.engine.pooling.networks import on_kernels, on_torch
+from headrace_worker.engine.pooling.plan import plan_pooler
 
 log = logging.getLogger(__name__)
 
-_ENCODERS = ("ForMaskedLM", "BertModel", "RobertaModel", "CamembertModel")  # how their classes' names end
-_CLASSIFIER = "ForSequenceClassification"
-
-
-def pooling_kind(config: EngineConfig) -> ModelKind | None:
-    """Tell from its description whether `config.model` embeds or reranks. None if it does neither."""
-    checkpoint = locate(config.model, config.revision, _cache_dir(config), with_weights=False)
-    if _architecture(checkpoint).endswith(_CLASSIFIER):
-        return "rerank"
-    embeds = (checkpoint.folder / "modules.json").is_file() or _architecture(checkpoint).endswith(_ENCODERS)
-    return "embedding" if embeds else None
-
 
 def load_pooler(config: EngineConfig, kind: ModelKind) -> PoolingEngine:
-    cache_dir, name, scores = _cache_dir(config), config.model, kind == "rerank"
-    checkpoint = locate(name, config.revision, cache_dir, with_weights=False)
+    name, scores, plan = config.model, kind == "rerank", plan_pooler(config, kind)
+    info, modules, context = plan.info, plan.modules, plan.context
+    checkpoint = locate(name, config.revision, plan.cache_dir)  # only now, so that a refusal has cost no download
+    device = claim_gpu(plan.device, plan.cache_dir) if plan.device.startswith("cuda") else plan.device
+    plan = plan._replace(checkpoint=checkpoint, device=device)
     with naming(name):
-        _require_kind(checkpoint, scores)
-        modules = Modules(checkpoint)
-    info = model_info_of(checkpoint, (), trust_remote_code=config.trust_remote_code, cache_dir=cache_dir, pools=True)
-    context = min(modules.longest or info.stated_limit or info.context, info.context)
-    context = min(context, config.max_model_len or context)
-    modes = modules.modes or (("lasttoken",) if info.causal else ("cls",) if scores else ("mean",))
-
-    checkpoint = locate(name, config.revision, cache_dir)
-    device = detect_device() if config.device == "auto" else config.device
-    device = claim_gpu(device, cache_dir) if device.startswith("cuda") else device
-    threads = config.threads or usable_cores()
-    wanted = Wanted(checkpoint, info, modes, context, device, threads, config.weights, cache_dir)
-    with naming(name):
-        network, code = on_kernels(wanted) or (_on_torch(wanted, scores, config.trust_remote_code), "")
+        network, code = on_kernels(plan) or (on_torch(plan, scores, config.trust_remote_code), "")
         # On torch a reranker's own head has already made its only state.
-        head = Head(modes, (_classifier(checkpoint, info) if code else ()) if scores else modules.transforms)
+        head = Head(plan.modes, (_classifier(checkpoint, info) if code else ()) if scores else modules.transforms)
         dimensions, is_invariant = _try_out(network, head, info.vocab_size, context)
     if not is_invariant:
         log.warning("a vector may change after a crash, since its bits depend on the batch on this device")
-    log.info("%s runs on %s (%s, threads: %d), for up to %d tokens", name, device, network.name, threads, context)
+    log.info("%s runs on %s (%s, threads: %d), for up to %d tokens", name, device, network.name, plan.threads, context)
 
     tokenizer = Tokenizer(_lowercased(info.vocabulary) if modules.lowercase else info.vocabulary)
     revision = checkpoint.revision if checkpoint.snapshot else digest_of(checkpoint.revision, modules.digest)
@@ -83,33 +60,6 @@ def load_pooler(config: EngineConfig, kind: ModelKind) -> PoolingEngine:
         ),
     )
     return PoolingEngine(card, tokenizer, network, head)
-
-
-def _cache_dir(config: EngineConfig) -> Path:
-    return (config.cache_dir or default_cache_dir()).expanduser()
-
-
-def _architecture(checkpoint: Checkpoint) -> str:
-    return str((read_json(checkpoint.folder / "config.json").get("architectures") or ["model of no stated class"])[0])
-
-
-def _require_kind(checkpoint: Checkpoint, scores: bool) -> None:
-    architecture = _architecture(checkpoint)
-    if scores and not architecture.endswith(_CLASSIFIER):
-        raise LoadError(f"it is a {architecture}, and a reranker must be a cross-encoder (a class {_CLASSIFIER})")
-    if not scores and architecture.endswith(_CLASSIFIER):
-        raise LoadError(f"it is a {architecture}, which scores pairs and makes no vectors; give it as --rerank-model")
-    config = read_json(checkpoint.folder / "config.json")
-    if scores and (labels := len(config.get("id2label") or ()) or config.get("num_labels", 2)) != 1:
-        raise LoadError(f"it is a classifier with {labels} labels, and a reranker has one score")
-
-
-def _on_torch(wanted: Wanted, scores: bool, trusted: bool) -> Network:
-    from headrace_worker.engine.backends.torch.device import open_device
-    from headrace_worker.engine.backends.torch.encoder import TorchEncoder
-
-    device, types = open_device(wanted.device, wanted.threads), wanted.info.takes_types
-    return TorchEncoder(wanted.checkpoint, device, scores=scores, takes_types=types, trust_remote_code=trusted)
 
 
 def _classifier(checkpoint: Checkpoint, info: ModelInfo) -> list[Transform]:

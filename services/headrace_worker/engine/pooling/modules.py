@@ -1,6 +1,6 @@
 """Reads what sentence-transformers keeps beside a model: its pooling, dense layers, prompts and length limit."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from headrace_worker.engine.disk_cache import digest_of, file_digest
 from headrace_worker.engine.interface import LoadError
+from headrace_worker.engine.loading.adapter_checkpoint import AdapterCheckpoint
 from headrace_worker.engine.loading.checkpoint import Checkpoint
 from headrace_worker.engine.models.weights import WeightFiles
 from headrace_worker.engine.pooling.head import ACTIVATIONS, MODES, Dense, Transform, normalize
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _OLD_FLAGS = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens"}  # the other modes kept their names
 _VECTOR = "sentence_embedding"
+_OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits"}  # by task
 
 
 class _Module(Struct):
@@ -24,10 +26,31 @@ class _Module(Struct):
     path: str = ""
 
 
+class _Modality(Struct):
+    method: str
+    method_output_name: str | None
+
+
 class _Transformer(Struct):
     max_seq_length: int | None = None
     do_lower_case: bool = False
     transformer_task: str = "feature-extraction"
+    modality_config: dict[str, _Modality] = {}
+    processing_kwargs: dict[str, Any] = {}
+
+    def check(self) -> None:
+        """Refuse what would change the tokens that go in, or what is read of the output."""
+        if not (output := _OUTPUTS.get(self.transformer_task)):
+            raise LoadError(f"its task is {self.transformer_task}, and not dense embedding or classification")
+        if "message" in self.modality_config:
+            raise LoadError(
+                "it puts each text in a chat template, which is not supported; take message out of modality_config "
+                "in its sentence_bert_config.json, and send texts that are in the template already"
+            )
+        if (text := self.modality_config.get("text")) and text != _Modality("forward", output):
+            raise LoadError(f"it reads {text.method_output_name} of {text.method}, which is not supported")
+        if self.processing_kwargs.get("text") or self.processing_kwargs.get("common"):
+            raise LoadError("it has processing_kwargs for its tokenizer, which are not supported")
 
 
 class _Model(Struct):
@@ -47,9 +70,9 @@ class _Dense(Struct):
     activation_function: str = "Tanh"
     use_residual: bool = False
     module_input_name: str = _VECTOR
+    module_output_name: str | None = None
 
 
-@dataclass(init=False)
 class Modules:
     """Raises LoadError for a module that is not understood, since without it the vectors would be wrong."""
 
@@ -62,12 +85,11 @@ class Modules:
     digest: str  # of all the files that were read
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._digests = checkpoint, list[str]()
+        self._checkpoint, self._digests = home_of_modules(checkpoint), list[str]()
         modules = self._read("modules.json", list[_Module], b"[]")
         model = self._read("config_sentence_transformers.json", _Model) if modules else _Model()
         transformer = self._read("sentence_bert_config.json", _Transformer) if modules else _Transformer()
-        if transformer.transformer_task not in ("feature-extraction", "sequence-classification"):
-            raise LoadError(f"its task is {transformer.transformer_task}, and not dense embedding or classification")
+        transformer.check()
         self.prompts, self.default_prompt = model.prompts or {}, model.default_prompt_name
         if self.default_prompt not in (None, *self.prompts):
             raise LoadError(f"its default prompt {self.default_prompt!r} is not among its prompts")
@@ -111,6 +133,8 @@ class Modules:
             raise LoadError(f"the activation {config.activation_function} in {folder} is not supported")
         if config.use_residual or config.module_input_name != _VECTOR:
             raise LoadError(f"the dense layer in {folder} has a residual or acts on each token, which is not supported")
+        if (output := config.module_output_name) not in (None, _VECTOR):
+            raise LoadError(f"the dense layer in {folder} makes {output} and no vector, which is not supported")
         if (file := self._file(f"{folder}/model.safetensors")) is None:
             raise LoadError(f"it has no {folder}/model.safetensors; only safetensors weights are read")
         return dense_layer(WeightFiles([file]), "linear", config.out_features, config.in_features, activation)
@@ -129,12 +153,20 @@ class Modules:
         file, snapshot = self._checkpoint.folder / name, self._checkpoint.snapshot
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise LoadError(f"modules.json names {name}, which is outside the model")
-        if snapshot:
+        if snapshot and file.is_relative_to(snapshot.folder):  # a GGUF file's folder is of our own making
             snapshot.download_if_there(file)
         if not file.is_file():
             return None
         self._digests.append(file_digest(file))
         return file
+
+
+def home_of_modules(checkpoint: Checkpoint) -> Checkpoint:
+    """Find the checkpoint whose folder would have modules.json. An adapter's own comes before its base's."""
+    if not isinstance(checkpoint, AdapterCheckpoint):
+        return checkpoint
+    own = replace(checkpoint, folder=checkpoint.weights[0].parent)
+    return own if (own.folder / "modules.json").is_file() else checkpoint.base
 
 
 def dense_layer(files: WeightFiles, name: str, outputs: int, inputs: int, activation: str = "Identity") -> Dense:

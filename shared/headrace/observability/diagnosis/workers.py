@@ -105,12 +105,11 @@ def _with_setup(setup: Setup) -> Iterator[Finding]:
 
 
 def _without_setup(worker: Member, card: Card | None) -> Iterator[Finding]:
-    """Judge a worker that reports no setup, as those with a remote or audio engine do."""
+    """Judge a worker that reports no setup, as those with a remote, audio or pooling engine do."""
     match worker.figures.get("upstream"):
         case None:
-            yield Finding(
-                "ok", "path", f"{card.engine if card else 'an unknown engine'}; it does not report its memory"
-            )
+            path = worker.figures.get("path") or (card.engine if card else "an unknown engine")
+            yield Finding("ok", "path", f"{path}; it does not report its memory")
         case "up" | "busy" as state:
             yield Finding("ok", "path", f"remote, and its server is {state}")
         case outage:

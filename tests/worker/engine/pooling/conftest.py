@@ -3,7 +3,8 @@ import pytest
 from headrace_worker.engine.interface import EngineConfig
 from headrace_worker.engine.loading import model_info
 from headrace_worker.engine.loading.inspection.reading import inspect_model
-from headrace_worker.engine.pooling.load import load_pooler, pooling_kind
+from headrace_worker.engine.pooling.load import load_pooler
+from headrace_worker.engine.pooling.plan import pooling_kind
 from rig.gpu import skip_checks, use_cuda_path
 
 

@@ -7,12 +7,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize
 
 from headrace_worker.engine.interface import EngineConfig, LoadError
-from headrace_worker.engine.pooling.load import pooling_kind
+from headrace_worker.engine.pooling.plan import pooling_kind
 from rig.encoders import cosines, passages_of, tiny_embedder, tiny_encoder, vectors_of
 from rig.gpu import DEVICE
 from rig.tiny import tiny_model
@@ -34,6 +35,7 @@ BYTES = [
     *("".join(random.Random(n).choices("abc déf", k=n)) for n in (0, 1, 13, 15, 52, 115, 230, 400)),
     "a<|endoftext|>b",
 ]
+STATES, POOLED = ({"method": "forward", "method_output_name": it} for it in ("last_hidden_state", "pooler_output"))
 
 
 def edit(file, **changes):
@@ -151,6 +153,18 @@ async def test_a_model_without_modules_is_pooled_as_sentence_transformers_would(
     assert pooler(folder, max_model_len=50).card.context == 50
 
 
+async def test_an_adapter_has_its_own_modules_or_else_its_bases(pooler, tmp_path):
+    base, adapter = tiny_embedder(tmp_path / "base", "bert", "cls"), tmp_path / "adapter"
+    model = SentenceTransformer(str(base), device="cpu")
+    model.add_adapter(LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False))
+    plain = model.encode(BYTES)
+    model.append(Normalize())
+    model.save(str(adapter), create_model_card=False)
+    assert np.allclose(await vectors_of(pooler(adapter), BYTES), model.encode(BYTES), atol=0.002)
+    (adapter / "modules.json").unlink()
+    assert np.allclose(await vectors_of(pooler(adapter), BYTES), plain, atol=0.02)
+
+
 def test_a_chat_model_is_not_taken_for_an_embedder(tmp_path):
     assert pooling_kind(EngineConfig(str(tiny_model(tmp_path, "gpt2")))) is None
 
@@ -164,6 +178,10 @@ def test_a_chat_model_is_not_taken_for_an_embedder(tmp_path):
         ("2_Dense/config.json", {"use_residual": True}, "residual"),
         ("2_Dense/config.json", {"in_features": "many"}, "2_Dense/config.json is damaged"),
         ("2_Dense/config.json", {"out_features": 9}, r"linear\.\w+ has the shape"),
+        ("2_Dense/config.json", {"module_output_name": "scores"}, "makes scores"),
+        ("sentence_bert_config.json", {"modality_config": {"text": STATES, "message": STATES}}, "chat template"),
+        ("sentence_bert_config.json", {"modality_config": {"text": POOLED}}, "reads pooler_output"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "fill-mask"),
         ("config_sentence_transformers.json", {"default_prompt_name": "gone"}, "default prompt 'gone'"),
     ],
