@@ -182,3 +182,11 @@ async def test_no_embedding_model_is_picked_by_chance(bert):
 )
 def test_a_submitted_input_is_spoken_unless_something_says_to_embed_it(body, kind):
     assert parse(json.dumps(body).encode(), embedders=["e"]).kind == kind
+
+
+@pytest.mark.parametrize(
+    "field", [{"output_dimension": 8}, {"output_dtype": "int8"}, {"instruction": "x"}, {"truncation_direction": "left"}]
+)
+def test_another_servers_field_that_would_change_the_vectors_is_refused(field):
+    with pytest.raises(ApiError, match=f"{min(field)} is not supported"):
+        parse(json.dumps({"input": ["mill"]} | field).encode())

@@ -20,7 +20,7 @@ ensure_weight_tying lora_dropout inference_mode auto_mapping peft_version megatr
 runtime_config"""
 _ALLOWED = {
     "peft_type": ("LORA",),
-    "task_type": (None, "CAUSAL_LM"),
+    "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base's weights too
 }
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")

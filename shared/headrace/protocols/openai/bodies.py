@@ -287,7 +287,14 @@ _FOR_AUDIO: Json = {
     "known_speaker_names": [],
     "known_speaker_references": [],
 }
-_FOR_POOLING: Json = {"stream": False, "truncation_side": "right", "use_activation": True, "activation": True}
+_FOR_POOLING: Json = {
+    "stream": False,
+    "truncation_side": "right",
+    "truncation_direction": "right",
+    "use_activation": True,
+    "activation": True,
+    "instruction": None,
+}
 # What each kind of body refuses unless it has that value. This includes the fields that only the other route takes.
 REFUSED: dict[type[AnyBody], Json] = {
     ChatBody: NOT_OFFERED | {"prompt": None, "echo": False, "best_of": 1},
@@ -296,6 +303,7 @@ REFUSED: dict[type[AnyBody], Json] = {
     TranscriptionBody: _FOR_AUDIO,
     SpeechBody: _FOR_AUDIO,
     EmbeddingBody: _FOR_POOLING
-    | {"embed_dtype": "float32", "normalize": True, "late_chunking": False, "input_type": None, "task": None},
-    RerankBody: _FOR_POOLING | {"rank_fields": ["text"], "max_chunks_per_doc": 1, "instruction": None},
+    | {"embed_dtype": "float32", "normalize": True, "late_chunking": False, "input_type": None, "task": None}
+    | {"output_dimension": None, "output_dtype": "float", "embedding_type": "float", "normalized": True},
+    RerankBody: _FOR_POOLING | {"rank_fields": ["text"], "max_chunks_per_doc": 1, "raw_scores": False},
 }
