@@ -26,7 +26,7 @@ _TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "nu
 CONFIG = transformers.BertConfig(**{} if ON_GPU else _TINY)  # by default it is BERT-base
 LENGTHS = (1, 15, 16, 17, 64, 65, 256, 257, 512) if ON_GPU else (1, 17)  # around a page, a block and a segment
 # The passages in a step and the tokens of each. On a GPU these fill each size of step that has tuned products.
-STEPS = [(1, 16), (8, 64), (16, 128), (512, 16), (64, 128), (16, 512)] if ON_GPU else [(9, 16)]
+STEPS = [(1, 16), (8, 64), (16, 128), (512, 16), (64, 128), (16, 512)] if ON_GPU else [(2, 8)]
 LEAST_COSINE = 0.9999
 
 
