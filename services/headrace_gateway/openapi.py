@@ -80,6 +80,8 @@ class Choice(TypedDict):
     logprobs: Json | None
     finish_reason: Literal["stop", "length", "tool_calls", "abort", "error"]
     task: str
+    confidence: NotRequired[float]
+    probabilities: NotRequired[dict[str, float]]
     error: NotRequired[str]
 
 

@@ -19,7 +19,7 @@ Move = Literal["handover", "migration"]  # of a job that has its first token, or
 
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
 CONSTRAINT_FAILED = "the constraint cannot be met"  # begins the error of a job whose own grammar is at fault
-DELEGATED = "%delegated"  # the grammar of a job that uses `Card.takes`, so that a worker too old for that fails it
+DELEGATED = "%delegated"  # the grammar of a job that uses `Card.takes` or has labels, so that an older worker fails it
 INPUT_REFUSED = "the text was refused"  # begins the error of a job with a passage that a remote server will not take
 _CHOICES_A_PLACE = 8
 _PASSAGE_TOKENS_A_PLACE = 512
@@ -54,6 +54,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True, kw_only=True):
     gbnf: str | None = None
     conversation: dict[str, Any] | None = None  # fields of OpenAI's chat request; the job's tokens only gauge its size
     allowed: tuple[int, ...] = ()  # choose among these tokens alone; logprobs are then shares among them
+    forced: tuple[tuple[int, ...], ...] = ()  # each choice's tokens, where they are given and only logprobs are wanted
     keep_special: bool = False  # markers of reasoning and calls stay in the text, for the edge to parse
 
 
@@ -121,7 +122,7 @@ class Job(Struct, frozen=True, kw_only=True):
         """How many of a worker's places it takes."""
         if self.passages:
             return -(-self.size // _PASSAGE_TOKENS_A_PLACE)
-        return -(-self.sampling.n // _CHOICES_A_PLACE)
+        return -(-max(self.sampling.n, len(self.sampling.forced)) // _CHOICES_A_PLACE)
 
 
 class Stage(Struct, frozen=True):

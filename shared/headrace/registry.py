@@ -26,6 +26,7 @@ class Task:
     options: type[Options] = Options
     takes: tuple[Literal["token_ids", "messages"], ...] = ()  # the kinds of prompt that `prepare` handles besides text
     verbatim: bool = False  # it answers with the model's own output, so logprobs, echo and formats apply
+    streams: bool = True  # clients may see its text before it ends; if not, a later version can start its jobs again
 
 
 TASKS: dict[str, Task] = {}
@@ -76,6 +77,7 @@ class ChatOptions(Options):
     gaps: list[str] | None = None  # the marks in `Job.text` that the worker replaces with transcripts
     longest: int | None = None  # the most tokens that the prompt may have after that
     escaped: str | None = None  # `Job.text`, with the client's markers escaped; only where that differs
+    labels: list[str] | None = None  # to score, in place of generating; `Sampling.forced` has their tokens
 
 
 @dataclass
@@ -104,9 +106,11 @@ register(
     Task("graph", run="headrace_worker.tasks.graph:run", needs=None),
     Task(
         "mmlu",
+        version=2,
         run="headrace_worker.tasks.mmlu:run",
         prepare="headrace.requests.tasks:prepare_mmlu",
         options=MmluOptions,
+        streams=False,
     ),
     Task(
         "infobench",

@@ -67,7 +67,8 @@ class ScriptedEngine:
     """Steps once in each turn of the event loop, or every `pause` seconds. With `manual`, only `step()` does.
 
     With `shuffle`, a seed, choices advance unevenly, several tokens to a chunk, and arrive in any order. Where
-    sampling has `allowed`, the script's next character gets nine tenths of the probability.
+    sampling has `allowed`, the script's next character gets nine tenths of the probability. So does a `forced`
+    token that is the script's, and any other gets a hundredth.
     """
 
     capabilities = ("generate", "transcribe", "speak")
@@ -156,8 +157,11 @@ class ScriptedEngine:
         if choice not in run.texts:
             run.texts[choice] = self._script(generation, choice) + chr(EOS)
             so_far = generation.choices[choice]
-            assert run.texts[choice].startswith("".join(map(chr, so_far))), "resumed from tokens that are not its own"
+            own = sampling.forced[choice] if sampling.forced else [*map(ord, run.texts[choice])]
+            assert [*own[: len(so_far)]] == [*so_far], "resumed from tokens that are not its own"
         self.generated.append((generation.call, choice, position))
+        if sampling.forced:
+            return self._advance_forced(run, choice)
         limit = min(sampling.max_tokens, self.card.context - len(generation.prompt))
         token = ord(run.texts[choice][position])
         if sampling.allowed and token not in sampling.allowed:
@@ -172,6 +176,17 @@ class ScriptedEngine:
             chunk.prompt_logprobs = [Logprob(token, -1.0, []) for token in generation.prompt[1:]]
         run.positions[choice] += 1
         if chunk.finish:
+            del run.positions[choice]
+        return chunk
+
+    def _advance_forced(self, run: _Run, choice: int) -> Chunk:
+        forced, position = run.generation.sampling.forced[choice], run.positions[choice]
+        token = forced[position]
+        share = 0.9 if run.texts[choice].startswith(chr(token), position) else 0.01
+        chunk = Chunk(tokens=[token], texts=[chr(token)], logprobs=[Logprob(token, math.log(share), [])])
+        run.positions[choice] += 1
+        if position + 1 == len(forced):
+            chunk.finish = "length"
             del run.positions[choice]
         return chunk
 

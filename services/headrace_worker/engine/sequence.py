@@ -89,7 +89,8 @@ class Sequence(SequenceState):
         self.group, self.choice = group, choice
         self.prompt_length = len(generation.prompt)
         self.generated = len(self.tokens) - self.prompt_length  # a pending token does not count
-        self.limit = min(sampling.max_tokens, card.context - self.prompt_length)
+        length = len(sampling.forced[choice]) if sampling.forced else sampling.max_tokens
+        self.limit = min(length, card.context - self.prompt_length)
         self.finished = False
         self.row: int | None = None  # in the runner's tables, while the scheduler has it
         self.forks: list[Sequence] = []  # the choices that start from its pages once it has computed the prompt
@@ -176,7 +177,7 @@ def _check(generation: Generation, card: Card) -> None:
         raise EngineError("the prompt has no tokens")
     if len(prompt) + min(sampling.max_tokens, 1) > card.context:
         raise EngineError(f"the prompt has {len(prompt)} tokens, and the maximum context length is {card.context}")
-    for tokens in filter(None, (prompt, sampling.logit_bias, sampling.allowed, sampling.stop_token_ids)):
+    for tokens in filter(None, (prompt, sampling.logit_bias, sampling.allowed, sampling.stop_token_ids, *sampling.forced)):
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < card.vocab_size:
                 raise EngineError(f"token {token} is outside the model's vocabulary of {card.vocab_size}")

@@ -1,8 +1,6 @@
 """Multiple choice: a majority vote among samples, or the options' probabilities."""
 
-import math
 from collections import Counter
-from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -10,6 +8,7 @@ from headrace.messages import Choice, Job, Result, Sampling, Usage
 from headrace.routing.questions import Question, read_question
 from headrace_worker.tasks import thinking
 from headrace_worker.tasks.context import Sample, TaskContext, TaskError
+from headrace_worker.tasks.labels import Scores, score_labels
 
 LEAD = "The answer is ("
 _VERDICT_TOKENS = 12
@@ -21,10 +20,9 @@ async def run(job: Job, context: TaskContext) -> Result:
         raise TaskError("the prompt is not a multiple-choice question with 2 to 10 options")
     details: dict[str, object]
     if job.options.get("method") == "score":
-        shares, cached = await _weigh(question, context, job.tokens, LEAD)
-        winner = shares.index(max(shares))
-        usage = Usage(len(job.tokens), 1, cached)
-        details = {"probabilities": dict(zip(question.labels, (round(share, 6) for share in shares), strict=True))}
+        scores = await _score(question, context, job.tokens, LEAD)
+        winner, usage = scores.winner, Usage(len(job.tokens), 1, scores.cached_tokens)
+        details = {"probabilities": scores.by_label(question.labels)}
     else:
         votes, usage = await _vote(question, job, context)
         if not votes:
@@ -69,32 +67,10 @@ async def _make_choose(question: Question, job: Job, context: TaskContext, sampl
         option = question.named_in(verdict.text if LEAD in verdict.text else LEAD + verdict.text)
         return option, verdict.usage.completion_tokens
     said = [token for token in sample.tokens if token not in context.card.eos_tokens]
-    shares, _ = await _weigh(question, context, job.tokens + said, lead)
-    return shares.index(max(shares)), 1
+    return (await _score(question, context, job.tokens + said, lead)).winner, 1
 
 
-async def _weigh(question: Question, context: TaskContext, prompt: list[int], lead: str) -> tuple[list[float], int]:
-    """Each option's probability of following `lead`, and the prompt's cached tokens."""
-    spellings = [context.tokenizer.encode(f"{lead}{label})", add_special=False) for label in question.labels]
-    prompt = prompt[: context.card.context - max(map(len, spellings))]
-    shares = [1.0] * len(spellings)
-    cached = []
-
-    # One pass tells letters apart. Labels that begin alike, as 1 and 10 may, take another.
-    async def split(options: list[int]) -> None:
-        columns = zip(*(spellings[option] for option in options), strict=False)
-        shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
-        next_token = {option: spellings[option][len(shared)] for option in options}
-        allowed = tuple(dict.fromkeys(next_token.values()))
-        sampling = Sampling(max_tokens=1, temperature=0, allowed=allowed, logprobs=len(allowed), ignore_eos=True)
-        [sample] = await context.complete(prompt + shared, sampling)
-        cached.append(min(sample.received.cached_tokens, len(prompt)))
-        for token, logprob in sample.logprobs[0].top:
-            alike = [option for option in options if next_token[option] == token]
-            for option in alike:
-                shares[option] *= math.exp(logprob)
-            if len(alike) > 1:
-                await split(alike)
-
-    await split(list(range(len(spellings))))
-    return shares, cached[0]
+async def _score(question: Question, context: TaskContext, prompt: list[int], lead: str) -> Scores:
+    """Work out each option's probability of following `lead`."""
+    spellings = [tuple(context.tokenizer.encode(lead + label, add_special=False)) for label in question.labels]
+    return await score_labels(context, prompt[: context.card.context - max(map(len, spellings))], spellings)

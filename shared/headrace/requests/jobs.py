@@ -24,6 +24,7 @@ from headrace.requests import openai_tokens, remote
 from headrace.requests.chat_template import render
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.grammar import calling_of, grammar_of, texts_of
+from headrace.requests.labels import check_confidence, spell_labels
 from headrace.requests.media import Attachments, MediaStore, with_spans
 from headrace.requests.models import Models, by_engine, check_ids, need_tokenizer
 from headrace.requests.prompts import Prompt, prompts_of, text_task
@@ -162,6 +163,9 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
     """Add one job for all the choices, with the conversation put through the model's chat template."""
     request, card, tokenizer = builder.request, builder.card, builder.tokenizer
     chat = request if isinstance(request, ChatRequest) else ChatRequest(messages=[Message("user", [prompt.text])])
+    if chat.confidence:
+        check_confidence(chat, card)
+        chat.reasoning_effort = "none"
     if remote.goes_as_messages(chat, card, tokenizer):
         return _add_messages(builder, prompt, chat)
     if isinstance(request, CompletionRequest):
@@ -187,15 +191,16 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
     builder.refuse_vast(prompt, text, chat=True)
     gaps = list(attachments.gaps.values())
     tokens = tokenizer.encode_chat(re.sub("|".join(gaps), "", text) if gaps else text)
-    sampling = replace(
-        builder.sampling,
-        max_tokens=builder.max_tokens(prompt, tokens),
-        grammar=grammar_of(request, tokenizer, calling, thinking),
-        keep_special=keep_special,
-    )
+    sampling = replace(builder.sampling, max_tokens=builder.max_tokens(prompt, tokens), keep_special=keep_special)
     media = with_spans(attachments.all_inserts(), tokens, request.param("messages"))
     plain, longest = unescape(text) if gaps else "", builder.settings.max_prompt_tokens or card.context
-    options = ChatOptions(gaps, longest, None if text == plain else text) if gaps else None
+    options = ChatOptions(gaps, longest, None if text == plain else text) if gaps else ChatOptions()
+    if request.confidence:
+        labels = spell_labels(request, tokenizer, text, room=card.context - len(tokens))
+        sampling, options.labels = replace(sampling, forced=tuple(labels), grammar=DELEGATED), [*labels.values()]
+        request.shape.thinking, request.shape.forms = "never", Forms()  # a label is never read for markers
+    else:
+        sampling = replace(sampling, grammar=grammar_of(request, tokenizer, calling, thinking))
     builder.add(prompt.task, plain, tokens, sampling, options, media, choices=sampling.n)
 
 

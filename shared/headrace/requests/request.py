@@ -157,6 +157,7 @@ class ChatRequest(TextRequest, kw_only=True):
     reasoning_effort: str | None = None  # "none" switches reasoning off
     template_variables: Json = {}
     speech: Speech | None = None  # to have the answer spoken as well
+    confidence: bool = False  # answer with the most probable of the format's choices, and with each one's probability
 
     def media_parts(self) -> list[MediaPart]:
         return [part for message in self.messages for part in message.parts if isinstance(part, MediaPart)]

@@ -41,6 +41,7 @@ class Sampler:
         self._sampling = sampling
         self._stream = (sampling.seed, *stream)
         self._ends = list(ends)
+        self._forced = sampling.forced[stream[1]] if sampling.forced else ()
         self.matcher = Matcher(grammar) if grammar else None
         self._seen = _Tally(set(prompt)) if sampling.repetition_penalty != 1 else None
         self._generated = _Tally() if sampling.presence_penalty or sampling.frequency_penalty else None
@@ -58,6 +59,8 @@ class Sampler:
     def next_draw(self, tokens: Sequence[int], position: int) -> Draw:
         """The draw that follows `tokens`: the prompt, and `position` tokens of the answer."""
         sampling, draw = self._sampling, self.draw_at(position)
+        if self._forced:
+            return Draw(logprobs=sampling.logprobs or 0, forced=self._forced[position])
         early = position < sampling.min_tokens
         if self._processed or early:
             return replace(draw, processors=self._processors(tokens, early), logprobs=sampling.logprobs)

@@ -191,6 +191,7 @@ class ChatBody(Body, kw_only=True):
     chat_template_kwargs: Json | None = None
     modalities: list[Literal["text", "audio"]] | None = None
     audio: Spoken | None = None
+    confidence: bool | None = None
 
 
 class TranscriptionBody(BaseBody, kw_only=True):
@@ -299,7 +300,7 @@ _FOR_POOLING: Json = {
 REFUSED: dict[type[AnyBody], Json] = {
     ChatBody: NOT_OFFERED | {"prompt": None, "echo": False, "best_of": 1},
     CompletionBody: NOT_OFFERED
-    | {"messages": None, "tools": [], "top_logprobs": 0, "audio": None, "modalities": ["text"]},
+    | {"messages": None, "tools": [], "top_logprobs": 0, "audio": None, "modalities": ["text"], "confidence": False},
     TranscriptionBody: _FOR_AUDIO,
     SpeechBody: _FOR_AUDIO,
     EmbeddingBody: _FOR_POOLING

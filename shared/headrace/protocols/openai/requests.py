@@ -153,6 +153,7 @@ def _chat(body: ChatBody) -> neutral.ChatRequest:
         tool_choice=_tool_choice(body),
         reasoning_effort=body.reasoning_effort,
         speech=speech,
+        confidence=bool(body.confidence),
     )
 
 
