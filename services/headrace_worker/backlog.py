@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from headrace.lanes import Lane, Waiting, could_adopt, orphaned, serves
 from headrace.messages import Member
+from headrace.registry import TASKS
 
 _Kind = tuple[str, int, str]
 _ROUNDS = 64  # a lane is overdue once the lanes of its priority have had so many jobs each, and it has had none
@@ -58,8 +59,13 @@ class Backlog:
         now, before = time.monotonic(), self._adopted
         orphans = {_kind(lane) for lane in self.foreign if orphaned(lane, members)}
         self._orphaned_since = {kind: self._orphaned_since.get(kind, now) for kind in orphans}
-        self._adopted = {kind for kind, since in self._orphaned_since.items() if now - since >= self._adopt_seconds}
+        self._adopted = {kind for kind, since in self._orphaned_since.items() if now - since >= self._wait(kind)}
         return bool(self._adopted - before)
+
+    def _wait(self, kind: _Kind) -> float:
+        """Seconds to wait for a lane's own kind. With the same weights and no text seen, waiting saves nothing."""
+        task, _, revision = kind
+        return 0 if revision == self._worker.revision and not TASKS[task].streams else self._adopt_seconds
 
     def _takes(self, lane: Lane) -> bool:
         return serves(self._worker, lane) or (_kind(lane) in self._adopted and could_adopt(self._worker, lane))

@@ -28,7 +28,12 @@ CASES = {
     "no-tokens": ("completion", job(n=2, max_tokens=0, prompt_logprobs=True), babble),
     "vote": ("mmlu", job(QUESTION, n=5, max_tokens=50), saying(VOTES)),
     "forced-choice": ("mmlu", job(QUESTION, n=5, max_tokens=50), saying(VAGUE, "B", "C", "B")),
-    "score": ("mmlu", job(TEN, options={"method": "score"}), saying("1", "0")),
+    "score": ("mmlu", job(TEN, options={"method": "score"}), saying("10")),
+    "confidence": (
+        "chat",
+        job(options={"labels": ["no", "not yet", "yes"]}, forced=tuple(map(tuple, (b"no", b"not yet", b"yes")))),
+        saying("not yet"),
+    ),
     "redraw": ("infobench", job(max_tokens=300), saying(LOOP, "A second draft, sound.", "A refined text, better.")),
 }
 

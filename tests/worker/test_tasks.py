@@ -85,15 +85,16 @@ async def test_a_sample_that_names_no_option_is_made_to_choose():
 
 
 @pytest.mark.parametrize(
-    ("question", "calls", "label", "share"),
-    [(QUESTION, "C", "C", 0.9), (TEN, "10", "10", 0.81), (TEN, "1)", "1", 0.81)],
+    ("question", "said", "label", "share"),
+    # In the last two, a text begins with 1 nine times in ten, and with each of 2 to 9 once in a hundred.
+    [(QUESTION, "C", "C", 0.9), (TEN, "10", "10", 0.9 * 0.9 / 0.98), (TEN, "1)", "1", 0.9 * 0.99 / 0.98)],
     ids=["letters", "ten", "one"],
 )
-async def test_score_gives_each_option_its_probability(question, calls, label, share):
-    engine = ScriptedEngine(saying(*calls))
+async def test_score_gives_each_option_its_probability(question, said, label, share):
+    engine = ScriptedEngine(saying(said))
     [choice] = (await answered(job(question, options={"method": "score"}), "mmlu", engine)).end.choices
     shares = choice.details["probabilities"]
-    assert (choice.text, shares[label], len(engine.generations)) == (f"The answer is ({label})", share, len(calls))
+    assert (choice.text, shares[label], len(engine.generations)) == (f"The answer is ({label})", round(share, 6), 1)
     assert sum(shares.values()) == pytest.approx(1, abs=1e-4)
 
 

@@ -71,7 +71,8 @@ async def requests_of(
         else:
             made.append(submission)
             jobs -= len(submission.jobs)
-            tokens -= sum(job.size + len(job.sampling.grammar or "") for _, job in submission.jobs)
+            for _, job in submission.jobs:
+                tokens -= job.size + len(job.sampling.grammar or "") + sum(map(len, job.sampling.forced))
         if jobs <= 0 or tokens <= 0 or time.monotonic() > ends:
             break
         await asyncio.sleep(0)  # let this loop settle other requests between rows

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from headrace.messages import Sampling
-from headrace_worker.tasks.context import TaskContext
+from headrace_worker.tasks.context import TaskContext, TaskError
 
 Spelling = tuple[int, ...]  # a label's tokens
 
@@ -32,6 +32,9 @@ async def score_labels(context: TaskContext, prompt: list[int], spellings: Seque
     A text counts for the longest label that it begins with, so "New York" gets none of the share of "New York City".
     It takes one call, whose choices share the prompt's pages.
     """
+    if (needed := len(prompt) + max(map(len, spellings))) > context.card.context:
+        limit = f"this model's maximum context length is {context.card.context} tokens"
+        raise TaskError(f"{limit}, but the prompt and its longest label have {needed}")
     # A start that all labels have is a common factor, so it can be read with the prompt.
     start = list(os.path.commonprefix([spelling[:-1] for spelling in spellings]))
     rests = tuple(spelling[len(start) :] for spelling in spellings)

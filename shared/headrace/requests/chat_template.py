@@ -18,7 +18,7 @@ _RESERVED_VARIABLES = ("messages", "tools", "self", "add_generation_prompt")
 # one random mark separates the parts, and the other precedes a file's kind. No client can write either.
 _BREAK, _MEDIUM = secrets.token_hex(16), secrets.token_hex(16)
 _MEDIA_PARTS = {"image": {"type": "image"}, "audio": {"type": "audio", "audio": ""}}  # some templates test for "audio"
-_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort"}
+THINKING_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort"}
 _SPLITS_THOUGHT = re.compile(rf"split\(\s*['\"]{THINK_END}")
 
 
@@ -61,7 +61,7 @@ def render(
 
     if (thought := tokenizer.thought) is None:
         return Rendered(text, "never")
-    if open_reply and request.reasoning_effort == "none" and _SWITCHES.isdisjoint(request.template_variables):
+    if open_reply and request.reasoning_effort == "none" and THINKING_SWITCHES.isdisjoint(request.template_variables):
         text = tokenizer.without_thinking(text, only_text=not tools)
     ending = text[-64:].rstrip()
     if ending.endswith(thought.headers or thought.end):

@@ -24,7 +24,7 @@ from headrace.requests import openai_tokens, remote
 from headrace.requests.chat_template import render
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.grammar import calling_of, grammar_of, texts_of
-from headrace.requests.labels import check_confidence, spell_labels
+from headrace.requests.labels import prepare_confidence, spell_labels
 from headrace.requests.media import Attachments, MediaStore, with_spans
 from headrace.requests.models import Models, by_engine, check_ids, need_tokenizer
 from headrace.requests.prompts import Prompt, prompts_of, text_task
@@ -164,8 +164,7 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
     request, card, tokenizer = builder.request, builder.card, builder.tokenizer
     chat = request if isinstance(request, ChatRequest) else ChatRequest(messages=[Message("user", [prompt.text])])
     if chat.confidence:
-        check_confidence(chat, card)
-        chat.reasoning_effort = "none"
+        prepare_confidence(chat, card)
     if remote.goes_as_messages(chat, card, tokenizer):
         return _add_messages(builder, prompt, chat)
     if isinstance(request, CompletionRequest):
@@ -335,7 +334,7 @@ class JobBuilder(Generic[R]):
         # An estimate of the job's JSON, since encoding it here would double that work.
         forms = (sampling.json_schema, sampling.regex, sampling.choices, sampling.gbnf, sampling.conversation)
         size = len(text) + (4 if passages else 6) * job.size
-        size += sum(len(str(it)) for it in (sampling.grammar, *forms) if it)
+        size += sum(len(str(it)) for it in (sampling.grammar, sampling.forced, *forms) if it)
         self.charge(size + 12 * len(sampling.logit_bias) + sum(map(len, sampling.stop)))
 
     def charge(self, size: int) -> None:

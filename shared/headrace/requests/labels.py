@@ -1,6 +1,7 @@
 """Checks a chat that asks for its labels' probabilities, and tokenizes the labels."""
 
 from headrace.messages import Card
+from headrace.requests.chat_template import THINKING_SWITCHES
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.models import by_engine
 from headrace.requests.request import ChatRequest
@@ -10,25 +11,27 @@ MAX_LABELS = 256
 MAX_LABEL_CHARACTERS = 256
 
 
-def check_confidence(request: ChatRequest, card: Card) -> None:
-    """Refuse a request for confidence that has no labels, or has a field that scoring them cannot honour."""
-    param, sampling = request.param("confidence"), request.sampling
+def prepare_confidence(request: ChatRequest, card: Card) -> None:
+    """Switch reasoning off, and refuse a request with no labels or with a field that scoring them cannot honour."""
+    param, variables = request.param("confidence"), request.template_variables
     if not (request.format and request.format.choices):
         raise invalid(param, f"{param} needs the labels to choose among; send them as structured_outputs.choice")
     if "forced" in card.unsupported:
         raise unsupported(param, f"{by_engine(card)}, whose server cannot score given labels")
     conflicts = {
         "tools": request.tools and request.tool_choice.names != [],
-        "logprobs": sampling.logprobs is not None,
+        "logprobs": request.sampling.logprobs is not None,
         "logit_bias": request.logit_bias,
         "speech": request.speech,
         "reasoning_effort": request.reasoning_effort not in (None, "none"),
-        "template_variables": any(request.template_variables.get(it) for it in ("enable_thinking", "thinking")),
+        "template_variables": any(variables.get(it) not in (None, False, "none") for it in THINKING_SWITCHES),
     }
     for field, is_given in conflicts.items():
         if is_given:
             why = f"together with {param}, which scores each label as the whole reply, with no reasoning before it"
             raise unsupported(request.param(field), why)
+    request.reasoning_effort = "none"
+    request.template_variables = {name: value for name, value in variables.items() if name not in THINKING_SWITCHES}
 
 
 def spell_labels(request: ChatRequest, tokenizer: Tokenizer, prompt: str, room: int) -> dict[tuple[int, ...], str]:

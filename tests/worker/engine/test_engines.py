@@ -247,6 +247,23 @@ async def test_resuming_gives_the_rest_of_the_same_answer(subject, settings):
         assert after == before[count:]
 
 
+async def test_forced_tokens_have_transformers_logprobs_and_resume(subject):
+    forced = ((60, EOS, 61), (60,), (62, 63))
+    settings = {"n": 3, "forced": forced, "logprobs": 0, "max_tokens": 3, "salt": "forced"}
+    before = subject.engine.figures()["computed_tokens"]
+    whole = await subject.run(**settings)
+    if subject.path != "windowed":  # the prompt once, and each token that another follows
+        assert subject.engine.figures()["computed_tokens"] - before == len(PROMPT) + 3
+    for choice, tokens in enumerate(forced):
+        rows = subject.logprobs([*PROMPT, *tokens])[len(PROMPT) - 1 : -1]
+        found = [(it.token, it.logprob.logprob) for it in whole if it.choice == choice]
+        assert found == [(it, pytest.approx(row[it], abs=TOLERANCE)) for it, row in zip(tokens, rows, strict=True)]
+    rest = [it.logprob for it in await subject.run(so_far={0: [60]}, **settings)]
+    assert [it.token for it in rest] == [EOS, 61]
+    if subject.engine.card.fingerprint:
+        assert rest == [it.logprob for it in whole if it.choice == 0][1:]
+
+
 async def test_generation_ends_at_the_context_without_cutting_a_neighbour_short(subject):
     long, short = subject.start([9] * (CONTEXT - 3), max_tokens=50), subject.start([9] * 200, max_tokens=20)
     assert [delta.finish for delta in await collect(long)] == [None, None, "length"]

@@ -72,6 +72,7 @@ def test_every_task_works_with_no_tokenizer_and_no_token_ids(deploy, serve):
     assert refused(deployment, "/v1/completions", prompt=[1, 2]) == "prompt"
     assert refused(deployment, "/v1/completions", prompt="long " * 1000) == "prompt"
     assert refused(deployment, "/v1/completions", prompt=QUESTION, task="mmlu", method="score") == "method"
+    assert refused(deployment, "/v1/chat/completions", **CHAT, guided_choice=["a"], confidence=True) == "confidence"
     assert refused(deployment, "/tokenize", prompt="Hi") == "model"
     assert len(server.requests) == sent
 
