@@ -110,6 +110,16 @@ def test_only_an_orphaned_lane_of_the_same_model_and_no_later_version_is_adopted
     assert taken([changed(WORKER, revision="", ready=False)]) == []
 
 
+def test_an_earlier_version_of_a_task_that_streams_nothing_is_adopted_without_waiting():
+    worker, mmlu = changed(WORKER, tasks={"mmlu": 2, "chat": 2}), replace(LANE, task="mmlu")
+    backlog, counts = Backlog(worker, 600), dict.fromkeys([mmlu, replace(mmlu, revision="r0"), CHAT], Waiting(1))
+    backlog.correct(counts)
+    assert not backlog.adopt([worker, changed(WORKER, tasks={"mmlu": 1})])
+    assert backlog.adopt([worker])
+    backlog.correct(counts)
+    assert list(backlog.lanes) == [mmlu]
+
+
 def test_a_lane_keeps_any_model_name():
     lane = replace(LANE, model="C:\\my models/a:b%3A\n")
     assert lane_named(lane.name) == lane

@@ -250,10 +250,10 @@ async def test_resuming_gives_the_rest_of_the_same_answer(subject, settings):
 async def test_forced_tokens_have_transformers_logprobs_and_resume(subject):
     forced = ((60, EOS, 61), (60,), (62, 63))
     settings = {"n": 3, "forced": forced, "logprobs": 0, "max_tokens": 3, "salt": "forced"}
-    before = subject.engine.figures()["computed_tokens"]
+    before = subject.engine.core.counts["computed_tokens"]
     whole = await subject.run(**settings)
     if subject.path != "windowed":  # the prompt once, and each token that another follows
-        assert subject.engine.figures()["computed_tokens"] - before == len(PROMPT) + 3
+        assert subject.engine.core.counts["computed_tokens"] - before == len(PROMPT) + 3
     for choice, tokens in enumerate(forced):
         rows = subject.logprobs([*PROMPT, *tokens])[len(PROMPT) - 1 : -1]
         found = [(it.token, it.logprob.logprob) for it in whole if it.choice == choice]
