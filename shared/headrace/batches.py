@@ -116,6 +116,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     completed: int = 0
     failed: int = 0
     stored: int = 0
+    stopped: int | None = None  # the failed rows that `stop` cut off; counted when the files are written
     slice: int = 0  # the index of the next slice to feed from
     open: int = 0  # the jobs of its rows in the queue
     window: int = 0  # it is fed while it has fewer open jobs than this

@@ -39,6 +39,11 @@ class Line:
         number, failed, text = data.split(b" ", 2)
         return cls(int(number), failed == b"1", text)
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the batch was cancelled or expired before this row was answered."""
+        return self.failed and msgspec.json.decode(self.text)["error"]["code"] in ("batch_cancelled", "batch_expired")
+
 
 @dataclass(frozen=True, slots=True)
 class _Place:
@@ -143,6 +148,7 @@ async def join_parts(batch_store: BatchStore, store: FileStore, id: str) -> None
     if state.progress.ended:
         return
     batch, ids = state.batch, (ordered_id(FILE_ID), ordered_id(FILE_ID))
+    stopped_rows = 0
     for file_id in ids:
         await batch_store.reserve_output(file_id)
     try:
@@ -150,12 +156,13 @@ async def join_parts(batch_store: BatchStore, store: FileStore, id: str) -> None
             for slice, parts in slices:
                 async for line in _lines(store, state, slice, parts):
                     await (errors if line.failed else output).write(line.text + b"\n")
+                    stopped_rows += line.is_stopped
     except Exception:
         for file_id in ids:
             await batch_store.delete_file(file_id)
         raise
     files = _file(batch, ids[0], "output", output.size), _file(batch, ids[1], "error", errors.size)
-    first = await batch_store.end(batch, state.progress.stop or "completed", *files)
+    first = await batch_store.end(batch, state.progress.stop or "completed", *files, stopped=stopped_rows)
     for file_id, file in zip(ids, files, strict=True):
         if not (first and file):
             await batch_store.delete_file(file_id)

@@ -2,10 +2,10 @@
 
 import { call, forgetKey, poll, pollNow, session, stored, trouble, useKey } from "./api.js";
 import { drawWith, h, href, patch, redraw, route } from "./dom.js";
+import { drawDrawer } from "./drawer.js";
 import { sentence } from "./format.js";
 import { overview, warnings } from "./overview.js";
 import { playground } from "./playground.js";
-import { drawTimeline } from "./timeline.js";
 import { clipped, iconButton, loading, notice } from "./widgets.js";
 
 const VIEWS = { overview, playground };
@@ -97,7 +97,7 @@ drawWith(() => {
   const notices = h("div.notices", { role: "status" }, problem ? outage(problem, caller) : caller && warnings());
   const asked = document.getElementById("key");
   patch(document.getElementById("app"), [header(caller, problem), h("main", { class: problem && "stale" }, notices, content)]);
-  drawTimeline();
+  drawDrawer();
   if (!asked) document.getElementById("key")?.focus();
 });
 

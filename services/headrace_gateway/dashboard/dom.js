@@ -90,11 +90,18 @@ export function route() {
   const found = new URLSearchParams(location.hash.slice(1));
   return {
     view: found.get("view") === "playground" ? "playground" : "overview",
-    request: found.get("request") ?? "",
+    request: found.get("batch") ? "" : (found.get("request") ?? ""),
+    batch: found.get("batch") ?? "",
     tenant: found.get("tenant") ?? "",
   };
 }
 
-export function href({ view = route().view, request, tenant } = {}) {
-  return `#${new URLSearchParams(Object.entries({ view, request, tenant }).filter(([, value]) => value))}`;
+export function href({ view = route().view, request, batch, tenant } = {}) {
+  return `#${new URLSearchParams(Object.entries({ view, request, batch, tenant }).filter(([, value]) => value))}`;
+}
+
+/** Returns a function that gives an object to keep state in, and a new one whenever the address has changed. */
+export function keptForAddress() {
+  let kept = { address: null };
+  return () => (kept = kept.address === location.hash ? kept : { address: location.hash });
 }

@@ -8,6 +8,7 @@ import { age, clipped, empty, loading, panel, select, state, table, timelineLink
 const STATUSES = ["queued", "running", "completed", "failed", "aborted", "expired"];
 const PAGE = 10;
 const MOST = 1000;
+const BATCH_ID = /^batch_[0-9a-f]{26}$/;
 const HOLD_MS = 15_000;
 
 let query = { status: "", tenant: "*", limit: PAGE };
@@ -71,7 +72,7 @@ export function requests() {
     h(
       "form.foot",
       { onsubmit: find },
-      h("input", { name: "request", placeholder: "Open a request by its id", "aria-label": "Request id", autocomplete: "off", spellcheck: "false" }),
+      h("input", { name: "request", placeholder: "Open a request or a batch by its id", "aria-label": "Request or batch id", autocomplete: "off", spellcheck: "false" }),
       listed?.more && query.limit < MOST && h("button.small", { type: "button", onclick: more }, "Show more"),
     ),
   );
@@ -85,5 +86,6 @@ function none() {
 function find(event) {
   event.preventDefault();
   const request = event.target.elements.request.value.trim();
-  if (request) location.hash = href({ request, tenant: query.tenant === "*" ? "" : query.tenant });
+  if (BATCH_ID.test(request)) location.hash = href({ batch: request });
+  else if (request) location.hash = href({ request, tenant: query.tenant === "*" ? "" : query.tenant });
 }

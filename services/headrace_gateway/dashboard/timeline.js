@@ -1,10 +1,10 @@
-// The drawer that shows one request's timeline, and aborts it.
+// One request, in the drawer: its timeline, and a button that aborts it.
 
-import { abort, call, now, poll, pollNow, requestPath, session, trouble } from "./api.js";
-import { h, href, patch, redraw, route } from "./dom.js";
+import { abort, call, now, poll, pollNow, requestPath, session } from "./api.js";
+import { h, keptForAddress, redraw, route } from "./dom.js";
 import { count, latency, moment, plural, sentence, words } from "./format.js";
 import { deployment } from "./status.js";
-import { definitions, empty, iconButton, loading, notice, state } from "./widgets.js";
+import { definitions, empty, loading, notice, state } from "./widgets.js";
 
 // What each kind is called, its tone, and the words before its worker's name.
 const KINDS = new Map([
@@ -27,19 +27,13 @@ const MISHAPS = ["moved", "returned", "retried", "dead"];
 const AT_ONCE_SECONDS = 0.02;
 const MOST_TENANTS_SEARCHED = 50;
 
-const dialog = document.getElementById("drawer");
-let shown = { address: null }; // and then its `timeline`, or why it is `missing`; `aborting`; the abort's `failure`
+const current = keptForAddress(); // the `timeline`, or why it is `missing`; `aborting`; the abort's `failure`
 
 const isOpen = (timeline) => ["queued", "running"].includes(timeline.status);
 
-function current() {
-  if (shown.address !== location.hash) shown = { address: location.hash };
-  return shown;
-}
-
 poll(
   1,
-  () => session.caller && route().request && !current().missing && (!shown.timeline || isOpen(shown.timeline)),
+  () => session.caller && route().request && !current().missing && (!current().timeline || isOpen(current().timeline)),
   async () => {
     const [into, { request, tenant }, { caller }] = [current(), route(), session];
     const known = into.timeline?.tenant || tenant;
@@ -58,44 +52,22 @@ poll(
   },
 );
 
-dialog.onclose = () => {
-  if (route().request && !session.locked) location.replace(href());
-};
-dialog.onmousedown = (event) => {
-  if (event.target !== dialog) return;
-  event.preventDefault(); // on the backdrop; the focus is to go back where it was
-  dialog.close();
-};
-
-export function drawTimeline() {
+export function timelineView() {
   const { request, tenant } = route();
   const { timeline, missing, failure } = current();
-  if (!request || !session.caller || session.locked) {
-    if (dialog.open) dialog.close();
-    return patch(dialog, []);
-  }
+  if (!request) return null;
   const owner = timeline?.tenant || tenant;
   const dead = deployment.status?.dead_letters.filter((it) => it.id === request && it.tenant === owner) ?? [];
-  const title = h("div.grow", h("p.sub", "Request"), h("h2.mono.prose", { id: "drawer-title" }, request));
-  patch(
-    dialog,
-    h(
-      "div.sheet",
-      h("header", title, iconButton("close", "Close", () => dialog.close())),
-      trouble() && notice("warn", "This may be out of date.", sentence(trouble().message)),
-      timeline?.warning && notice("warn", "It is waiting.", `${sentence(timeline.warning)}.`),
-      failure && notice("bad", "It was not aborted.", sentence(failure.message)),
-      dead.map((it) => notice("bad", `Prompt ${it.index} is a dead letter.`, `${sentence(it.reason)}.`)),
-      missing ? absence(missing, request, dead) : timeline ? details(timeline) : loading(),
-    ),
-  );
-  if (!dialog.open) dialog.showModal();
+  return [
+    timeline?.warning && notice("warn", "It is waiting.", `${sentence(timeline.warning)}.`),
+    failure && notice("bad", "It was not aborted.", sentence(failure.message)),
+    dead.map((it) => notice("bad", `Prompt ${it.index} is a dead letter.`, `${sentence(it.reason)}.`)),
+    missing ? absence(missing, dead) : timeline ? details(timeline) : loading(),
+  ];
 }
 
-function absence(error, request, dead) {
-  if (error.status === 404 && request.startsWith("batch_")) return empty("No timeline", "A batch has none. The overview shows its progress.");
-  return empty("No timeline", `${sentence(error.message)}.`, dead.length > 0 && " A batch’s rows have none: see the batch’s error file.");
-}
+const absence = (error, dead) =>
+  empty("No timeline", `${sentence(error.message)}.`, dead.length > 0 && " A batch’s rows have none: see the batch’s error file.");
 
 function details(timeline) {
   const { events, tasks, usage, created } = timeline;
@@ -159,10 +131,10 @@ function unfollowed(timeline) {
 }
 
 function abortButton(timeline) {
-  const into = shown;
+  const into = current();
   async function onclick() {
     Object.assign(into, { aborting: true, failure: null });
-    dialog.querySelector("header button").focus(); // this button is about to go
+    document.querySelector("#drawer header button").focus(); // this button is about to go
     redraw();
     await abort(timeline.id, timeline.tenant).catch((failure) => Object.assign(into, { aborting: false, failure }));
     pollNow();

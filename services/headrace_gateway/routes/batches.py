@@ -86,7 +86,8 @@ class BatchObject(Identified, kw_only=True):
     cancelling_at: int | None
     cancelled_at: int | None
     warning: str | UnsetType = UNSET  # where no worker would take its rows
-    tenant: str | UnsetType = UNSET  # in a list that was asked for by tenant
+    stopped_rows: int | UnsetType = UNSET  # once it has its files: the failed rows that were cancelled or expired
+    tenant: str | UnsetType = UNSET  # where it was asked for by tenant
 
 
 @router.post("/v1/batches", **described(BatchObject, BatchBody))
@@ -115,17 +116,14 @@ async def list_batches(
     """The tenant's batches, newest first. With `tenant`, each also names its own, and has no `webhook`."""
     gateway, tenants = oversee(request, tenant)
     found = await gateway.broker.batch_store.batches(tenants, after, limit + 1)
-    objects = [_batch_object(state) for state in found]
-    for it, state in zip(objects, found, strict=True) if tenant else ():
-        it.tenant, it.webhook = state.batch.tenant, None  # a webhook's URL often holds its tenant's token
-    return json_response(listing(objects, limit))
+    return json_response(listing([_batch_object(state, overseen=bool(tenant)) for state in found], limit))
 
 
 @router.get("/v1/batches/{id}", **described(BatchObject))
-async def get_batch(request: Request, id: str) -> Response:
-    """A batch's status, its counts and, once it has ended, its files."""
-    gateway, tenant = admit(request)
-    found = _batch_object(await own_batch(gateway, tenant, id) or _unknown(id))
+async def get_batch(request: Request, id: str, tenant: Tenants = None) -> Response:
+    """A batch's status, its counts and, once it has ended, its files. `tenant` is as in the list."""
+    gateway, tenants = oversee(request, tenant)
+    found = _batch_object(await _batch_among(gateway, tenants, id) or _unknown(id), overseen=bool(tenant))
     if found.status == "in_progress" and (warning := await gateway.no_worker.of(batch=id)):
         found.warning = warning
     return json_response(found)
@@ -144,8 +142,12 @@ async def cancel_batch(request: Request, id: str) -> Response:
 
 async def own_batch(gateway: Gateway, tenant: str, id: str) -> BatchState | None:
     """Find the tenant's batch. Another tenant's is as unknown as one that never was."""
+    return await _batch_among(gateway, [tenant], id)
+
+
+async def _batch_among(gateway: Gateway, tenants: list[str], id: str) -> BatchState | None:
     state = await gateway.broker.batch_store.batch(id) if re.fullmatch(rf"{BATCH_ID}[0-9a-f]{{1,64}}", id) else None
-    return state if state and state.batch.tenant == tenant else None
+    return state if state and state.batch.tenant in tenants else None
 
 
 def outcome_of(state: BatchState) -> Ending:
@@ -153,11 +155,11 @@ def outcome_of(state: BatchState) -> Ending:
     return "failed" if state.progress.status == "failed" else state.progress.stop or "completed"
 
 
-def _batch_object(state: BatchState) -> BatchObject:
+def _batch_object(state: BatchState, overseen: bool = False) -> BatchObject:
     batch, progress, problem = state.batch, state.progress, state.problem
     times = {name: getattr(progress, name) for name in progress.__struct_fields__ if name.endswith("_at")}
     webhook = errors = None
-    if batch.webhook:
+    if batch.webhook and not overseen:  # a webhook's URL often holds its tenant's token
         attempts, error = progress.webhook_attempts, progress.webhook_error or None
         webhook = WebhookState(batch.webhook.url, progress.webhook, attempts, error)
     if problem:
@@ -182,6 +184,8 @@ def _batch_object(state: BatchState) -> BatchObject:
         },
         metadata=batch.metadata,
         webhook=webhook,
+        stopped_rows=UNSET if progress.stopped is None else progress.stopped,
+        tenant=batch.tenant if overseen else UNSET,
         created_at=int(batch.created),
         expires_at=int(batch.expires),
         **{name: time and time // 1000 for name, time in times.items()},

@@ -19,7 +19,7 @@ Tenant = Annotated[
     str | None, Query(pattern=f"^{NAME}$", description="Whose it is. Another's needs an operator's key.")
 ]
 Tenants = Annotated[
-    str | None, Query(pattern=rf"^({NAME}|\*)$", description="Whose to list, or `*` for all. For operators.")
+    str | None, Query(pattern=rf"^({NAME}|\*)$", description="Whose to look at, or `*` for all. For operators.")
 ]
 
 

@@ -180,11 +180,13 @@ class BatchStore:
         output: File | None = None,
         errors: File | None = None,
         problem: Problem | None = None,
+        stopped: int | None = None,
     ) -> bool:
         """Give the batch its last status and its files. Returns False if these files did not become the batch's."""
         arguments: list[Argument] = [batch.id, ending, encode(problem) if problem else ""]
         arguments += (_ms(batch.retention_seconds), int(batch.webhook is not None))
         arguments += (file.id if file else "" for file in (output, errors))
+        arguments.append("" if stopped is None else stopped)
         arguments += (part for file in (output, errors) if file for part in _file(file))
         return bool(await self._run("end", *arguments, confirm=True))
 

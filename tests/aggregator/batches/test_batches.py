@@ -125,6 +125,7 @@ def test_cancelling_keeps_what_is_done_and_accounts_for_the_rest(shared, api, ho
     assert ids_of(output + errors) == [*ids_of(rows[:-1]), None]
     assert [line["error"]["code"] for line in errors] == ["batch_cancelled"] * 900 + ["invalid_json_line"]
     assert api.batches.cancel(id).status == "cancelled"
+    assert api.ended(id).stopped_rows == 900
     assert shared.deployment.keys("lane:*") == []
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import httpx
@@ -27,10 +27,14 @@ class Site(Deployment):
 
     mill: Worker
 
-    def batch(self, rows: int, body: Any = None, **fields: Any) -> str:
-        body = body or {"model": MODEL, "prompt": "row", "max_tokens": 5}
-        lines = "".join(json.dumps({"custom_id": str(row), "body": body}) + "\n" for row in range(rows))
-        with httpx.Client(base_url=self.gateway.url, headers={"Authorization": f"Bearer {self.ACME}"}) as http:
+    def http(self, key: str = ACME) -> httpx.Client:
+        return httpx.Client(base_url=self.gateway.url, headers={"Authorization": f"Bearer {key}"}, trust_env=False)
+
+    def batch(self, rows: int, body: Any = None, before: Sequence[Any] = (), **fields: Any) -> str:
+        """Start a batch of the bodies `before`, and then so many `rows` of one body."""
+        bodies = [*before, *[body or {"model": MODEL, "prompt": "row", "max_tokens": 5}] * rows]
+        lines = "".join(json.dumps({"custom_id": str(row), "body": it}) + "\n" for row, it in enumerate(bodies))
+        with self.http() as http:
             file = http.post("/v1/files", files={"file": lines.encode()}, data={"purpose": "batch"}).json()["id"]
             order = {"input_file_id": file, "endpoint": "/v1/completions"} | fields
             return http.post("/v1/batches", json=order).json()["id"]

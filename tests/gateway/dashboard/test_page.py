@@ -71,7 +71,7 @@ def test_an_operator_watches_and_cancels_a_batch_and_aborts_a_request_that_has_n
     button(item, "Really cancel?").press("Enter")
     expect(item).to_contain_text(re.compile("cancell(ing|ed)"))
 
-    page.get_by_label("Request id").fill(stranded)
+    page.get_by_label("Request or batch id").fill(stranded)
     page.keyboard.press("Enter")
     drawer = page.get_by_role("dialog")
     expect(drawer).to_contain_text("No worker is running for the graph task")

@@ -1,6 +1,6 @@
 -- Gives a batch its last status and its files. Returns 0 if it had ended with other files.
 local id, status, problem, retention, notify = arg(), arg(), arg(), tonumber(arg()), arg() == '1'
-local output, errors = arg(), arg()
+local output, errors, stopped = arg(), arg(), arg()
 local key = P .. 'batch:' .. id
 local batch = call('HMGET', key, 'input', 'ended', 'output', 'errors', 'total', 'fed')
 if not batch[1] or batch[2] then return batch[3] == output and batch[4] == errors and 1 or 0 end
@@ -9,6 +9,7 @@ if (output ~= '' and not reserved(output)) or (errors ~= '' and not reserved(err
 while more() do add_file() end
 call('HSET', key, 'ended', 1, 'output', output, 'errors', errors, 'problem', problem)
 call('HINCRBY', key, 'failed', whole(tonumber(batch[5] or 0) - tonumber(batch[6] or 0)))
+if stopped ~= '' then call('HSET', key, 'stopped', stopped) end
 enter(key, status)
 for _, slice in ipairs(call('ZRANGE', P .. 'unstored:' .. id, 0, -1)) do
   call('DEL', P .. 'finished:' .. id .. ':' .. slice)
