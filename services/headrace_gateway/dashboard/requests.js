@@ -1,11 +1,12 @@
 // The newest requests, each a link to its timeline.
 
-import { call, poll, session } from "./api.js";
+import { call, poll, requestPath, session } from "./api.js";
 import { h, href, redraw, route } from "./dom.js";
 import { count, plural } from "./format.js";
 import { age, clipped, empty, loading, panel, select, state, table, timelineLink } from "./widgets.js";
 
-const STATUSES = ["queued", "running", "completed", "failed", "aborted", "expired"];
+const UNFINISHED = ["queued", "running"];
+const STATUSES = [...UNFINISHED, "completed", "failed", "aborted", "expired"];
 const PAGE = 10;
 const MOST = 1000;
 const BATCH_ID = /^batch_[0-9a-f]{26}$/;
@@ -28,8 +29,16 @@ const refresh = poll(
     held = listed?.query === asked && Date.now() - touched < HOLD_MS && (chosen.length > 0 || isUnderPointer());
     if (held) listed.rows = listed.rows.map(newer);
     else listed = { query: asked, rows: [...new Set([...rows, ...chosen.map(newer)])], more: page.has_more };
+    const kept = listed.rows.filter((it) => !rows.includes(it) && UNFINISHED.includes(it.status));
+    await Promise.all([...new Set([...kept.filter((it) => chosen.includes(it)), ...kept])].slice(0, PAGE).map(updateStatus));
   },
 );
+
+/** Asks after a row that is still shown, though the filter or newer requests have taken it off the gateway's page. */
+async function updateStatus(row) {
+  const unlessDeleted = (error) => (error.status === 404 ? { status: "deleted" } : Promise.reject(error));
+  ({ status: row.status } = await call(requestPath(row.id, "timeline"), { query: { tenant: row.tenant } }).catch(unlessDeleted));
+}
 
 // On a busy gateway a row would slide away before it could be clicked or copied. So the list holds still while it is
 // in use. Once its user has gone quiet it moves on, and keeps only the row that has the focus or the selection.

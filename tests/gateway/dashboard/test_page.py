@@ -271,3 +271,14 @@ def test_it_works_under_a_proxys_path(site: Any, visit: Visit) -> None:
             page.close()
         finally:
             proxy.shutdown()
+
+
+def test_a_request_that_is_aborted_from_a_filtered_list_does_not_stay_running(site: Any, visit: Visit) -> None:
+    site.mill.gate.hold(2)
+    request, page = site.submit(), visit()
+    page.get_by_label("Status").select_option("running")
+    row = panel(page, "Requests").get_by_role("row").filter(has_text=request)
+    expect(panel(page, "Requests").locator(".state")).to_have_text(["running"])
+    row.get_by_role("link").press("Enter")
+    button(page.get_by_role("dialog"), "Abort").click()
+    expect(row).to_contain_text("aborted")
