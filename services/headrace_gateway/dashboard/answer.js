@@ -5,9 +5,11 @@ import { redraw } from "./dom.js";
 
 const BROKEN = "The connection broke before the answer ended.";
 const RESUMING = "The connection broke. The answer will go on when the gateway is back";
+const UNCONFIRMED = "The gateway has not confirmed the abort, so the request may still be running.";
 const RETRY_MS = 1000;
 
 const clock = () => performance.now() / 1000;
+const pause = () => new Promise((wake) => setTimeout(wake, RETRY_MS));
 
 export class Answer {
   id = "";
@@ -16,6 +18,7 @@ export class Answer {
   reasoning = "";
   remark = ""; // why the gateway is silent
   error = "";
+  unstopped = ""; // why an abort has not arrived
   votes = null;
   finish = null;
   tokens = null;
@@ -26,6 +29,7 @@ export class Answer {
   #queued = false;
   #position = ""; // in the stream
   #stopping = false;
+  #restored = false; // after a reload, so its times say nothing
   #connection = new AbortController();
 
   constructor(prompt) {
@@ -47,11 +51,31 @@ export class Answer {
     const { streaming, abort: abortable } = session.caller;
     this.#queued = streaming && abortable; // otherwise the only way to stop it is to hang up
     if (streaming) body = { ...body, stream: true, stream_options: { include_usage: true } };
+    await this.#settle(this.#queued ? this.#submit(body) : this.#await(path, body));
+  }
+
+  /** Makes an answer again from its JSON. One that had not ended is read anew, so it ends as its request did. */
+  static restore(saved) {
+    const answer = new Answer(saved.prompt);
+    if (saved.over) return Object.assign(answer, saved);
+    if (!saved.queued) return Object.assign(answer, saved, { over: true, error: BROKEN });
+    answer.id = saved.id;
+    answer.#queued = answer.#restored = true;
+    answer.#settle(answer.#follow());
+    return answer;
+  }
+
+  toJSON() {
+    return { ...this, queued: this.#queued && Boolean(this.id) };
+  }
+
+  async #settle(reading) {
     try {
-      await (this.#queued ? this.#follow(body) : this.#await(path, body));
+      await reading;
       if (!this.finish) this.error ||= BROKEN;
     } catch (error) {
-      if (this.#stopping) this.finish = "abort";
+      if (this.#stopping && !this.#queued) this.finish = "abort";
+      else if (this.#connection.signal.aborted) this.error = UNCONFIRMED;
       else this.error = error.status === undefined ? BROKEN : error.message;
     }
     this.over = true;
@@ -66,7 +90,15 @@ export class Answer {
     else if (this.id) this.#abort();
   }
 
-  #abort = () => abort(this.id).catch(() => this.#connection.abort());
+  /** Sends the abort until it arrives. Only the stream says that the answer has stopped. */
+  #abort = async () => {
+    while (!this.over) {
+      this.unstopped = await abort(this.id).then(() => "", ({ message }) => message);
+      redraw();
+      if (!this.unstopped) return;
+      await pause();
+    }
+  };
 
   async #await(path, body) {
     const response = await send(path, { body, signal: this.#connection.signal });
@@ -77,16 +109,20 @@ export class Answer {
   }
 
   /** Submits and streams. The request outlives its connection, so a broken stream goes on at any gateway. */
-  async #follow(body) {
-    const { signal } = this.#connection;
-    ({ id: this.id, warning: this.remark = "" } = await call("v1/requests", { body, signal }));
+  async #submit(body) {
+    ({ id: this.id, warning: this.remark = "" } = await call("v1/requests", { body, signal: this.#connection.signal }));
     if (this.#stopping) this.#abort();
+    await this.#follow();
+  }
+
+  async #follow() {
+    const { signal } = this.#connection;
     addEventListener("pagehide", this.#abort);
     try {
       while (!(await this.#resume(signal))) {
         this.remark = RESUMING;
         redraw();
-        await new Promise((wake) => setTimeout(wake, RETRY_MS));
+        await pause();
       }
     } finally {
       removeEventListener("pagehide", this.#abort);
@@ -133,7 +169,7 @@ export class Answer {
     this.error = choice?.error ?? error?.message ?? this.error;
     if (!choice) return;
     const message = choice.delta ?? choice.message ?? { content: choice.text };
-    if (message.content || message.reasoning_content) {
+    if (!this.#restored && (message.content || message.reasoning_content)) {
       this.#last = clock();
       this.#first ??= this.#last;
     }

@@ -9,6 +9,7 @@ const savedKey = stored("sessionStorage", "headrace.key");
 export const session = {
   key: savedKey.get(),
   caller: null, // what /v1/caller said
+  callerKey: "", // the key that it said it of
   locked: false, // the gateway wants a key, or another one
   refused: false, // it has turned one down
 };
@@ -32,6 +33,9 @@ export function useKey(key) {
 
 /** Drops the saved key. This page keeps its copy, to abort what it leaves running. */
 export const forgetKey = () => savedKey.set("");
+
+/** Whether this tab's next page will be the same caller's, so that what it was shown may be kept for it. */
+export const staysSignedIn = () => !session.caller.keys || savedKey.get() === session.callerKey;
 
 /** Calls the gateway, and returns the response or throws an ApiError. With a `body` it is a POST. */
 export async function send(path, { query = {}, headers, body, keepalive, signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {

@@ -5,7 +5,7 @@ import { drawWith, h, href, patch, redraw, route } from "./dom.js";
 import { drawDrawer } from "./drawer.js";
 import { sentence } from "./format.js";
 import { overview, warnings } from "./overview.js";
-import { playground } from "./playground.js";
+import { playground, restoreConversations } from "./playground.js";
 import { clipped, iconButton, loading, notice } from "./widgets.js";
 
 const VIEWS = { overview, playground };
@@ -48,7 +48,9 @@ poll(
   () => !session.caller,
   async () => {
     session.caller = await call("v1/caller");
+    session.callerKey = session.key;
     session.refused = false;
+    restoreConversations();
     pollNow();
   },
 );

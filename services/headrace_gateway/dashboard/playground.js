@@ -1,7 +1,7 @@
 // The second view: try a routed prompt or a chat, and see what became of it.
 
 import { Answer } from "./answer.js";
-import { call, poll, session } from "./api.js";
+import { call, poll, session, staysSignedIn, stored } from "./api.js";
 import { h, href, redraw, route } from "./dom.js";
 import { latency, modelName, plural, rate, sentence } from "./format.js";
 import { notice, select, tag } from "./widgets.js";
@@ -37,6 +37,20 @@ const refreshModels = poll(
   () => session.caller && route().view === "playground" && mode === CHAT,
   async () => (models = (await call("v1/models")).data.filter((it) => it.kind === "text").map((it) => it.id)),
 );
+
+const saved = stored("sessionStorage", "headrace.conversations");
+
+/** Brings back what the tab had before a reload, and has it saved for the next. Call it once the caller is known. */
+export function restoreConversations() {
+  const [modes, { tenant, conversations = [] }] = [[CHAT, ROUTED], JSON.parse(saved.get() || "{}")];
+  if (tenant === session.caller.tenant) conversations.forEach((answers, index) => (modes[index].answers = answers.map(Answer.restore)));
+  if (ROUTED.answers.length && !CHAT.answers.length) mode = ROUTED;
+  saved.set("");
+  addEventListener("pagehide", () => {
+    const kept = staysSignedIn() && modes.some((it) => it.answers.length);
+    saved.set(kept && JSON.stringify({ tenant: session.caller.tenant, conversations: modes.map((it) => it.answers) }));
+  });
+}
 
 const running = () => mode.answers.find((it) => !it.over);
 
@@ -92,6 +106,7 @@ function exchange(answer) {
       reasoning && h("p.reasoning.prose", reasoning),
       text && h("p.text.prose", { class: !over && "growing" }, text),
       !over && (answer.remark ? notice("warn", "It is waiting.", `${sentence(answer.remark)}.`) : !begun && h("p.dim.growing", waiting)),
+      !over && answer.unstopped && notice("bad", "It has not stopped yet.", `${sentence(answer.unstopped)} Trying again…`),
       over && error && notice("bad", begun ? "It broke off." : "No answer.", sentence(error)),
     ),
     h(
@@ -119,7 +134,7 @@ function composer() {
   };
   const stop = (event) => {
     event.preventDefault();
-    running().stop();
+    if (event.detail <= 1) running().stop(); // the second half of a double click was meant for Send
   };
   const choices = [["auto", "Default model"], ...models.map((it) => [it, modelName(it)])];
   return h(

@@ -282,3 +282,31 @@ def test_a_request_that_is_aborted_from_a_filtered_list_does_not_stay_running(si
     row.get_by_role("link").press("Enter")
     button(page.get_by_role("dialog"), "Abort").click()
     expect(row).to_contain_text("aborted")
+
+
+def test_the_playground_says_stopped_only_when_it_is_and_survives_a_reload(site: Any, visit: Visit) -> None:
+    page, said = visit(site.ACME, "#view=playground"), toy_text("[user]Hi[assistant]")[:5]
+    site.mill.gate.hold(5)
+    aborts = []
+    page.route("**/abort", lambda route: aborts.append(1) or route.abort())
+    page.get_by_label("Prompt").fill("Hi")
+    button(page, "Send").dblclick()
+    expect(page.locator(".answer")).to_have_text(said)
+    assert not aborts
+
+    button(page, "Stop").click()
+    expect(page.locator(".answer")).to_contain_text("It has not stopped yet.")
+    expect(page.locator(".about")).not_to_contain_text("stopped")
+    page.unroute("**/abort")
+    expect(page.locator(".about")).to_contain_text("stopped")
+
+    page.get_by_label("Prompt").fill("More")
+    button(page, "Send").click()
+    expect(page.locator(".answer .text")).to_have_text([said, re.compile("^.{5}$")])
+    shown = page.locator(".asked, .answer").all_text_contents()
+    page.reload()
+    expect(page.locator(".about")).to_contain_text(["stopped", "stopped"])
+    expect(page.locator(".asked, .answer")).to_have_text(shown)
+    button(page, "Sign out").click()
+    expect(page.get_by_label("API key")).to_be_visible()
+    assert page.evaluate("sessionStorage.length") == 0
