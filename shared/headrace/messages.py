@@ -355,6 +355,7 @@ class Member(Struct, frozen=True, kw_only=True):
     load: Load | None = None  # of a worker that is ready
     endpoint: Endpoint | None = None
     store: str = ""  # of a gateway that reads moved requests: the id that it finds in its file store
+    lease_seconds: float = 0  # for which each heartbeat renews its lease; 0 from an earlier release
     format: int = FORMAT
 
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import uvloop
+from msgspec.structs import replace
 
 from headrace.broker import Broker, Refused, Unavailable
 from headrace.broker.durability import weaknesses
@@ -90,7 +91,7 @@ class Heartbeat:
 
     async def beat(self) -> HeartbeatReply | None:
         """Send one heartbeat. Returns None during an outage, which is logged once."""
-        member, counted = self._describe(), self.counts.addition()
+        member, counted = replace(self._describe(), lease_seconds=self._broker.lease_seconds), self.counts.addition()
         try:
             beat_reply = await self._broker.beat(member, counted)
         except Unavailable as error:

@@ -1,7 +1,9 @@
 // The operator's panels: workers, queues and dead letters.
 
+import { now } from "./api.js";
 import { h } from "./dom.js";
 import { NONE, count, modelName, percent, plural, span } from "./format.js";
+import { deployment, isSilent } from "./status.js";
 import { age, clipped, empty, loading, meter, panel, state, table, tag, timelineLink } from "./widgets.js";
 
 const NEARLY_FULL = 0.9;
@@ -10,7 +12,7 @@ const MOST_LANES = 100;
 const WORKER_COLUMNS = [
   ["Worker", name, "main"],
   ["Role", (it) => tag(it.role), "role"],
-  ["State", (it) => state(it.draining ? "draining" : it.ready ? "ready" : "loading"), "status"],
+  ["State", (it) => state(isSilent(it) ? "silent" : it.draining ? "draining" : it.ready ? "ready" : "loading"), "status"],
   ["Batch", batch, "gauge"],
   ["KV cache", cache, "gauge"],
 ];
@@ -18,13 +20,17 @@ const WORKER_COLUMNS = [
 /** The workers, with how full each one's batch and KV cache are. */
 export function workers(status) {
   if (!status) return panel("Workers", null, loading());
-  const rows = status.workers.map((it) => ({ ...it, key: `${it.name} ${it.id}` }));
+  const rows = deployment.workers.map((it) => ({ ...it, key: `${it.name} ${it.id}` }));
   const others = ["gateway", "aggregator", "controller"]
     .filter((it) => status[`${it}s`].length)
     .map((it) => plural(status[`${it}s`].length, it));
   const none = empty("No worker is running", "Start one with ", h("code", "headrace worker"), ". Prompts wait until then.");
-  return panel("Workers", [plural(rows.length, "worker"), ...others].join(" · "), rows.length ? h("div.cards", table(WORKER_COLUMNS, rows)) : none);
+  const deaths = deployment.deaths.length > 0 && h("ul.items.rows", deployment.deaths.map(death));
+  return panel("Workers", [plural(rows.length, "worker"), ...others].join(" · "), rows.length ? h("div.cards", table(WORKER_COLUMNS, rows)) : none, deaths);
 }
+
+const death = ({ id, name, time }) =>
+  h("li", { key: id }, h("p.prose.problem", h("strong", name), ` died ${span(now() - time)} ago. Any jobs that it held go back to the queue.`));
 
 function name(worker) {
   const tasks = Object.keys(worker.tasks).join(", ");

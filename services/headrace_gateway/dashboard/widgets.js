@@ -8,7 +8,7 @@ const TONES = {
   good: ["completed", "ready"],
   busy: ["running", "in_progress", "finalizing", "validating"],
   warn: ["expired", "draining", "loading", "cancelling"],
-  bad: ["failed"],
+  bad: ["failed", "silent"],
 };
 const ICONS = {
   close: "M4 4l8 8M12 4l-8 8",

@@ -66,7 +66,9 @@ async def ready(request: Request) -> Response:
 async def status(request: Request) -> Response:
     """Services, queues, dead letters, models and totals. Where there are keys, it needs an operator's."""
     gateway = _admit_operator(request)
-    members, survey = await gateway.broker.members(), await gateway.broker.survey()
+    leases, survey = await gateway.broker.readings.leases(), await gateway.broker.survey()
+    members = [member for member, _ in leases]
+    silences = {it.id: round(max(it.lease_seconds - left, 0), 1) for it, left in leases}
     cards, control = await gateway.models.cards(fresh=True), await gateway.broker.control.overview()
 
     def running(service: str) -> list[Json]:
@@ -74,7 +76,7 @@ async def status(request: Request) -> Response:
         return [_record(member) for member in sorted(found, key=lambda member: (member.name, member.model))]
 
     overview: Overview = {
-        "workers": _workers([member for member in members if member.service == "worker"]),
+        "workers": _workers([member for member in members if member.service == "worker"], silences),
         "aggregators": running("aggregator"),
         "gateways": running("gateway"),
         "controllers": [it | {"in_charge": it["id"] == control.controller} for it in running("controller")],
@@ -156,7 +158,7 @@ def _admit_operator(request: Request) -> Gateway:
     return gateway
 
 
-def _workers(members: list[Member]) -> list[Json]:
+def _workers(members: list[Member], silences: dict[str, float]) -> list[Json]:
     """Make one row for each worker process. Its tasks that need no model are a member apart, which is folded in."""
     rows: list[Json] = []
     for member in sorted(members, key=lambda member: (member.name, not member.model)):
@@ -168,7 +170,7 @@ def _workers(members: list[Member]) -> list[Json]:
         else:
             doing = {"role": load.role, "draining": load.draining, "sequences": load.sequences}
             room = {"pages": load.pages_used, "places": load.places if member.load else 0}
-            rows.append(_record(member) | doing | room)
+            rows.append(_record(member) | doing | room | {"silent_seconds": silences[member.id]})
     return rows
 
 

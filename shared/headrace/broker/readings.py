@@ -61,6 +61,10 @@ class Readings:
 
         Only a heartbeat removes the dead, so `Broker.members` goes on listing the last services to die.
         """
+        return [member for member, seconds in await self.leases() if seconds > 0]
+
+    async def leases(self) -> list[tuple[Member, float]]:
+        """List the services, each with the seconds that are left of its lease."""
         prefix = self._client.prefix
 
         def ask(redis: Redis) -> Any:
@@ -73,8 +77,8 @@ class Readings:
 
         payloads, leases, (clock, wall), (seconds, micros) = await self._client.command(ask)
         silence = seconds * 1000 + micros // 1000 - int(wall) if wall else 0
-        alive = {member.decode() for member, end in leases if end > int(clock or 0) + silence}
-        return [member for member in replies.readable(payloads, Member) if member.id in alive]
+        left = {member.decode(): (end - int(clock or 0) - silence) / 1000 for member, end in leases}
+        return [(member, left.get(member.id, 0)) for member in replies.readable(payloads, Member)]
 
     async def namespaces(self) -> set[str]:
         """Find the namespaces of this Redis that list a service."""

@@ -310,3 +310,17 @@ def test_the_playground_says_stopped_only_when_it_is_and_survives_a_reload(site:
     button(page, "Sign out").click()
     expect(page.get_by_label("API key")).to_be_visible()
     assert page.evaluate("sessionStorage.length") == 0
+
+
+def test_a_killed_worker_is_silent_then_dead_and_never_listed_beside_its_successor(site: Any, visit: Visit) -> None:
+    page, doomed = visit(), site.worker(name="doomed", tasks="chat").ready()
+    rows = panel(page, "Workers").get_by_role("row").filter(has_text="doomed")
+    expect(rows.locator(".state")).to_have_text("ready")
+    doomed.kill()
+    expect(rows.locator(".state")).to_have_text("silent")
+    doomed.start()
+    expect(panel(page, "Workers")).to_contain_text(re.compile(r"doomed died \d+ s ago"))
+    expect(rows.locator(".state")).to_have_text(["ready"])
+    doomed.terminate()
+    expect(rows).to_have_count(0)
+    expect(panel(page, "Workers").get_by_text("doomed died")).to_have_count(1)
