@@ -96,5 +96,5 @@ function find(event) {
   event.preventDefault();
   const request = event.target.elements.request.value.trim();
   if (BATCH_ID.test(request)) location.hash = href({ batch: request });
-  else if (request) location.hash = href({ request, tenant: query.tenant === "*" ? "" : query.tenant });
+  else if (request) location.hash = href({ request });
 }

@@ -1,10 +1,10 @@
 // One request, in the drawer: its timeline, and a button that aborts it.
 
 import { abort, call, now, poll, pollNow, requestPath, session } from "./api.js";
-import { h, keptForAddress, redraw, route } from "./dom.js";
+import { h, href, keptForAddress, redraw, route } from "./dom.js";
 import { count, latency, moment, plural, sentence, words } from "./format.js";
 import { deployment } from "./status.js";
-import { definitions, empty, loading, notice, state } from "./widgets.js";
+import { age, definitions, empty, loading, notice, state } from "./widgets.js";
 
 // What each kind is called, its tone, and the words before its worker's name.
 const KINDS = new Map([
@@ -26,35 +26,34 @@ const PHASES = { waiting: "Waiting", reading: "Before the first token", writing:
 const MISHAPS = ["moved", "returned", "retried", "dead"];
 const AT_ONCE_SECONDS = 0.02;
 const MOST_TENANTS_SEARCHED = 50;
+const SEARCH_CUT = `only ${MOST_TENANTS_SEARCHED} tenants were searched, so add &tenant=NAME to the address`;
+const REQUEST_ID = /^[\w-][\w.-]{0,127}$/;
+const NO_ID = "that is no request’s id, which has up to 128 letters, digits, dashes, underscores and dots, and no dot first";
 
-const current = keptForAddress(); // the `timeline`, or why it is `missing`; `aborting`; the abort's `failure`
+const current = keptForAddress(); // the `timeline`, several tenants' `namesakes`, or why it is `missing`; `aborting`; the abort's `failure`
 
 const isOpen = (timeline) => ["queued", "running"].includes(timeline.status);
 
 poll(
   1,
-  () => session.caller && route().request && !current().missing && (!current().timeline || isOpen(current().timeline)),
+  () => session.caller && route().request && !current().missing && !current().namesakes && (!current().timeline || isOpen(current().timeline)),
   async () => {
     const [into, { request, tenant }, { caller }] = [current(), route(), session];
     const known = into.timeline?.tenant || tenant;
     const candidates = known ? [known] : [...new Set([caller.tenant, ...caller.tenants])].slice(0, MOST_TENANTS_SEARCHED);
-    let refusal;
-    for (const candidate of candidates) {
-      try {
-        into.timeline = await call(requestPath(request, "timeline"), { query: { tenant: candidate } });
-        return;
-      } catch (error) {
-        if (![400, 403, 404].includes(error.status)) throw error;
-        refusal = error;
-      }
-    }
-    into.missing = refusal;
+    const refusals = [];
+    const noted = (error) => ([400, 403, 404].includes(error.status) ? void refusals.push(error.message) : Promise.reject(error));
+    const ask = (candidate) => call(requestPath(request, "timeline"), { query: { tenant: candidate } }).catch(noted);
+    const found = REQUEST_ID.test(request) ? (await Promise.all(candidates.map(ask))).filter(Boolean) : [];
+    if (found.length === 1) [into.timeline] = found;
+    else if (found.length) into.namesakes = found;
+    else into.missing = [refusals[0] ?? NO_ID, !known && candidates.length < caller.tenants.length && SEARCH_CUT].filter(Boolean).join("; ");
   },
 );
 
 export function timelineView() {
   const { request, tenant } = route();
-  const { timeline, missing, failure } = current();
+  const { timeline, namesakes, missing, failure } = current();
   if (!request) return null;
   const owner = timeline?.tenant || tenant;
   const dead = deployment.status?.dead_letters.filter((it) => it.id === request && it.tenant === owner) ?? [];
@@ -62,12 +61,18 @@ export function timelineView() {
     timeline?.warning && notice("warn", "It is waiting.", `${sentence(timeline.warning)}.`),
     failure && notice("bad", "It was not aborted.", sentence(failure.message)),
     dead.map((it) => notice("bad", `Prompt ${it.index} is a dead letter.`, `${sentence(it.reason)}.`)),
-    missing ? absence(missing, dead) : timeline ? details(timeline) : loading(),
+    missing ? absence(missing, dead) : namesakes ? choice(namesakes) : timeline ? details(timeline) : loading(),
   ];
 }
 
-const absence = (error, dead) =>
-  empty("No timeline", `${sentence(error.message)}.`, dead.length > 0 && " A batch’s rows have none: see the batch’s error file.");
+function choice(timelines) {
+  const link = ({ id, tenant }) => h("a.clip.grow", { href: href({ request: id, tenant }) }, tenant);
+  const items = timelines.map((it) => h("li", h("div.line", link(it), state(it.status), age(it.created))));
+  return h("section.listing", h("h3", `${plural(timelines.length, "tenant")} have a request with this id`), h("ul.items", items));
+}
+
+const absence = (why, dead) =>
+  empty("No timeline", `${sentence(why)}.`, dead.length > 0 && " A batch’s rows have none: see the batch’s error file.");
 
 function details(timeline) {
   const { events, tasks, usage, created } = timeline;

@@ -324,3 +324,23 @@ def test_a_killed_worker_is_silent_then_dead_and_never_listed_beside_its_success
     doomed.terminate()
     expect(rows).to_have_count(0)
     expect(panel(page, "Workers").get_by_text("doomed died")).to_have_count(1)
+
+
+def test_an_id_is_looked_for_in_every_tenant_whatever_the_filter(site: Any, visit: Visit) -> None:
+    def find(id: str) -> Locator:
+        page.keyboard.press("Escape")
+        expect(page).not_to_have_url(re.compile("request="))
+        page.get_by_label("Request or batch id").fill(id)
+        page.keyboard.press("Enter")
+        return page.get_by_role("dialog")
+
+    for key, id in ((site.ACME, "twice"), (site.OPERATOR, "twice"), (site.ACME, "once")):
+        with site.http(key) as http:
+            http.post("/v1/completions", json={"model": MODEL, "prompt": "Hi", "request_id": id}).raise_for_status()
+    page = visit()
+    page.get_by_label("Tenant").select_option("zenith")
+    expect(find("once")).to_contain_text("Tenantacme")
+    expect(find("a/b")).to_contain_text("That is no request")
+    expect(find("twice").get_by_role("link")).to_have_text(["ops", "acme"])
+    page.get_by_role("link", name="acme").click()
+    expect(page.get_by_role("dialog")).to_contain_text("Tenantacme")
