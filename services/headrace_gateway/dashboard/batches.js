@@ -72,7 +72,7 @@ function item(batch) {
   return h(
     "li",
     { key: id },
-    h("div.line", h("a.clip.mono.grow", { href: href({ batch: id }), title: id }, id), state(status), age(batch.created_at), cancelButton(batch)),
+    h("div.line.batch", h("a.clip.mono.grow", { href: href({ batch: id }), title: id }, id), state(status), age(batch.created_at), cancelButton(batch)),
     counts.total > 0 && progress(batch),
     h("div.line.wraps", h("span.sub", figures.join(" · ")), clipped([session.caller.keys && tenant, ...labels].filter(Boolean).join(" · "), "sub grow end")),
     problem && h("p.sub.prose.problem", sentence(problem)),

@@ -344,3 +344,14 @@ def test_an_id_is_looked_for_in_every_tenant_whatever_the_filter(site: Any, visi
     expect(find("twice").get_by_role("link")).to_have_text(["ops", "acme"])
     page.get_by_role("link", name="acme").click()
     expect(page.get_by_role("dialog")).to_contain_text("Tenantacme")
+
+
+def test_on_a_phone_links_can_be_tapped_and_a_batchs_id_can_be_read(site: Any, visit: Visit) -> None:
+    site.mill.gate.hold(2)
+    batch, request = site.batch(1), site.submit()
+    page = visit(viewport={"width": 340, "height": 700}, has_touch=True, is_mobile=True)
+    expect(page.get_by_role("link", name=request)).to_be_visible()
+    assert page.get_by_role("link", name=batch).evaluate("(it) => it.scrollWidth <= it.clientWidth")
+    small = """(all) => all.filter((it) => it.offsetHeight < 44 || it.offsetWidth < 44).map((it) => it.outerHTML)"""
+    assert page.locator("a, button, select").evaluate_all(small) == []
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
