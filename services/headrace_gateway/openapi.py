@@ -203,6 +203,7 @@ class Totals(TypedDict):
 
 class Overview(TypedDict):
     workers: list[Json]
+    deaths: list[Json]
     aggregators: list[Json]
     gateways: list[Json]
     controllers: list[Json]

@@ -104,6 +104,6 @@ async def leftovers(broker: Broker) -> set[str]:
     """The keys beyond those of a deployment with no requests. The results stream stays, and must be empty."""
     redis, prefix = broker.client.redis, broker.client.prefix
     keys = {key.decode().removeprefix(prefix) for key in await redis.keys()}
-    lasting = {"clock", "members", "about", "names", "kinds", "cards", "vocabularies", "dead", "totals"}
+    lasting = {"clock", "members", "about", "names", "kinds", "cards", "vocabularies", "dead", "deaths", "totals"}
     lasting |= {key for key in keys if key.startswith("counted:")}  # they expire
     return keys - lasting - (set() if await redis.xlen(prefix + "results") else {"results"})

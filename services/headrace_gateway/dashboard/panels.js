@@ -3,11 +3,14 @@
 import { now } from "./api.js";
 import { h } from "./dom.js";
 import { NONE, count, modelName, percent, plural, span } from "./format.js";
-import { deployment, isSilent } from "./status.js";
 import { age, clipped, empty, loading, meter, panel, state, table, tag, timelineLink } from "./widgets.js";
 
 const NEARLY_FULL = 0.9;
 const MOST_LANES = 100;
+const SILENT_SECONDS = 3; // three heartbeats
+const DEATH_SHOWN_SECONDS = 300;
+
+const isSilent = (worker) => worker.silent_seconds > Math.min(SILENT_SECONDS, worker.lease_seconds / 2);
 
 const WORKER_COLUMNS = [
   ["Worker", name, "main"],
@@ -20,17 +23,20 @@ const WORKER_COLUMNS = [
 /** The workers, with how full each one's batch and KV cache are. */
 export function workers(status) {
   if (!status) return panel("Workers", null, loading());
-  const rows = deployment.workers.map((it) => ({ ...it, key: `${it.name} ${it.id}` }));
+  // A worker that is started again after a crash may be back before its old lease has ended.
+  const isReplaced = (it) => isSilent(it) && status.workers.some((other) => !isSilent(other) && other.name === it.name && other.model === it.model);
+  const rows = status.workers.filter((it) => !isReplaced(it)).map((it) => ({ ...it, key: `${it.name} ${it.id}` }));
   const others = ["gateway", "aggregator", "controller"]
     .filter((it) => status[`${it}s`].length)
     .map((it) => plural(status[`${it}s`].length, it));
   const none = empty("No worker is running", "Start one with ", h("code", "headrace worker"), ". Prompts wait until then.");
-  const deaths = deployment.deaths.length > 0 && h("ul.items.rows", deployment.deaths.map(death));
+  const recent = status.deaths.filter((it) => now() - it.time < DEATH_SHOWN_SECONDS);
+  const deaths = recent.length > 0 && h("ul.items.rows", recent.map(death));
   return panel("Workers", [plural(rows.length, "worker"), ...others].join(" · "), rows.length ? h("div.cards", table(WORKER_COLUMNS, rows)) : none, deaths);
 }
 
-const death = ({ id, name, time }) =>
-  h("li", { key: id }, h("p.prose.problem", h("strong", name), ` died ${span(now() - time)} ago. Any jobs that it held go back to the queue.`));
+const death = ({ name, time }) =>
+  h("li", { key: name }, h("p.prose.problem", h("strong", name), ` died or hung, and its jobs went back to the queue ${span(now() - time)} ago.`));
 
 function name(worker) {
   const tasks = Object.keys(worker.tasks).join(", ");

@@ -1,6 +1,6 @@
 // The deployment as /v1/status last described it, and the history of its totals. Only an operator may ask.
 
-import { call, now, poll, session } from "./api.js";
+import { call, poll, session } from "./api.js";
 import { total } from "./format.js";
 
 export const KEPT_SECONDS = 300;
@@ -8,7 +8,6 @@ const RATE_SECONDS = 6; // totals advance with heartbeats, so a shorter window w
 const LATENCY_SECONDS = 20;
 const BREAK_SECONDS = 10; // after a longer silence, as in a hidden tab, lines start afresh
 const LINGER_MS = 30_000;
-const SILENT_SECONDS = 3; // three heartbeats
 const COUNTERS = ["completion_tokens", "prompt_tokens", "cached_tokens", "jobs"];
 const HISTOGRAMS = ["first_token_seconds", "token_gap_seconds", "queue_wait_seconds"];
 
@@ -58,7 +57,7 @@ function quantile(bounds, counts, share) {
   return bounds.at(-1);
 }
 
-export const deployment = { status: null, workers: [], deaths: [], queues: [], history: new History() };
+export const deployment = { status: null, queues: [], history: new History() };
 
 const lanes = new Map();
 
@@ -68,25 +67,11 @@ poll(
   async () => {
     const status = await call("v1/status");
     deployment.status = status;
-    noteDeaths(status.workers);
     deployment.queues = lingering(status.queues);
     // A batch's rows wait on purpose, and would drown out the figure that people feel.
     deployment.history.add({ ...status.totals, first_token_seconds: status.totals.interactive_first_token_seconds });
   },
 );
-
-export const isSilent = (worker) => worker.silent_seconds > Math.min(SILENT_SECONDS, worker.lease_seconds / 2);
-
-/** A silent worker has died once its lease has gone, or once another runs under its name. One that leaves is not silent. */
-function noteDeaths(workers) {
-  const isReplaced = (it) => isSilent(it) && workers.some((other) => !isSilent(other) && other.name === it.name && other.model === it.model);
-  const present = workers.filter((it) => !isReplaced(it));
-  const gone = [...deployment.workers, ...workers].filter((it) => isSilent(it) && !present.some(({ id }) => id === it.id));
-  const deaths = new Map(deployment.deaths.map((it) => [it.id, it]));
-  for (const { id, name, silent_seconds: seconds } of gone) if (!deaths.has(id)) deaths.set(id, { id, name, time: now() - seconds });
-  deployment.deaths = [...deaths.values()].filter((it) => now() - it.time < KEPT_SECONDS);
-  deployment.workers = present;
-}
 
 /** Keeps a lane's row for a while after its last job, or the page would jump with each request. */
 function lingering(queues) {

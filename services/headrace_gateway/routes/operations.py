@@ -77,6 +77,7 @@ async def status(request: Request) -> Response:
 
     overview: Overview = {
         "workers": _workers([member for member in members if member.service == "worker"], silences),
+        "deaths": [{"name": name, "time": time} for name, time in (await gateway.broker.readings.deaths()).items()],
         "aggregators": running("aggregator"),
         "gateways": running("gateway"),
         "controllers": [it | {"in_charge": it["id"] == control.controller} for it in running("controller")],

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from operator import methodcaller
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from redis.asyncio import Redis
 
@@ -79,6 +80,12 @@ class Readings:
         silence = seconds * 1000 + micros // 1000 - int(wall) if wall else 0
         left = {member.decode(): (end - int(clock or 0) - silence) / 1000 for member, end in leases}
         return [(member, left.get(member.id, 0)) for member in replies.readable(payloads, Member)]
+
+    async def deaths(self) -> dict[str, float]:
+        """Name the latest workers that lost their leases, the newest first, each with the Unix time of that."""
+        key = self._client.prefix + "deaths"
+        found = await self._client.command(lambda redis: redis.zrevrange(key, 0, -1, withscores=True))
+        return {unquote(name.decode()): time / 1000 for name, time in found}
 
     async def namespaces(self) -> set[str]:
         """Find the namespaces of this Redis that list a service."""

@@ -312,18 +312,22 @@ def test_the_playground_says_stopped_only_when_it_is_and_survives_a_reload(site:
     assert page.evaluate("sessionStorage.length") == 0
 
 
-def test_a_killed_worker_is_silent_then_dead_and_never_listed_beside_its_successor(site: Any, visit: Visit) -> None:
+def test_a_hung_worker_is_silent_then_dead_and_never_listed_beside_its_successor(site: Any, visit: Visit) -> None:
     page, doomed = visit(), site.worker(name="doomed", tasks="chat").ready()
     rows = panel(page, "Workers").get_by_role("row").filter(has_text="doomed")
     expect(rows.locator(".state")).to_have_text("ready")
-    doomed.kill()
+    lease = site.member(doomed).id
+    doomed.freeze()  # a worker beside it would notice a kill at once
     expect(rows.locator(".state")).to_have_text("silent")
-    doomed.start()
-    expect(panel(page, "Workers")).to_contain_text(re.compile(r"doomed died \d+ s ago"))
+    successor = site.worker(name="doomed", tasks="chat").ready()
     expect(rows.locator(".state")).to_have_text(["ready"])
-    doomed.terminate()
+    successor.terminate()
+    expect(rows.locator(".state")).to_have_text(["silent"])
+    expect(panel(page, "Workers")).not_to_contain_text("doomed died")  # one that leaves has not died
+    doomed.kill()
+    site.ask_broker(lambda broker: broker.end_leases([lease]))
+    expect(panel(page, "Workers")).to_contain_text("doomed died")
     expect(rows).to_have_count(0)
-    expect(panel(page, "Workers").get_by_text("doomed died")).to_have_count(1)
 
 
 def test_an_id_is_looked_for_in_every_tenant_whatever_the_filter(site: Any, visit: Visit) -> None:

@@ -1,7 +1,7 @@
 -- Renews a service's lease, adds up what it has counted, and rescues the work of those whose lease is over.
 -- Returns {leases, backlog, order, drain, the workers that are ready}.
 local member, record, lease, name, kind, model = arg(), arg(), tonumber(arg()), arg(), arg(), arg()
-local TRIES, DEAD_LETTERS = 3, 1000
+local TRIES, DEAD_LETTERS, DEATHS, DEATHS_MS = 3, 1000, 20, 3600000
 
 -- A gap between heartbeats counts for a quarter of a lease at most, so an outage expires nobody.
 local wall = now()
@@ -38,6 +38,14 @@ local function rescue(dead, ref)
   release(dead, ref, 'retried')
 end
 
+local function note_death(dead)
+  local worker = call('HEXISTS', P .. 'kinds', dead) == 1 and call('HGET', P .. 'names', dead)
+  if not worker then return end
+  call('ZADD', P .. 'deaths', whole(wall), worker)
+  call('ZREMRANGEBYRANK', P .. 'deaths', 0, whole(-DEATHS - 1))
+  call('PEXPIRE', P .. 'deaths', whole(DEATHS_MS))
+end
+
 for _, dead in ipairs(call('ZRANGEBYSCORE', P .. 'members', '-inf', whole(time))) do
   local ours = true
   for _, ref in ipairs(call('HKEYS', P .. 'held:' .. dead)) do
@@ -46,7 +54,10 @@ for _, dead in ipairs(call('ZRANGEBYSCORE', P .. 'members', '-inf', whole(time))
   for _, uid in ipairs(call('SMEMBERS', P .. 'tethered:' .. dead)) do
     if call('HGET', P .. 'request:' .. uid, 'format') ~= FORMAT then ours = false end
   end
-  if ours then forget(dead) end -- work of another format is left for a release that reads it
+  if ours then -- work of another format is left for a release that reads it
+    note_death(dead)
+    forget(dead)
+  end
 end
 local order = controller() and call('HGET', P .. 'orders', member) or ''
 local workers = {}
