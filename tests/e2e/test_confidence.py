@@ -58,7 +58,6 @@ def ask(client, case):
 @pytest.mark.parametrize("case", CASES)
 def test_probabilities_are_those_of_transformers(client, reference, case):
     choice, expected = ask(client, case), reference(case)
-    print(max(abs(choice.probabilities[it] - expected[it]) for it in expected), expected)
     assert sorted(expected.values())[-2] > 2 * TOLERANCE  # or the comparison would prove little
     assert choice.probabilities == pytest.approx(expected, abs=TOLERANCE)
     assert choice.message.content == max(expected, key=expected.get)

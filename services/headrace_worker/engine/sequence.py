@@ -177,7 +177,9 @@ def _check(generation: Generation, card: Card) -> None:
         raise EngineError("the prompt has no tokens")
     if len(prompt) + min(sampling.max_tokens, 1) > card.context:
         raise EngineError(f"the prompt has {len(prompt)} tokens, and the maximum context length is {card.context}")
-    for tokens in filter(None, (prompt, sampling.logit_bias, sampling.allowed, sampling.stop_token_ids, *sampling.forced)):
+    for tokens in filter(
+        None, (prompt, sampling.logit_bias, sampling.allowed, sampling.stop_token_ids, *sampling.forced)
+    ):
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < card.vocab_size:
                 raise EngineError(f"token {token} is outside the model's vocabulary of {card.vocab_size}")

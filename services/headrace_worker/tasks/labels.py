@@ -1,8 +1,8 @@
 """The probability of each of a few labels, for a chat's confidence and for multiple choice."""
 
 import math
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from headrace.messages import Sampling
@@ -36,9 +36,11 @@ async def score_labels(context: TaskContext, prompt: list[int], spellings: Seque
         limit = f"this model's maximum context length is {context.card.context} tokens"
         raise TaskError(f"{limit}, but the prompt and its longest label have {needed}")
     # A start that all labels have is a common factor, so it can be read with the prompt.
-    start = list(os.path.commonprefix([spelling[:-1] for spelling in spellings]))
+    columns = zip(*(spelling[:-1] for spelling in spellings), strict=False)
+    start = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
     rests = tuple(spelling[len(start) :] for spelling in spellings)
     longest = max(map(len, rests))
+    logprobs: dict[Spelling, float]
     if longest == 1 and len(rests) <= _MOST_ALTERNATIVES:  # the prompt's last logits have them all
         allowed = tuple(token for (token,) in rests)
         sampling = Sampling(max_tokens=1, temperature=0, allowed=allowed, logprobs=len(allowed), ignore_eos=True)

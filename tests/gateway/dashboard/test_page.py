@@ -316,7 +316,8 @@ def test_a_hung_worker_is_silent_then_dead_and_never_listed_beside_its_successor
     page, doomed = visit(), site.worker(name="doomed", tasks="chat").ready()
     rows = panel(page, "Workers").get_by_role("row").filter(has_text="doomed")
     expect(rows.locator(".state")).to_have_text("ready")
-    lease = site.member(doomed).id
+    with site.http(site.OPERATOR) as http:
+        [member] = (it["id"] for it in http.get("/v1/status").json()["workers"] if it["name"] == "doomed")
     doomed.freeze()  # a worker beside it would notice a kill at once
     expect(rows.locator(".state")).to_have_text("silent")
     successor = site.worker(name="doomed", tasks="chat").ready()
@@ -325,7 +326,8 @@ def test_a_hung_worker_is_silent_then_dead_and_never_listed_beside_its_successor
     expect(rows.locator(".state")).to_have_text(["silent"])
     expect(panel(page, "Workers")).not_to_contain_text("doomed died")  # one that leaves has not died
     doomed.kill()
-    site.ask_broker(lambda broker: broker.end_leases([lease]))
+    with site.redis.client() as redis:  # as if its lease had run out
+        redis.zadd(f"{PREFIX}members", {member: 0}, xx=True)
     expect(panel(page, "Workers")).to_contain_text("doomed died")
     expect(rows).to_have_count(0)
 
