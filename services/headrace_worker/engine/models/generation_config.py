@@ -31,5 +31,5 @@ def sampling_defaults(folder: Path) -> dict[str, int | float]:
     return {
         name: int(value) if name == "top_k" else float(value)
         for name, (least, most) in _SAMPLING_RANGES.items()
-        if type(value := given.get(name)) in (int, float) and least <= value <= most
+        if name in given and type(value := given[name]) in (int, float) and least <= value <= most
     }
