@@ -362,7 +362,7 @@ class JobBuilder(Generic[R]):
         """Check a prompt's tokens, and return how many may follow them.
 
         A default length shrinks to fit the context. One that the client asked for must fit, unless `cap` says that it
-        may only lower the default.
+        may only lower the default, or the request's `cap_max_tokens` lets it shrink too.
         """
         card, param, asked = self.card, self.request.param("max_tokens"), self.request.max_tokens
         if not tokens:
@@ -374,6 +374,8 @@ class JobBuilder(Generic[R]):
         ceiling, room = self.settings.max_new_tokens or card.context, card.context - count
         if count > self.max_prompt_tokens or (room == 0 and asked != 0):
             raise self._too_long(prompt, said)
+        if asked is not None and self.request.cap_max_tokens:
+            asked = min(asked, ceiling, room)
         if asked is not None and asked > ceiling:
             message = f"{param} is {asked} for prompt {prompt.number}, and the limit is {ceiling}; ask for fewer"
             if asked > room:

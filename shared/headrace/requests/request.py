@@ -137,6 +137,7 @@ class TextRequest(BaseRequest, kw_only=True):
     )  # the fields of `sampling` that the client set, which no model's default replaces
     # These are apart from `sampling` because their defaults and checks depend on the task and the model.
     max_tokens: int | None = None
+    cap_max_tokens: bool = False  # lower a `max_tokens` that does not fit, which is otherwise refused
     temperature: float | None = None
     logit_bias: dict[str, float] = {}  # by token id, as JSON's keys spell it
     format: OutputFormat | None = None
