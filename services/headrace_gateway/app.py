@@ -18,11 +18,13 @@ from headrace.settings.common import listed
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.observed import observed
 from headrace_gateway.openapi import document
-from headrace_gateway.routes import batches, completions, dashboard, files, models, operations, requests
+from headrace_gateway.routes import batches, completions, dashboard, files, models, operations, requests, responses
 from headrace_gateway.wire import json_response, with_server_send
 
 log = logging.getLogger(__name__)
-ROUTERS = [module.router for module in (completions, requests, files, batches, models, operations, dashboard)]
+ROUTERS = [
+    module.router for module in (completions, responses, requests, files, batches, models, operations, dashboard)
+]
 
 
 def create_app(gateway: Gateway) -> ASGIApp:

@@ -57,11 +57,13 @@ async def deliver_stream(
         trail, length = await gateway.broker.trail(request.uid, short[1]) or b"", int(short[2])
         if 0 < length <= len(trail) and trail[length : length + 1] in b"_":  # or else it is refused as it stands
             last_event = trail[:length].decode()
-    stream = Stream(reply, with_usage, last_event)
+    stream, first = Stream(reply, with_usage, last_event), reply.first_events(last_event)
 
     async def pump() -> None:
         try:
             with wire.outbox() as outbox:
+                if first:
+                    await wire.write(first)
                 while not stream.over:
                     await _next_events(gateway, follower, stream, outbox)
                     follower.end_turn()

@@ -13,6 +13,7 @@ from headrace.messages import FORMAT, Trace
 Endpoint = Literal[
     "/v1/completions",
     "/v1/chat/completions",
+    "/v1/responses",
     "/v1/audio/transcriptions",
     "/v1/audio/speech",
     "/v1/embeddings",

@@ -14,8 +14,10 @@ from headrace.broker.batch_store import BatchState, BatchStore
 from headrace.files import FileStore, Missing, StoreError
 from headrace.messages import Request, Result, Usage, decode, encode
 from headrace.protocols.openai.reply import CompletionReply, error_body, failure
+from headrace.protocols.openai.responses.reply import ResponseReply
 from headrace.requests.errors import EXPECTED, ApiError
 from headrace.requests.models import Models
+from headrace.requests.request import shape_of
 from headrace.service import new_id
 from headrace_aggregator.batches.input import rows_of
 
@@ -79,7 +81,8 @@ async def answered(
     if outcome == "completed":
         try:
             with contained(batch, number):
-                body = msgspec.Raw(await (await CompletionReply.of(request, models)).whole(answer))
+                reply_of = ResponseReply.of if shape_of(request).response else CompletionReply.of
+                body = msgspec.Raw(await (await reply_of(request, models)).whole(answer))
         except ApiError as cause:
             return refused(batch, number, custom_id, cause, request.id)
         return _line(batch, number, custom_id, {"status_code": 200, "request_id": request.id, "body": body}, None)

@@ -22,6 +22,7 @@ from headrace.protocols.openai.bodies import (
     TranscriptionBody,
 )
 from headrace.protocols.openai.requests import parse
+from headrace.protocols.openai.responses.requests import parse_response
 from headrace.requests.errors import ApiError, invalid, shown
 from headrace.requests.jobs import prepare
 from headrace.requests.media import MediaStore
@@ -85,14 +86,17 @@ async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Mo
         raise envelope
     if envelope.method not in (None, "POST"):
         raise invalid("method", f"method is {shown(envelope.method)}, but must be POST")
-    kind = _KINDS.get(str(envelope.url or batch.endpoint))
-    if kind is None:
+    url = str(envelope.url or batch.endpoint)
+    if url not in _KINDS and url != "/v1/responses":
         message = f"url is {shown(envelope.url)}, but must be one of {', '.join(get_args(Endpoint))}"
         raise invalid("url", message, "invalid_url")
     if not (data := bytes(envelope.body)):
         raise invalid("body", "the row needs a body", "missing_required_parameter")
     work_for(batch.tenant, len(data))
-    parsed = await computed(lambda: parse(data, kind), long=len(data) > 16 * SMALL)
+    if url in _KINDS:
+        parsed = await computed(lambda: parse(data, _KINDS[url]), long=len(data) > 16 * SMALL)
+    else:
+        parsed = await parse_response(data, models, None, settings.max_body_bytes)
     parsed.priority, parsed.name = "low", None  # a row is identified by its line, and not by a name
     if parsed.seed is None:
         parsed.seed = derived_seed(batch.seed, row.line)

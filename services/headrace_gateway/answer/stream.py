@@ -15,6 +15,7 @@ from headrace.requests.events import ChoiceReader, End, details_of
 from headrace_gateway.answer.position import Position
 
 _EVENT = b"id: %b\n%b"
+_NUMBERED_EVENT = b"%.0b%b"  # without the position
 
 
 class Gap(Exception):
@@ -38,7 +39,8 @@ class Stream:
         shape, choices = reply.shape, sum(outline.choices for outline in reply.request.outlines)
         self.reply = reply
         self.over = False
-        self.position = Position.read(last_event, choices) if last_event else Position()
+        self.position = Position.read(last_event, choices) if last_event and not reply.numbered else Position()
+        self._event = _NUMBERED_EVENT if reply.numbered else _EVENT
         self._with_usage = with_usage
         self._tracks: dict[int, _Track] = {}
         self._prompt_logprobs: dict[int, Sequence[Logprob]] = {}
@@ -75,7 +77,7 @@ class Stream:
             advance, write = self.position.advance, track.writer.write_text  # the usual case, in short
             for text in filter(None, entry.texts):
                 track.characters += len(text)
-                yield _EVENT % (advance(index, track.characters, 0), write(text))
+                yield self._event % (advance(index, track.characters, 0), write(text))
         else:
             if entry.choice == entry.position == 0:
                 self._prompt_logprobs[job] = entry.prompt_logprobs
@@ -106,7 +108,7 @@ class Stream:
         for job, outline in enumerate(self.reply.request.outlines):
             yield from self._result(job, answer.choices[outline.first_choice : outline.first_choice + outline.choices])
         if self._with_usage and not self.position.ended:
-            yield _EVENT % (self.position.end(), self.reply.usage_event(answer.usage))
+            yield self._event % (self.position.end(), self.reply.usage_event(answer.usage))
         self.over = True
         yield self.reply.last_events(status, answer)
 
@@ -136,11 +138,11 @@ class Stream:
         if text or logprobs or first:
             id = self.position.advance(index, track.characters, track.logprobs)
             if event := track.writer.write(track.reader.read(text, logprobs)):
-                yield _EVENT % (id, event)
+                yield self._event % (id, event)
 
     def _finish(self, index: int, end: End) -> bytes:
         track = self._tracks.pop(index)
-        return _EVENT % (self.position.finish(index), track.writer.write(track.reader.read("", (), end)))
+        return self._event % (self.position.finish(index), track.writer.write(track.reader.read("", (), end)))
 
 
 def _records_in(news: State | Wrote | Settled) -> Iterable[Entry | Result]:

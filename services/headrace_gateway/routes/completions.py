@@ -13,6 +13,8 @@ from headrace.broker import Unavailable
 from headrace.broker.records import State, Watch
 from headrace.event_loop import SMALL, computed, work_for
 from headrace.files import Writer
+from headrace.messages import Request as Record
+from headrace.protocols import Reply
 from headrace.protocols.openai.bodies import (
     AnyBody,
     ChatBody,
@@ -25,6 +27,7 @@ from headrace.protocols.openai.bodies import (
 from headrace.protocols.openai.reply import CompletionReply
 from headrace.protocols.openai.requests import parse, parse_form
 from headrace.requests.errors import ApiError, unsupported
+from headrace.requests.models import Models
 from headrace.requests.request import AnyRequest
 from headrace_gateway.delivery import deliver_stream, deliver_whole
 from headrace_gateway.gateway import Gateway
@@ -35,6 +38,9 @@ from headrace_gateway.upload import boundary_of, read_form
 from headrace_gateway.wire import Exchange, Wire, json_response
 
 router = APIRouter(tags=["completions"])
+
+Delivery = Callable[[], Awaitable[None]]
+ReplyOf = Callable[[Record, Models], Awaitable[Reply]]
 
 
 @router.post("/v1/completions", **described(Completion, CompletionBody, streams=True))
@@ -82,7 +88,7 @@ async def submit(request: Request) -> Response:
     gateway, tenant = admit(request)
     async with AsyncExitStack() as room:
         parsed = await _parsed(request, gateway, None, room)
-        if known := await _known(gateway, tenant, parsed):
+        if known := await known_request(gateway, tenant, parsed):
             id, status = known.request.id, known.status
             warning = None if known.answer else await gateway.no_worker.of([known.request.uid])
         else:
@@ -95,55 +101,70 @@ async def submit(request: Request) -> Response:
 
 
 async def _exchange(request: Request, kind: type[AnyBody]) -> Response:
-    _, tenant = admit(request)
+    gateway, tenant = admit(request)
+
+    async def queue(wire: Wire, room: AsyncExitStack, following: ExitStack) -> Delivery:
+        parsed = await _parsed(request, gateway, kind, room)
+        return await accept(request, parsed, CompletionReply.of, tenant, wire, following)
+
+    return exchange(tenant, queue)
+
+
+def exchange(tenant: str, queue: Callable[[Wire, AsyncExitStack, ExitStack], Awaitable[Delivery]]) -> Response:
+    """Queue a request while its body has room in memory, and then give that room up and deliver the answer."""
 
     async def conduct(wire: Wire) -> None:
         with ExitStack() as following:
             async with AsyncExitStack() as room:
-                deliver = await _accept(request, kind, tenant, wire, room, following)
+                deliver = await queue(wire, room, following)
             work_for(tenant)
             await deliver()
 
     return Exchange(conduct)
 
 
-async def _accept(
-    request: Request, kind: type[AnyBody], tenant: str, wire: Wire, room: AsyncExitStack, following: ExitStack
-) -> Callable[[], Awaitable[None]]:
+async def accept(
+    request: Request, parsed: AnyRequest, reply_of: ReplyOf, tenant: str, wire: Wire, following: ExitStack
+) -> Delivery:
     """Queue the request, or find the named one that is already known, and follow it.
 
     Returns what delivers the answer. That keeps nothing of the body, since a client may wait for long.
     """
     gateway = gateway_of(request)
-    parsed = await _parsed(request, gateway, kind, room)
-    if parsed.stream and not gateway.settings.streaming:
-        raise unsupported("stream", "on this gateway, which was started with --no-streaming")
+    check_streaming(gateway, parsed)
     named = parsed.name is not None
     watch: Watch = "reading" if parsed.stream else "waiting"
 
-    def delivery(follower: Follower, form: CompletionReply, last_event: str | None) -> Callable[[], Awaitable[None]]:
+    def delivery(follower: Follower, form: Reply, last_event: str | None) -> Delivery:
         if not parsed.stream:
             return partial(deliver_whole, wire, follower, form)
         return partial(deliver_stream, gateway, wire, follower, form, parsed.shape.usage, last_event)
 
-    known = await _known(gateway, tenant, parsed)
+    known = await known_request(gateway, tenant, parsed)
     if known is None:
         submission = await gateway.prepare(parsed, tenant)
         submission = replace(submission, gateway=gateway.id, watch=watch, abort_on_disconnect=not named)
-        uid, form = submission.request.uid, await CompletionReply.of(submission.request, gateway.models)
+        uid, form = submission.request.uid, await reply_of(submission.request, gateway.models)
         follower = following.enter_context(gateway.relay.follow(uid, watch, submission.request.outlines))
         if await gateway.submit(submission, named) == uid:
             if not named:
                 following.callback(_abandon_unless_over, gateway, uid, follower)
             return delivery(follower, form, None)
         following.close()
-        known = await _known(gateway, tenant, parsed)  # the same request came twice at once, and the other was first
+        known = await known_request(
+            gateway, tenant, parsed
+        )  # the same request came twice at once, and the other was first
         if known is None:
             raise Unavailable("a request was lost as it was stored")
     follower = following.enter_context(gateway.relay.follow(known.request.uid, watch, known.request.outlines))
     follower.resync()
-    form = await CompletionReply.of(known.request, gateway.models)
+    form = await reply_of(known.request, gateway.models)
     return delivery(follower, form, request.headers.get("last-event-id"))
+
+
+def check_streaming(gateway: Gateway, parsed: AnyRequest) -> None:
+    if parsed.stream and not gateway.settings.streaming:
+        raise unsupported("stream", "on this gateway, which was started with --no-streaming")
 
 
 def _abandon_unless_over(gateway: Gateway, uid: str, follower: Follower) -> None:
@@ -175,7 +196,7 @@ async def _upload(request: Request, limit: int) -> tuple[dict[str, str], bytes]:
     return {name: form.text(name) or "" for name in form.fields}, file.getvalue()
 
 
-async def _known(gateway: Gateway, tenant: str, parsed: AnyRequest) -> State | None:
+async def known_request(gateway: Gateway, tenant: str, parsed: AnyRequest) -> State | None:
     """Find an earlier request of this name. This precedes `prepare`, so a retry survives a change of limits."""
     if not parsed.name:
         return None

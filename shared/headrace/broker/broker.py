@@ -83,7 +83,7 @@ class Broker:
             *(request.uid, request.tenant, request.id, submission.digest, encode(request)),
             *(submission.gateway, submission.watch or "", int(submission.abort_on_disconnect), self._lease_ms),
             max(1, round(submission.deadline_seconds * 1000)) if submission.deadline_seconds else 0,
-            *(bounds.jobs, bounds.bytes),
+            *(bounds.jobs, bounds.bytes, submission.input),
         ]
         for lane, job in submission.jobs:
             arguments += (lane.name, encode(job), job.places)
@@ -127,6 +127,9 @@ class Broker:
 
     async def trail(self, uid: str, name: str) -> bytes | None:
         return (await self._fields(uid, f"trail:{name}"))[0]
+
+    async def stored_input(self, uid: str) -> bytes | None:
+        return (await self._fields(uid, "input"))[0]
 
     async def _fields(self, uid: str, *names: str) -> list[bytes | None]:
         """These fields of a request, from Redis or else from the file store."""

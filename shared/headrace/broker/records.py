@@ -26,6 +26,7 @@ class Submission:
     watch: Watch | None = None
     abort_on_disconnect: bool = False  # aborted when the gateway dies
     deadline_seconds: float | None = None
+    input: bytes = b""  # kept beside the record, so that reading the request's state does not carry it
 
 
 @dataclass(frozen=True)

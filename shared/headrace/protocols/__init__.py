@@ -13,7 +13,7 @@ from headrace.requests.request import Shape
 
 
 class ChoiceWriter(Protocol):
-    """Writes one choice's server-sent events, all but the line with their id."""
+    """Writes one choice's server-sent events, with no line for their id unless the reply is `numbered`."""
 
     def write(self, events: Sequence[Event]) -> bytes | None:
         """One event for the client, or None if these tell it nothing."""
@@ -27,11 +27,15 @@ class Reply(Protocol):
 
     request: Request
     shape: Shape
+    numbered: bool  # it gives its events their ids, and resumes from one, in place of the stream's positions
 
     def made_by(self, fingerprint: str | None) -> None:
         """Take note of the fingerprint of a part of the answer. Once two differ, the reply carries none."""
 
     async def whole(self, answer: Result) -> bytes: ...
+
+    def first_events(self, last_event: str | None) -> bytes:
+        """What a stream begins with, before any of the answer. `last_event` is the id that it goes on from."""
 
     def choice(self, job: int, index: int) -> ChoiceWriter: ...
 

@@ -85,7 +85,8 @@ async def prepare(
     record = Request(
         uid=uid, id=id, tenant=tenant, created=time.time(), outlines=builder.outlines, edge=edge, trace=trace
     )
-    return Submission(record, jobs, request.digest or uid, deadline_seconds=request.deadline_seconds)
+    digest = request.digest or uid
+    return Submission(record, jobs, digest, deadline_seconds=request.deadline_seconds, input=request.stored_input)
 
 
 async def _add_conversation(builder: "JobBuilder[ChatRequest]", models: Models) -> None:

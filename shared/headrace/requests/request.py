@@ -48,6 +48,8 @@ class Shape(Struct, omit_defaults=True, kw_only=True):
     dimensions: int = 0  # of each vector
     top_n: int | None = None
     documents: list[str] = []  # to return with a ranking
+    response: Json = {}  # where the reply is one of the Responses API: the settings that it repeats
+    reasoning_tokenizer: str = ""  # its digest, where the usage counts the tokens of reasoning
 
     @property
     def is_pooled(self) -> bool:
@@ -121,6 +123,7 @@ class BaseRequest(Struct, kw_only=True):
     digest: str = ""  # of a named request's body
     id_prefix: str = ""  # of the id that an unnamed request is given
     size: int = 0  # of the body, in bytes
+    stored_input: bytes = b""  # in the protocol's own form, to be kept for as long as the answer
     shape: Shape = field(default_factory=lambda: Shape(chat=False, model="auto"))  # `prepare` fills in the rest
     params: Mapping[str, str] = {}  # the client's names for fields of this request or of its `sampling`
 

@@ -4,7 +4,7 @@
 --   name:TENANT:ID        string  the uid of the request that has this id
 --   request:UID           hash    format, record, tenant, id, digest, status, listed, jobs, open, tether,
 --                                 waiting and reading (gateways to tell), timeline, trail:NAME (what short event ids
---                                 stand for), and at last the answer and its size;
+--                                 stand for), input (a stored response's items), and at last the answer and its size;
 --                                 a batch's row has batch and slice, and is neither named nor listed
 --   cancel:UID            string  the cancellation key: "aborted" or "expired"
 --   jobs:UID              hash    for job I: at:I ("lane entry size", while it is open), holder:I, stalls:I,

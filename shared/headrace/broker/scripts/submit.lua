@@ -2,6 +2,7 @@
 local uid, tenant, id, digest, record = arg(), arg(), arg(), arg(), arg()
 local gateway, watch, tethered, lease = arg(), arg(), arg() == '1', arg()
 local deadline, max_jobs, max_bytes = tonumber(arg()), tonumber(arg()), tonumber(arg())
+local input = arg()
 
 local name = P .. 'name:' .. tenant .. ':' .. id
 local known = uid_named(tenant, id)
@@ -17,6 +18,8 @@ while more() do
   table.insert(jobs, job)
   bytes = bytes + #job.payload
 end
+-- The input counts against the queue's bounds for as long as the first job is open.
+jobs[1].size, bytes = #jobs[1].payload + #input, bytes + #input
 local class = class_of(jobs[1].lane)
 local load = call('HMGET', P .. 'load', class .. ':jobs', class .. ':bytes')
 local open_jobs, open_bytes = tonumber(load[1] or 0), tonumber(load[2] or 0)
@@ -28,6 +31,7 @@ local listed = string.format('%011d%06d:%s', tonumber(time[1]), tonumber(time[2]
 call('SET', name, uid)
 call('HSET', request, 'format', FORMAT, 'record', record, 'tenant', tenant, 'id', id, 'digest', digest,
   'listed', listed, 'jobs', whole(#jobs), 'open', whole(#jobs))
+if input ~= '' then call('HSET', request, 'input', input) end
 set_status(uid, 'queued')
 if watch ~= '' then call('HSET', request, watch, gateway) end
 if tethered then

@@ -25,6 +25,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Choices = Annotated[list[str], Meta(min_length=1, max_length=4096)]
 RequestId = Annotated[str, Meta(extra_json_schema={"pattern": f"^{REQUEST_ID}$"})]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prompts = Annotated[list[str | int | list[int]], Meta(min_length=1)]
 
 
@@ -187,7 +188,7 @@ class ChatBody(Body, kw_only=True):
     tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: Json | None = None
     modalities: list[Literal["text", "audio"]] | None = None
     audio: Spoken | None = None

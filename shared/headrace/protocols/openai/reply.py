@@ -33,6 +33,8 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 class CompletionReply:
+    numbered = False
+
     def __init__(self, request: Request, shape: Shape, spelling: Spelling | None) -> None:
         """`spelling` is None where no logprobs were asked for."""
         self.request, self.shape, self.spelling = request, shape, spelling
@@ -66,6 +68,9 @@ class CompletionReply:
                 events = reader.read(choice.text, choice.logprobs, End(choice.finish, details_of(choice)))
                 choices.append(self.choice(job, choice.index).fields(events, "message"))
         return self._envelope("chat.completion") | {"choices": choices, "usage": usage(answer.usage)}
+
+    def first_events(self, last_event: str | None) -> bytes:
+        return b""
 
     def choice(self, job: int, index: int) -> "_Choice":
         return _Choice(self, job, index)
@@ -148,9 +153,8 @@ class _Choice:
     def _call(self, call: ToolCall, whole: bool) -> Json:
         if call.name is None:
             return {"index": call.index, "function": {"arguments": call.arguments}}
-        # The id is the same on every gateway, each time that the answer is read.
-        id = hashlib.sha256(f"{self._reply.request.uid} {self._index} {call.index}".encode()).hexdigest()[:24]
-        fields = {"id": f"call_{id}", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        id = call_id(self._reply.request, self._index, call.index)
+        fields = {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         return fields if whole else {"index": call.index} | fields
 
     def _logprobs(self, logprobs: list[Logprob], start: Start | None) -> Json | None:
@@ -167,6 +171,11 @@ class _Choice:
         else:
             written, self._offset = for_completion(logprobs, spelling, self._offset)
         return written
+
+
+def call_id(request: Request, choice: int, call: int) -> str:
+    """A tool call's id, which is the same on every gateway, each time that the answer is read."""
+    return "call_" + hashlib.sha256(f"{request.uid} {choice} {call}".encode()).hexdigest()[:24]
 
 
 def usage(counts: Usage) -> Json:

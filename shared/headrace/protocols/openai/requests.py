@@ -87,7 +87,6 @@ def _request(fields: Json, kind: type[AnyBody], key: str | None, size: int, file
         if fields.get(field, harmless) != harmless:
             raise unsupported(field, f"{'here' if field in bodies.NOT_OFFERED else 'on this route'}; leave it out")
     body: AnyBody = typed(fields, kind)
-    name, digest = name_and_digest(fields, body.request_id, key)
     request: AnyRequest
     match body:
         case ChatBody():
@@ -102,15 +101,20 @@ def _request(fields: Json, kind: type[AnyBody], key: str | None, size: int, file
             request = _embedding(body)
         case RerankBody():
             request = _rerank(body)
-    request.name, request.digest, request.size = name, digest, size
-    request.id_prefix = _ID_PREFIXES.get(kind, "cmpl-")
+    identify(request, body, fields, key, size, _ID_PREFIXES.get(kind, "cmpl-"))
+    return request
+
+
+def identify(request: AnyRequest, body: bodies.BaseBody, fields: Json, key: str | None, size: int, prefix: str) -> None:
+    """Set what every kind of request has: its name or how its id begins, its model, and its place in the queue."""
+    request.name, request.digest = name_and_digest(fields, body.request_id, key)
+    request.size, request.id_prefix = size, prefix
     request.model, request.model_is_alias = body.model, (body.model or "").startswith(_HOSTED_MODELS)
     request.seed, request.priority, request.deadline_seconds = (
         body.seed,
         body.priority or "normal",
         body.deadline_seconds,
     )
-    return request
 
 
 def _listed(given: str | list[Any], param: str) -> list[Any]:
@@ -128,7 +132,7 @@ def _completion(body: CompletionBody) -> neutral.CompletionRequest:
         raise unsupported("best_of", "unless it equals n; ask for n choices with logprobs, and pick among them")
     options = {"samples": body.samples, "method": body.method, "refine": body.refine}
     return neutral.CompletionRequest(
-        **_text_fields(body, _PARAMS, body.logprobs, prompt_logprobs=bool(body.echo) and body.logprobs is not None),
+        **text_fields(body, _PARAMS, body.logprobs, prompt_logprobs=bool(body.echo) and body.logprobs is not None),
         prompts=prompts,
         echo=bool(body.echo),
         add_special_tokens=body.add_special_tokens is not False,
@@ -149,7 +153,7 @@ def _chat(body: ChatBody) -> neutral.ChatRequest:
         raise invalid("audio", 'audio needs "modalities": ["text", "audio"]')
     return conversation_of(
         body,
-        **_text_fields(body, _CHAT_PARAMS, (body.top_logprobs or 0) if body.logprobs else None),
+        **text_fields(body, _CHAT_PARAMS, (body.top_logprobs or 0) if body.logprobs else None),
         tool_choice=_tool_choice(body),
         reasoning_effort=body.reasoning_effort,
         speech=speech,
@@ -173,10 +177,8 @@ def conversation_of(
     )
 
 
-def _text_fields(
-    body: bodies.Body, params: dict[str, str], logprobs: int | None, prompt_logprobs: bool = False
-) -> Json:
-    """The fields of a TextRequest, which both kinds of completion spell alike."""
+def text_fields(body: bodies.Body, params: dict[str, str], logprobs: int | None, prompt_logprobs: bool = False) -> Json:
+    """The fields of a TextRequest, which completions, chats and responses spell alike."""
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
     sampling = Sampling(
         max_tokens=0,
@@ -277,13 +279,17 @@ def _part(part: bodies.Part, param: str) -> str | neutral.MediaPart:
 
 
 def _tool_call(call: bodies.ToolCall) -> neutral.ToolCall:
-    """Read an earlier call. OpenAI sends its arguments as JSON text, and chat templates take them as an object."""
-    arguments = call.function.arguments or "{}"
+    return neutral.ToolCall(call.id, call.function.name, arguments_of(call.function.arguments))
+
+
+def arguments_of(given: str | Json) -> Json | str:
+    """Read an earlier call's arguments. OpenAI sends them as JSON text, and chat templates take them as an object."""
+    arguments = given or "{}"
     if isinstance(arguments, str):
         with suppress(msgspec.DecodeError, RecursionError):
             decoded = msgspec.json.decode(arguments, type=dict)
             arguments = arguments if too_deep(decoded) else decoded
-    return neutral.ToolCall(call.id, call.function.name, arguments)
+    return arguments
 
 
 def _transcription(body: TranscriptionBody, file: bytes | None) -> neutral.TranscriptionRequest:

@@ -8,7 +8,7 @@ end
 local function keep(uid, settled_at)
   local KEYS_AND_INDEXES = 1650 -- about what Redis needs for a request beside these fields
   local key, size = P .. 'request:' .. uid, KEYS_AND_INDEXES
-  for _, field in ipairs({'record', 'answer', 'timeline'}) do size = size + call('HSTRLEN', key, field) end
+  for _, field in ipairs({'record', 'input', 'answer', 'timeline'}) do size = size + call('HSTRLEN', key, field) end
   call('HSET', key, 'size', whole(size))
   call('ZADD', P .. 'kept', settled_at, uid .. ' ' .. whole(size))
   count('kept-bytes', 'total', size)

@@ -30,7 +30,8 @@ local function enqueue(jobs, bytes)
     end
     local places = (job.places or '1') ~= '1' and {'places', job.places} or {}
     local entry = call('XADD', stream, '*', 'ref', job.uid .. ':' .. job.index, 'job', job.payload, unpack(places))
-    call('HSET', P .. 'jobs:' .. job.uid, 'at:' .. job.index, job.lane .. ' ' .. entry .. ' ' .. whole(#job.payload))
+    local size = whole(job.size or #job.payload)
+    call('HSET', P .. 'jobs:' .. job.uid, 'at:' .. job.index, job.lane .. ' ' .. entry .. ' ' .. size)
     added[job.lane] = (added[job.lane] or 0) + 1
   end
   for lane, number in pairs(added) do
