@@ -22,6 +22,24 @@ BODIES = [
     CHAT | {"response_format": {"type": "json_object"}},
     CHAT | {"tools": [TOOL], "tool_choice": TOOL, "max_tokens": 60},
 ]
+WAVE = {"type": "function", "name": "wave"}
+CALLED = [
+    {"role": "developer", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "input_text", "text": "Wave."}]},
+    {"type": "reasoning", "summary": []},
+    {"role": "assistant", "content": "I will."},
+    {"type": "function_call", "call_id": "1", "name": "wave", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "Done."},
+]
+RESPONSES = [
+    {"instructions": "Answer in one word.", "metadata": {"topic": "greeting"}},
+    {"max_output_tokens": 2, "top_logprobs": 2},
+    {"text": {"format": {"type": "json_object"}}, "background": True},
+    {"text": {"format": {"type": "json_schema", "name": "flag", "schema": {"type": "boolean"}}}, "top_logprobs": 1},
+    {"tools": [WAVE, {"type": "web_search"}], "tool_choice": WAVE},
+    {"tools": [{"type": "namespace", "name": "hand", "description": "", "tools": [WAVE]}], "tool_choice": "required"},
+    {"tools": [WAVE], "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [WAVE]}, "input": CALLED},
+]
 
 
 def as_json_schema(node: Any) -> Any:
@@ -61,6 +79,31 @@ def replies(http: httpx.Client) -> list[tuple[str, Any]]:
     return found
 
 
+def responses(http: httpx.Client) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+
+    def call(schema: str, method: str, path: str, body: dict | None = None) -> Any:
+        found.append((schema, http.request(method, f"/v1/responses{path}", json=body).raise_for_status().json()))
+        return found[-1][1]
+
+    def stream(method: str, path: str, body: dict | None = None) -> None:
+        lines = http.request(method, f"/v1/responses{path}", json=body).raise_for_status().text.split("\n")
+        found.extend(("ResponseStreamEvent", json.loads(line[6:])) for line in lines if line.startswith("data: "))
+
+    for body in RESPONSES:
+        body = {"input": "Say hello.", "max_output_tokens": 48, "seed": 1} | body
+        stream("POST", "", body | {"stream": True})
+        id = found[-1][1]["response"]["id"]
+        call("Response", "GET", f"/{id}")
+        call("TokenCountsResource", "POST", "/input_tokens", body)
+        id = call("Response", "POST", "", body | {"previous_response_id": id})["id"]
+        call("ResponseItemList", "GET", f"/{id}/input_items")
+    id = call("Response", "POST", "", {"input": "Count.", "background": True, "ignore_eos": True})["id"]
+    call("Response", "POST", f"/{id}/cancel")
+    stream("GET", f"/{id}?stream=true")
+    return [*found, ("ErrorResponse", http.get("/v1/responses/resp_0").json())]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
@@ -69,7 +112,8 @@ def main() -> None:
     schemas = yaml.load(arguments.specification.read_text(), yaml.CSafeLoader)["components"]["schemas"]
     admit_what_openai_sends(schemas)
     components = {"schemas": as_json_schema(schemas)}
-    found, wrong = replies(httpx.Client(base_url=arguments.url, timeout=600)), 0
+    with httpx.Client(base_url=arguments.url, timeout=600) as http:
+        found, wrong = replies(http) + responses(http), 0
     for name, reply in found:
         validator = jsonschema.Draft202012Validator({"$ref": f"#/components/schemas/{name}", "components": components})
         if error := jsonschema.exceptions.best_match(validator.iter_errors(reply)):

@@ -5,7 +5,7 @@ import msgspec
 from headrace.broker.records import State
 from headrace.event_loop import SMALL, computed
 from headrace.protocols.openai.responses.bodies import Item
-from headrace.protocols.openai.responses.items import with_ids
+from headrace.protocols.openai.responses.items import fill_ids
 from headrace.protocols.openai.responses.output import ITEM_ID
 from headrace.protocols.openai.responses.reply import ResponseReply
 from headrace.protocols.parsing import is_request_id
@@ -41,7 +41,7 @@ class StoredResponses:
         if not data:
             return None
         items = await computed(lambda: msgspec.json.decode(data, type=list[Item]), long=len(data) > 16 * SMALL)
-        with_ids(items, state.request.id)
+        fill_ids(items, state.request.id)
         return items
 
     async def conversation(self, response: str) -> list[Item]:

@@ -14,6 +14,10 @@ MODEL = "scripted"
 TOY = {"model": MODEL, "task": "completion", "max_tokens": 40}
 POISON = "poison"  # a prompt that kills its worker
 PROMPT = "once upon a time"
+FORECAST = "Will it rain?"  # a prompt that has this gets some words and a tool call
+CALLING = (
+    'Let me look that up.\n<tool_call>\n{"name": "weather", "arguments": {"city": "San Pedro Sula"}}\n</tool_call>'
+)
 
 
 def toy_text(prompt: str, tokens: int = 40) -> str:
@@ -33,4 +37,4 @@ def _script(generation: Generation, choice: int) -> str:
     prompt = TOKENIZER.decode(generation.prompt)
     if prompt == POISON:
         os.kill(os.getpid(), signal.SIGKILL)
-    return toy_text(prompt, generation.sampling.max_tokens)
+    return CALLING if FORECAST in prompt else toy_text(prompt, generation.sampling.max_tokens)

@@ -151,9 +151,7 @@ async def accept(
                 following.callback(_abandon_unless_over, gateway, uid, follower)
             return delivery(follower, form, None)
         following.close()
-        known = await known_request(
-            gateway, tenant, parsed
-        )  # the same request came twice at once, and the other was first
+        known = await known_request(gateway, tenant, parsed)  # it came twice at once, and the other was first
         if known is None:
             raise Unavailable("a request was lost as it was stored")
     follower = following.enter_context(gateway.relay.follow(known.request.uid, watch, known.request.outlines))

@@ -8,6 +8,7 @@ import openai
 import pytest
 from openai.types import Batch, Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from rig.batching import graph_row, ids_of, jsonl, row, solves, text_of, toy_row
 from rig.stack import HEADRACE, clean_environment, wait_for
@@ -190,3 +191,14 @@ def test_a_bad_field_is_refused_by_name(api, options, param):
     with pytest.raises(openai.BadRequestError) as refusal:
         api.start([graph_row(0)], **options)
     assert refusal.value.param == param
+
+
+def test_responses_are_an_endpoint(api):
+    bodies = {"own": {"input": "Hello", "max_output_tokens": 5}, "later": {"previous_response_id": "resp_1"}}
+    rows = [{"custom_id": id, "body": body} for id, body in bodies.items()]
+    file = api.files.create(file=jsonl(rows), purpose="batch")
+    id = api.batches.create(input_file_id=file.id, endpoint="/v1/responses", completion_window="24h").id
+    [output], [error] = api.results(id)
+    response = Response.model_validate(output["response"]["body"])
+    assert (response.output_text, response.store) == (api.responses.create(**bodies["own"]).output_text, False)
+    assert (error["custom_id"], error["error"]["param"]) == ("later", "previous_response_id")

@@ -27,9 +27,8 @@ def messages_of(instructions: str | None, items: Mapping[str, Item]) -> list[Mes
         _check(item, param)
         if item.kind == "function_call_output":
             if item.call_id not in calls:
-                raise invalid(
-                    f"{param}.call_id", f"no function_call before {param} has the call_id {shown(item.call_id)}"
-                )
+                message = f"no function_call before {param} has the call_id {shown(item.call_id)}"
+                raise invalid(f"{param}.call_id", message)
             messages.append(Message("tool", _parts(item.output, f"{param}.output"), tool_call_id=item.call_id))
             continue
         role = item.role if item.role and item.kind == "message" else "assistant"
@@ -77,7 +76,7 @@ def _part(part: ItemPart, param: str) -> str | MediaPart:
     return MediaPart("image", content, param, part.type, part.detail) if part.type == "input_image" else content
 
 
-def with_ids(items: Sequence[Item], response: str) -> None:
+def fill_ids(items: Sequence[Item], response: str) -> None:
     """Give an id to each of a response's input items that has none of its own, since pages are found by them."""
     seen = {None, ""}
     for number, item in enumerate(items):

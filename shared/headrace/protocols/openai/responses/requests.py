@@ -65,9 +65,7 @@ def _read(data: bytes) -> tuple[Json, ResponseBody]:
             raise unsupported(field, "on this route; leave it out")
     body = typed(fields, ResponseBody)
     if not (body.input or body.input == "" or body.previous_response_id or body.instructions):
-        raise invalid(
-            "input", "the body needs the field input, with a text or some items", "missing_required_parameter"
-        )
+        raise invalid("input", "the body needs input: a text, or some items", "missing_required_parameter")
     return fields, body
 
 
@@ -104,7 +102,7 @@ def _request(body: ResponseBody, items: dict[str, Item]) -> ChatRequest:
     )
     if body.max_output_tokens is not None:
         request.max_tokens, request.params = body.max_output_tokens, _PARAMS | {"max_tokens": "max_output_tokens"}
-    format, format_shown = _format(body.text and body.text.format)
+    format, format_shown = _format(body.text.format if body.text else None)
     if format and request.format:
         raise invalid(format.param, f"{format.param} and {request.format.param} both constrain the reply; send one")
     request.format = format or request.format

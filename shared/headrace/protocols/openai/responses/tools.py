@@ -19,11 +19,10 @@ def standing(tools: Sequence[ResponseTool]) -> list[Json]:
     """Write the tools that the model can be given, as the reply shows them."""
     found = []
     for tool in tools:
+        inside = [_function(it) for it in tool.tools or () if it.type == "function"]
         if tool.type == "function":
             found.append(_function(tool))
-        elif tool.type == "namespace" and (
-            inside := [_function(it) for it in tool.tools or () if it.type == "function"]
-        ):
+        elif tool.type == "namespace" and inside:
             head = {"type": "namespace", "name": tool.name or "", "description": tool.description or ""}
             found.append(head | {"tools": inside})
     return found
@@ -45,9 +44,8 @@ def neutral_tools(tools: Sequence[Json]) -> list[Tool]:
     found = []
     for name, _, function in functions_in(tools):
         if not (function["name"] and re.fullmatch(PATTERNS[NAME], name)):
-            raise invalid(
-                "tools", f"a function's name is {shown(name)}, but a name is 1 to 128 letters, digits and _.:-"
-            )
+            rule = "1 to 128 letters, digits and _.:-"
+            raise invalid("tools", f"a function's name is {shown(name)}, but a name, with its namespace, is {rule}")
         found.append(Tool(name, function["description"], function["parameters"], function["strict"]))
     if len(found) > MAX_TOOLS:
         raise invalid("tools", f"tools has {len(found)} functions, and the limit is {MAX_TOOLS}")
