@@ -53,7 +53,7 @@ class Wire:
         self._send_chunk: Send = scope.get(_SERVER_SEND, send)
         self._loop = asyncio.get_running_loop()
         self._written_at = self._loop.time()
-        self._flushing = False
+        self._flushing = self._sent_id = False
 
     def outbox(self) -> Outbox:
         return Outbox(self._scope["app"].state.gateway.unread)
@@ -104,7 +104,7 @@ class Wire:
                 if keep_alive_seconds and pause is not None and pause <= 0.001:
                     self._written_at = self._loop.time()
                     if not self._flushing:  # or it could land inside an event
-                        await self.write(b": %b\n\n" % " ".join((remark() or "keep-alive").split()).encode())
+                        await self._comment(remark() or "keep-alive")
                     continue
                 await asyncio.wait((task, hang_up), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
                 if task.done():
@@ -130,8 +130,12 @@ class Wire:
         return outcome
 
     def write(self, data: bytes) -> Awaitable[None]:
-        self._written_at = self._loop.time()
+        self._written_at, self._sent_id = self._loop.time(), self._sent_id or data.startswith(b"id:")
         return self._send_chunk({"type": "http.response.body", "body": data, "more_body": True})
+
+    def _comment(self, text: str) -> Awaitable[None]:
+        # Once they have seen an id, OpenAI's clients take a lone blank line for an event, and fail to decode it.
+        return self.write(b": %b\n%b" % (" ".join(text.split()).encode(), b"" if self._sent_id else b"\n"))
 
     async def _hang_up(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

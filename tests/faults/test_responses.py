@@ -14,8 +14,8 @@ TOOL: Any = {"type": "function", "name": "weather"}
 
 def test_its_events_are_the_same_through_three_kills(deploy: Callable[..., Deployment]) -> None:
     deployment = deploy()
-    worker = deployment.worker(hold=CALLING.index("ok that"), lease_seconds=SHORT_LEASE).ready()
     gateways = deployment.gateway, deployment.stack.gateway(model=MODEL)
+    worker = deployment.worker(hold=CALLING.index("ok that"), lease_seconds=SHORT_LEASE).ready()
     first, second = (
         openai.OpenAI(base_url=f"{it.ready().url}/v1", api_key="none", timeout=PATIENCE) for it in gateways
     )

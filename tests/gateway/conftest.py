@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
@@ -39,7 +40,7 @@ class Client(httpx.AsyncClient):
         headers, content = {"Last-Event-ID": last} if last else {}, {"stream": True} | body if body else None
         reply = await self.request("POST" if body else "GET", path, json=content, headers=headers)
         assert reply.status_code == 200, reply.text
-        *blocks, done = [block for block in reply.text.split("\n\n") if block and not block.startswith(":")]
+        *blocks, done = filter(None, re.sub(r"(?m)^:.*\n+", "", reply.text).split("\n\n"))
         assert done == "data: [DONE]"
         fields = [dict(line.split(": ", 1) for line in block.split("\n")) for block in blocks]
         return [(event.get("id", ""), json.loads(event["data"])) for event in fields]

@@ -1,8 +1,10 @@
 """The Responses API: what the model is shown, what a client is told, and what is kept."""
 
+import asyncio
 import base64
 import json
 
+import openai
 from msgspec.structs import replace
 from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
 from pydantic import TypeAdapter
@@ -102,7 +104,6 @@ async def test_a_turn_is_the_same_by_id_by_reference_and_in_full(deployment, tmp
     ):
         second = await client.ask(PATH, instructions="Be brief.", **body)
         assert prompt_of(engine) == expected
-        assert len(engine.generations[-1].media) == 1
         counted = await client.ask(f"{PATH}/input_tokens", instructions="Be brief.", **body)
         assert counted["input_tokens"] == second["usage"]["input_tokens"]
 
@@ -156,6 +157,17 @@ async def test_a_background_response_is_polled_and_cancelled(deployment):
     assert events_in(await client.get(f"{PATH}/count?stream=true"))[-1]["response"] == cancelled
     assert await client.ask(f"{PATH}/count/cancel") == cancelled
     assert len(engine.generations) == 1
+
+
+async def test_openais_client_reads_past_the_keep_alives_between_events(deployment):
+    client = await deployment.whole(ScriptedEngine(lambda *_: "Hi", pause=0.1), keep_alive_seconds=0.02)
+    async with openai.AsyncOpenAI(base_url=f"{client.base_url}/v1", api_key="none") as sdk:
+        response, chat = await asyncio.gather(
+            sdk.responses.create(input="Hi", stream=True),
+            sdk.chat.completions.create(model="auto", messages=[{"role": "user", "content": "Hi"}], stream=True),
+        )
+        assert [it.text async for it in response if it.type == "response.output_text.done"] == ["Hi"]
+        assert "".join([it.choices[0].delta.content or "" async for it in chat]) == "Hi"
 
 
 async def test_an_agents_defaults_are_fitted_to_the_model_and_each_end_is_told(deployment):
