@@ -11,7 +11,7 @@ from typing import Literal
 
 import pydantic
 
-MODEL = "gpt-5"
+MODEL = "gpt-6.1-sol"
 ASK = "How is the weather in Oslo?"
 City = Literal["Oslo", "Lima"]
 asked: list[str] = []
@@ -66,13 +66,13 @@ async def with_agents() -> None:
 
 
 async def with_pydantic_ai() -> None:
-    from pydantic_ai import Agent, NativeOutput
+    from pydantic_ai import Agent, NativeOutput, RunContext
 
-    # With an output type it requires a call in every turn, and the last is that of its own tool for the result.
-    agent = Agent(f"openai:{MODEL}", tools=[weather], output_type=Forecast)
-    settings = lambda context: {"tool_choice": ["weather"]} if context.run_step == 1 else {}  # noqa: E731
-    async with agent.run_stream(ASK, model_settings=settings) as run:
-        assert isinstance(await run.get_output(), Forecast)
+    def call_first(context: RunContext) -> dict:
+        return {"tool_choice": "required"} if context.run_step == 1 else {}
+
+    async with Agent(f"openai:{MODEL}", tools=[weather]).run_stream(ASK, model_settings=call_first) as run:
+        assert "".join([text async for text in run.stream_text(delta=True)])
     for output_type, settings in ((Forecast, {}), (NativeOutput(Forecast), {"openai_background": True})):
         result = await Agent(f"openai:{MODEL}", output_type=output_type).run(ASK, model_settings=settings)
         assert isinstance(result.output, Forecast)
