@@ -17,7 +17,7 @@ async def count_tokens(request: ChatRequest, settings: GatewaySettings, models: 
 
     def count() -> int:
         if as_messages := remote.goes_as_messages(request, card, tokenizer):
-            text = remote.text_of(remote.conversation_of(request, calling_of(request, tokenizer), card))
+            text = remote.text_of(remote.conversation_of(request, calling_of(request, tokenizer), card, tokenizer))
         else:
             text = render(tokenizer, request, attachments).text
         return sum(map(card.count, tokenizer.encode_windows(text, chat=not as_messages, add_special=False)))
