@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ class Intake:
         self._lookout = Lookout(broker, member.id, self._beat)
         self._queued: deque[Queued] = deque()  # notices that the backlog has yet to count
         self._stir = asyncio.Event()
+        self._unfilled_since: float | None = None  # it has had room for jobs that were left for other workers
+        self._retry: asyncio.TimerHandle | None = None
         self._latest: Lane | None = None  # of its own lanes with no rate limit, the one that it last took from
         self._has_served = asyncio.Event()
         self._priority_gate = PriorityGate()
@@ -110,13 +113,25 @@ class Intake:
                 notice = self._queued.popleft()
                 self._backlog.add(notice.lane, notice.waiting)
             wanted = self._plan()
+            since, self._unfilled_since = self._unfilled_since or time.monotonic(), None
             if not wanted:
                 return
-            leases, left = await self._broker.take(self._member.id, wanted, self._backlog.overdue)
+            patience = self._settings.affinity_wait_ms
+            starved = time.monotonic() - since >= patience / 1000
+            leases, left = await self._broker.take(self._member.id, wanted, self._backlog.overdue, patience, starved)
             self._backlog.correct(left, Counter(lease.lane for lease in leases))
             self._start(leases)
+            if patience and self._backlog.lanes and self._plan():
+                self._unfilled_since = since
+                self._take_again(patience / 4000)
         if leases:
             self._wake_if_needed()
+
+    def _take_again(self, seconds: float) -> None:
+        """No notice tells that a job has waited long enough for another worker."""
+        if self._retry:
+            self._retry.cancel()
+        self._retry = asyncio.get_running_loop().call_later(seconds, self._stir.set)
 
     async def _take_over(self, transfer: LeaseTransfer, kind: Move) -> asyncio.Task[None] | None:
         async with self._asking:

@@ -105,5 +105,5 @@ async def leftovers(broker: Broker) -> set[str]:
     redis, prefix = broker.client.redis, broker.client.prefix
     keys = {key.decode().removeprefix(prefix) for key in await redis.keys()}
     lasting = {"clock", "members", "about", "names", "kinds", "cards", "vocabularies", "dead", "deaths", "totals"}
-    lasting |= {key for key in keys if key.startswith("counted:")}  # they expire
+    lasting |= {key for key in keys if key.startswith(("counted:", "prefixes"))}  # they expire
     return keys - lasting - (set() if await redis.xlen(prefix + "results") else {"results"})

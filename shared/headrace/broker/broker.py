@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from urllib.parse import quote
 
 from headrace.broker import replies
+from headrace.broker.affinity import prefix_names
 from headrace.broker.archive import Archive
 from headrace.broker.batch_store import BatchStore
 from headrace.broker.control import Control
@@ -78,12 +79,13 @@ class Broker:
 
     async def submit(self, submission: Submission, bounds: Bounds) -> str:
         """Enqueue, and return the uid that the id now names: another's, if the request was already there."""
-        request = submission.request
+        request, (lane, job) = submission.request, submission.jobs[0]
         arguments: list[Argument] = [
             *(request.uid, request.tenant, request.id, submission.digest, encode(request)),
             *(submission.gateway, submission.watch or "", int(submission.abort_on_disconnect), self._lease_ms),
             max(1, round(submission.deadline_seconds * 1000)) if submission.deadline_seconds else 0,
             *(bounds.jobs, bounds.bytes, submission.input),
+            " ".join(prefix_names(lane.name, job.tokens)) if len(submission.jobs) == 1 else "",  # a list is no turn
         ]
         for lane, job in submission.jobs:
             arguments += (lane.name, encode(job), job.places)
@@ -177,20 +179,29 @@ class Broker:
         await self.client.run("publish_card", card.model, encode(card), card.tokenizer, encode(vocabulary))
 
     async def take(
-        self, worker: str, plan: Iterable[tuple[Lane, int]], out_of_turn: Container[Lane] = ()
+        self,
+        worker: str,
+        plan: Iterable[tuple[Lane, int]],
+        out_of_turn: Container[Lane] = (),
+        patience_ms: float = 0,
+        starved: bool = False,
     ) -> tuple[list[Lease], dict[Lane, Waiting]]:
-        """Lease jobs for so many places from each lane. Also returns the backlog that is left."""
+        """Lease jobs for so many places from each lane. Also returns the backlog that is left.
+
+        A job that prefers another worker is left for it: for `patience_ms` if this one is `starved`, and else longer.
+        """
         token = secrets.token_hex(8)
         wanted: list[Argument] = []
         for lane, jobs in plan:
             wanted += (lane.name, jobs, int(lane not in out_of_turn)) if jobs > 0 else ()
-        backlog, taken = await self.client.run("take", worker, token, self._lease_ms, "now", *wanted)
+        head = (worker, token, self._lease_ms, "now", round(patience_ms), int(starved))
+        backlog, taken = await self.client.run("take", *head, *wanted)
         return await self._leases(worker, token, taken), replies.backlog(backlog)
 
     async def take_on_arrival(self, worker: str, lane: Lane, wait_seconds: float) -> list[Lease]:
         """Lease the lane's next new job as it is submitted, unless the worker holds another by then."""
         token = secrets.token_hex(8)
-        arguments = (worker, token, self._lease_ms, "idle", lane.name, 1, 1)
+        arguments = (worker, token, self._lease_ms, "idle", 0, 0, lane.name, 1, 1)
         _, taken = await self.client.run_on_arrival(f"lane:{lane.name}", "$", wait_seconds, "take", *arguments)
         return await self._leases(worker, token, taken)
 

@@ -238,6 +238,13 @@ def _script(name: str, real: bool) -> tuple[str, str]:
     # A full Redis refuses new work alone. All else has to go on, or it could never drain.
     flags = "#!lua\n" if name in _NEW_WORK else "#!lua flags=allow-oom\n"
     group = name.rpartition("/")[0]  # a folder of scripts has a prelude of its own too
-    parts = ["prelude", "common/history", "common/queue", *([f"{group}/prelude"] if group else []), name]
+    parts = [
+        "prelude",
+        "common/history",
+        "common/affinity",
+        "common/queue",
+        *([f"{group}/prelude"] if group else []),
+        name,
+    ]
     source = flags * real + "".join((folder / f"{part}.lua").read_text() for part in parts)
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

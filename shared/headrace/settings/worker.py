@@ -114,6 +114,13 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
         validation_alias=also_chat("batch_allow_vision"),
         description="Let prompts with pictures share a batch on the windowed engine. On paged they always do.",
     )
+    affinity_wait_ms: float = Field(
+        200,
+        ge=0,
+        le=60_000,
+        description="How long a place stays empty while a job waits for the worker that has its prefix cached. "
+        "0 switches affinity off.",
+    )
     stream_interval: int = Field(1, ge=1, description="Tokens in a streamed chunk.")
     stream_hold_ms: float = Field(
         250,

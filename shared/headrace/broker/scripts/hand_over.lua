@@ -12,6 +12,7 @@ if lease_of(member, ref) ~= token then -- or else this is a repeat
   call('HSET', P .. 'held:' .. member, ref, token .. ' ' .. whole(length) .. ' 0')
   call('HSET', P .. 'jobs:' .. uid, 'holder:' .. index, member)
   call('HINCRBY', P .. 'control', kind, 1)
+  if kind == 'handover' then leave_prefix(uid, index, holder) end -- the next turn needs a prefill worker again
   note(uid, 'moved', index, member)
   renew(member, lease)
 end

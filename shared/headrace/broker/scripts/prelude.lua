@@ -9,12 +9,14 @@
 --   cancel:UID            string  the cancellation key: "aborted" or "expired"
 --   jobs:UID              hash    for job I: at:I ("lane entry size", while it is open), holder:I, stalls:I,
 --                                 tries:I, maker:I (the fingerprint of who began it, once it has come back),
+--                                 prefix:I (its prompt's name), prefers:I (a worker), passed:I (when another left it),
 --                                 stage:I (where a later stage's entries begin), and then result:I or failure:I;
 --                                 entry-bytes and result-bytes (all that its jobs have written towards the answer)
 --   journal:UID:I         list    the job's entries
 --   list:TENANT:STATUS    zset    "created:uid", for listing
 --   lane:LANE             stream  open jobs, read through the group "workers"
---   returned:LANE         zset    jobs that were taken and came back; they go first
+--   returned:LANE         zset    jobs that came back, or were left for the worker that they prefer; they go first
+--   prefixes              hash    the name of a prompt's prefix -> the worker that computed it; bounded, and expires
 --   backlog               hash    lane -> jobs that nobody holds
 --   served                hash    "priority:model:tenant" -> its weighted tokens, while any job is open;
 --                                 "priority:model" -> the highest of these counters that has had its turn
@@ -111,11 +113,14 @@ end
 
 local function fingerprint_of(member) return string.match(call('HGET', P .. 'kinds', member) or '', '^%w%S*') end
 
+-- A lane's task, version and model, as "kinds" has them for each worker that takes its jobs.
+local function work_of(lane) return ' ' .. (string.match(lane, '^%d+:[^:]*:([^:]*:[^:]*:[^:]*):') or '') .. ' ' end
+
 -- The jobs that have come back to a lane, and that wait for a live worker with another fingerprint than this member's.
 -- Returns them as a set, and their number.
 local function reserved(lane, member)
   if call('EXISTS', P .. 'returned:' .. lane) == 0 then return {}, 0 end
-  local work, own = ' ' .. (string.match(lane, '^%d+:[^:]*:([^:]*:[^:]*:[^:]*):') or '') .. ' ', fingerprint_of(member)
+  local work, own = work_of(lane), fingerprint_of(member)
   local others, kinds, refs, number = {}, call('HGETALL', P .. 'kinds'), {}, 0
   for i = 1, #kinds, 2 do
     local fingerprint = string.match(kinds[i + 1], '^%S*')

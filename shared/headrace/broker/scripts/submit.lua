@@ -2,7 +2,7 @@
 local uid, tenant, id, digest, record = arg(), arg(), arg(), arg(), arg()
 local gateway, watch, tethered, lease = arg(), arg(), arg() == '1', arg()
 local deadline, max_jobs, max_bytes = tonumber(arg()), tonumber(arg()), tonumber(arg())
-local input = arg()
+local input, prefixes = arg(), arg()
 
 local name = P .. 'name:' .. tenant .. ':' .. id
 local known = uid_named(tenant, id)
@@ -42,4 +42,5 @@ end
 if deadline > 0 then call('ZADD', P .. 'deadlines', whole(now() + deadline), uid) end
 
 enqueue(jobs, bytes)
+follow_prefix(jobs[1], prefixes)
 return reply({'known', uid})

@@ -4,8 +4,26 @@ local member, token, lease = arg(), arg(), arg()
 -- An "idle" take was sent long ago, so it must neither add to the worker's jobs nor give it a suspect.
 local idle = arg() == 'idle'
 if idle and call('EXISTS', P .. 'held:' .. member) == 1 then return {{}, {}} end
+-- The milliseconds that a job waits for the worker that it prefers, and whether this one has had a place empty so long.
+local patience, starved = tonumber(arg()), arg() == '1'
 local STALLS_BEFORE_ALONE = 2
+local LOOK_AHEAD, BUSY_PATIENCE = 64, 10 * patience -- for a worker that can fill its places with other jobs
 local taken = {}
+
+-- Whether to leave a job for the worker that it prefers. Also returns since when it has been left, if it has.
+local function is_anothers(ref, id)
+  local uid, index = split(ref)
+  local prefers, passed = unpack(call('HMGET', P .. 'jobs:' .. uid, 'prefers:' .. index, 'passed:' .. index))
+  local overdue = now() - tonumber(passed or now()) >= BUSY_PATIENCE or (starved and age_of(id) >= patience)
+  return prefers and prefers ~= member and not overdue, passed
+end
+
+-- Moves a job that was read from the stream to where every worker looks first.
+local function pass_over(lane, ref, id)
+  local uid, index = split(ref)
+  call('HSET', P .. 'jobs:' .. uid, 'passed:' .. index, whole(now()))
+  call('ZADD', P .. 'returned:' .. lane, string.match(id, '^%d+'), ref)
+end
 
 -- Returns the places that the job takes.
 local function grant(lane, entry, alone, fresh)
@@ -14,6 +32,7 @@ local function grant(lane, entry, alone, fresh)
   local journal = call('LRANGE', P .. 'journal:' .. ref, 0, -1)
   call('HSET', P .. 'held:' .. member, ref, token .. ' ' .. whole(#journal) .. ' ' .. whole(alone))
   call('HSET', P .. 'jobs:' .. uid, 'holder:' .. index, member)
+  call('HDEL', P .. 'jobs:' .. uid, 'prefers:' .. index, 'passed:' .. index)
   count('backlog', lane, -1)
   set_status(uid, 'running')
   note(uid, 'started', index, member)
@@ -28,10 +47,15 @@ local function take_from(lane, wanted, in_turn)
   local account, pool = account_of(lane)
   if in_turn then lift(pool, account) end
   local others, skipped = reserved(lane, member)
-  for _, ref in ipairs(call('ZRANGE', P .. 'returned:' .. lane, 0, whole(wanted + skipped - 1))) do
-    if wanted > 0 and not others[ref] then
-      local uid, index = split(ref)
-      local _, id = place_of(uid, index)
+  local left = 0 -- for the workers that they prefer
+  for _, ref in ipairs(call('ZRANGE', P .. 'returned:' .. lane, 0, whole(wanted + skipped + LOOK_AHEAD - 1))) do
+    if wanted <= 0 then break end
+    local uid, index = split(ref)
+    local _, id = place_of(uid, index)
+    local anothers, passed = is_anothers(ref, id)
+    if anothers then
+      left = left + 1
+    elseif not others[ref] then
       local entry = call('XRANGE', stream, id, id)[1]
       call('ZREM', P .. 'returned:' .. lane, ref)
       if tonumber(call('HGET', P .. 'jobs:' .. uid, 'stalls:' .. index) or 0) >= STALLS_BEFORE_ALONE then
@@ -40,7 +64,7 @@ local function take_from(lane, wanted, in_turn)
         grant(lane, entry, 1, 0)
         return false
       end
-      wanted = wanted - grant(lane, entry, 0, 0)
+      wanted = wanted - grant(lane, entry, 0, passed and 1 or 0)
     end
   end
   while wanted > 0 and call('HEXISTS', P .. 'backlog', lane) == 1 do
@@ -48,7 +72,12 @@ local function take_from(lane, wanted, in_turn)
     local read = call('XREADGROUP', 'GROUP', 'workers', 'any', 'COUNT', 1, 'STREAMS', stream, '>')
     local entry = read and read[1] and read[1][2][1]
     if not entry then break end
-    wanted = wanted - grant(lane, entry, 0, 1)
+    if left < LOOK_AHEAD and is_anothers(entry[2][2], entry[1]) then
+      pass_over(lane, entry[2][2], entry[1])
+      left = left + 1
+    else
+      wanted = wanted - grant(lane, entry, 0, 1)
+    end
   end
   return true
 end

@@ -53,6 +53,7 @@ local function close(uid, index, outcome)
   local holder = call('HGET', jobs, 'holder:' .. index)
   if holder then
     call('HDEL', P .. 'held:' .. holder, ref)
+    leave_prefix(uid, index, holder)
   else
     call('ZREM', P .. 'returned:' .. lane, ref)
     count('backlog', lane, -1)
