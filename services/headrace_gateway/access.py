@@ -38,9 +38,10 @@ class Access:
             self._refuse_web_pages(headers)
             return Caller(DEFAULT_TENANT, operator=True)
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (caller := self._callers.get(_digest(key.strip()))):
-            return caller
-        message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+        for sent in (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if sent and (caller := self._callers.get(_digest(sent.strip()))):
+                return caller
+        message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
         raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     def operator(self, headers: Mapping[str, str]) -> Caller:

@@ -12,18 +12,30 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.files import StoreError
-from headrace.protocols.openai.reply import error_body
+from headrace.protocols.anthropic import reply as anthropic
+from headrace.protocols.openai import reply as openai
 from headrace.requests.errors import EXPECTED, RETRY_SOON, ApiError, as_api_error, invalid, shown
 from headrace.settings.common import listed
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.observed import observed
 from headrace_gateway.openapi import document
-from headrace_gateway.routes import batches, completions, dashboard, files, models, operations, requests, responses
+from headrace_gateway.routes import (
+    batches,
+    completions,
+    dashboard,
+    files,
+    messages,
+    models,
+    operations,
+    requests,
+    responses,
+)
 from headrace_gateway.wire import json_response, with_server_send
 
 log = logging.getLogger(__name__)
 ROUTERS = [
-    module.router for module in (completions, responses, requests, files, batches, models, operations, dashboard)
+    module.router
+    for module in (completions, responses, messages, requests, files, batches, models, operations, dashboard)
 ]
 
 
@@ -39,7 +51,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
     served = _without_tracebacks(app)
     if origins := listed(gateway.settings.cors_origins):
-        exposed = ["X-Request-Id", "Retry-After"]
+        exposed = ["X-Request-Id", "Request-Id", "Retry-After"]
         served = CORSMiddleware(served, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
     return with_server_send(observed(served))
 
@@ -60,7 +72,8 @@ async def _error_reply(request: Request, cause: Exception) -> Response:
             error = invalid(None, "the connection closed before the body was whole")
         case _:
             error = as_api_error(cause)
-    return json_response(error_body(error), error.status, error.headers)
+    protocol = anthropic if request.scope["path"].startswith(messages.router.prefix) else openai
+    return json_response(protocol.error_body(error), error.status, error.headers)
 
 
 def _without_tracebacks(app: ASGIApp) -> ASGIApp:

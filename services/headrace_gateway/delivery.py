@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from headrace.broker import Full, Unavailable
 from headrace.protocols import Reply
-from headrace.protocols.openai.reply import error_body, failure
+from headrace.protocols.openai.reply import failure
 from headrace.requests.errors import EXPECTED, NO_RETRY, ApiError, as_api_error
 from headrace_gateway.answer.audio import audio_reply
 from headrace_gateway.answer.position import SHORT
@@ -30,16 +30,21 @@ async def deliver_whole(wire: Wire, follower: Follower, reply: Reply) -> None:
 async def _whole(follower: Follower, reply: Reply) -> Response:
     settled = await follower.settled()
     assert settled.answer
-    headers = {"X-Request-Id": reply.request.id}
+    headers = _id_headers(reply.request.id)
     if settled.status == "failed":
         error = failure(settled.answer)
-        return json_response(error_body(error), error.status, error.headers | headers)
+        error.headers |= headers
+        raise error
     if reply.shape.reply and settled.status != "completed":  # only a completion can say that it is cut short
         why = "was aborted" if settled.status == "aborted" else "was not answered within its deadline_seconds"
         raise ApiError(409, f"the request {why}", code=f"request_{settled.status}", headers=headers | NO_RETRY)
     if reply.shape.reply and not reply.shape.is_pooled:
         return audio_reply(reply.shape.reply, settled.answer.choices[0], headers)
     return json_response(await reply.whole(settled.answer), headers=headers)
+
+
+def _id_headers(id: str) -> dict[str, str]:
+    return {"X-Request-Id": id, "Request-Id": id}  # OpenAI's clients read the first, and Anthropic's the second
 
 
 async def deliver_stream(
@@ -76,7 +81,7 @@ async def deliver_stream(
             if not (reconnects and isinstance(error, Stopping)):
                 await wire.write(reply.error_event(as_api_error(error)))
 
-    await wire.stream(pump, {"X-Request-Id": request.id}, gateway.settings.keep_alive_seconds, lambda: follower.warning)
+    await wire.stream(pump, _id_headers(request.id), gateway.settings.keep_alive_seconds, lambda: follower.warning)
 
 
 async def _next_events(gateway: Gateway, follower: Follower, stream: Stream, outbox: Outbox) -> None:

@@ -162,6 +162,7 @@ class Chunk(Struct, omit_defaults=True, kw_only=True):
     prompt_logprobs: list[Logprob] = []  # from the second prompt token on; with choice 0's first chunk
     cached_tokens: int = 0  # with each choice's first chunk
     finish: Finish | None = None
+    stop_string: str | None = None  # with the finish, if one brought it
     usage: "Usage | None" = None  # with the finish, from an engine whose tokens do not tell it
 
     @property
@@ -174,7 +175,7 @@ class Chunk(Struct, omit_defaults=True, kw_only=True):
         self.tokens += later.tokens
         self.texts += later.texts
         self.logprobs += later.logprobs
-        self.finish, self.usage = later.finish, later.usage
+        self.finish, self.stop_string, self.usage = later.finish, later.stop_string, later.usage
 
 
 class Entry(Chunk, kw_only=True):
@@ -208,6 +209,7 @@ class Choice(Struct, frozen=True, omit_defaults=True, kw_only=True):
     task: str
     text: str
     finish: Finish
+    stop_string: str | None = None  # the one that ended it
     logprobs: list[Logprob] = []
     prompt_logprobs: list[Logprob] = []  # on the job's first choice
     error: str | None = None

@@ -72,7 +72,7 @@ class Stops:
         self._inclusive = inclusive
         self.strings = [text for text in stop if text]
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # by this string
 
     def flush(self) -> str:
         rest, self._held = self._held, ""
@@ -83,8 +83,8 @@ class Stops:
         # The stop string that is complete first wins, so that the cut does not depend on token boundaries.
         found = [(at + len(stop), at) for stop in self.strings if (at := text.find(stop)) >= 0]
         if found and may_stop:
-            self.stopped, self._held = True, ""
             end, start = min(found)
+            self.stopped, self._held = text[start:end], ""
             return text[: end if self._inclusive else start]
         cut = min(_start_of_prefix(text, stop) for stop in self.strings)
         self._held = text[cut:]

@@ -149,6 +149,8 @@ class Sequence(SequenceState):
         chunk = Chunk(
             choice=self.choice, tokens=tokens, texts=self._texts, logprobs=self._logprobs, finish=self._finish
         )
+        if self._finish:
+            chunk.stop_string = self._detokenizer.stops.stopped
         if not self._sent:
             chunk.cached_tokens = self.group.cached_tokens
             chunk.prompt_logprobs = [] if self.choice else self.group.prompt_logprobs

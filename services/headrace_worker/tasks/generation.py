@@ -35,6 +35,7 @@ async def completion(job: Job, context: TaskContext, task: str = "completion") -
             task=task,
             text=sample.text,
             finish=sample.finish or "length",
+            stop_string=sample.received.stop_string,
             logprobs=sample.logprobs,
             prompt_logprobs=sample.received.prompt_logprobs,
         )

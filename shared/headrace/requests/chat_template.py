@@ -3,6 +3,8 @@
 import re
 import secrets
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from headrace.families import ThoughtForm
@@ -17,6 +19,7 @@ _RESERVED_VARIABLES = ("messages", "tools", "self", "add_generation_prompt")
 # A turn with media stays one string until the template gets it, so that turns can be merged as text. In that string,
 # one random mark separates the parts, and the other precedes a file's kind. No client can write either.
 _BREAK, _MEDIUM = secrets.token_hex(16), secrets.token_hex(16)
+_CUT = secrets.token_hex(16)  # follows the text that a reply goes on from, and the prompt ends where it lands
 _MEDIA_PARTS = {"image": {"type": "image"}, "audio": {"type": "audio", "audio": ""}}  # some templates test for "audio"
 THINKING_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort"}
 _SPLITS_THOUGHT = re.compile(rf"split\(\s*['\"]{THINK_END}")
@@ -31,8 +34,10 @@ def render(
     tokenizer: Tokenizer, request: ChatRequest, attachments: Attachments | None = None, *, open_reply: bool = True
 ) -> Rendered:
     """The prompt's text, and whether reasoning may follow it. With `open_reply` it ends where the reply begins."""
-    variables = _variables(tokenizer, request) | {"add_generation_prompt": open_reply}
-    turns = [_turn(message, attachments) for message in request.messages]
+    variables = _variables(tokenizer, request) | {"add_generation_prompt": open_reply and not request.continues}
+    turns = _with_late_system_shown([_turn(message, attachments) for message in request.messages], tokenizer)
+    if request.continues:
+        turns[-1]["content"] += _CUT
     tools = [] if request.tool_choice.names == [] else [*map(_tool, request.tools)]
     uses_tools = bool(tools) or any(message.tool_calls or message.role == "tool" for message in request.messages)
 
@@ -59,6 +64,10 @@ def render(
     if inserts:
         text = _expand_placeholders(text, inserts, request.param("messages"))
 
+    if request.continues:
+        if _CUT not in text:
+            raise unsupported(request.param("continues"), "by this model, whose chat template leaves that message out")
+        return Rendered(text.partition(_CUT)[0], "never")
     if (thought := tokenizer.thought) is None:
         return Rendered(text, "never")
     if open_reply and request.reasoning_effort == "none" and THINKING_SWITCHES.isdisjoint(request.template_variables):
@@ -97,6 +106,32 @@ def _turn(message: Message, attachments: Attachments | None) -> Json:
     }
     turn = {"role": message.role, "content": _content(message, attachments)}
     return turn | {name: value for name, value in extras.items() if value}
+
+
+def _with_late_system_shown(turns: list[Json], tokenizer: Tokenizer) -> list[Json]:
+    """Make a system turn in mid-conversation a part of the user's, where the template cannot show it in its place."""
+    start = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    if all(turn["role"] != "system" for turn in turns[start:]) or _shows_late_system(tokenizer):
+        return turns
+    merged = turns[: start + 1]
+    for before, turn in pairwise(turns[start:]):
+        joins = turn["role"] == "system" or (turn["role"] == "user" and before["role"] == "system")
+        if joins and merged[-1]["role"] != "assistant":
+            merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
+        else:
+            merged.append(turn | {"role": "user"} if joins else turn)
+    return merged
+
+
+@lru_cache(maxsize=16)
+def _shows_late_system(tokenizer: Tokenizer) -> bool:
+    """Some templates refuse such a turn or drop it. Others move it to the front, which defeats the prefix cache."""
+    roles = ("user", "assistant", "system", "user")
+    try:
+        text = tokenizer.render([{"role": role, "content": f"probe-{role}"} for role in roles])
+    except (ValueError, LookupError, ArithmeticError, AttributeError):
+        return False
+    return "probe-system" in text.partition("probe-assistant")[2]
 
 
 def _with_thought_apart(turn: Json, tokenizer: Tokenizer) -> Json:

@@ -173,8 +173,8 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
         if tokenizer.has_special_thought:
             chat.reasoning_effort = "none"
         return _add_verbatim(builder, prompt._replace(text=render(tokenizer, chat).text), None, chat=True)
-    for name in ("template_variables", "reasoning_effort"):
-        if getattr(request, name) not in (None, {}, "none"):
+    for name in ("template_variables", "reasoning_effort", "continues"):
+        if getattr(request, name) not in (None, {}, "none", False):
             need_tokenizer(card, request.param(name))
     calling, attachments = calling_of(request, tokenizer), builder.attachments
     text, thinking = render(tokenizer, request, attachments)

@@ -26,7 +26,7 @@ def goes_as_messages(request: ChatRequest, card: Card, tokenizer: Tokenizer) -> 
     if drops_markers and request.reasoning_effort != "none":
         return True
     has_calls = any(message.tool_calls or message.role == "tool" for message in request.messages)
-    return card.stand_in and bool(has_calls or _variables(request, card, tokenizer))
+    return card.stand_in and bool(has_calls or request.continues or _variables(request, card, tokenizer))
 
 
 def conversation_of(request: ChatRequest, calling: Calling | None, card: Card, tokenizer: Tokenizer) -> Json:
@@ -43,6 +43,10 @@ def conversation_of(request: ChatRequest, calling: Calling | None, card: Card, t
         raise unsupported(request.param(name), by_engine(card))
 
     fields = _given(messages=[*map(_message, request.messages)], chat_template_kwargs=variables or None)
+    if request.continues:
+        if "template_variables" not in card.takes:  # the servers that take those are the ones that can go on
+            raise unsupported(request.param("continues"), by_engine(card))
+        fields["continue_final_message"] = True
     if calling:
         functions = [
             _given(name=tool.name, description=tool.description, parameters=tool.parameters, strict=tool.strict)

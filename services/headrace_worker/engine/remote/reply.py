@@ -54,7 +54,7 @@ class Attempt:
         self._given = len(text)  # characters that the stop strings' filter has yet to release a second time
         self._unsent = ""
         self._add_text(said)
-        self.over = self._stops.stopped or self.body["max_tokens"] <= 0
+        self.over = bool(self._stops.stopped) or self.body["max_tokens"] <= 0
 
     def read(self, event: Event) -> list[Chunk]:
         self._counts = event.usage or self._counts
@@ -80,6 +80,7 @@ class Attempt:
         if self._tool_reply:
             whole = self._chunk(UNNAMED, self._tool_reply.text(self._stops, cut_short=finish == "length"))
             whole.finish, whole.usage = "stop" if self._stops.stopped else finish, self._usage()
+            whole.stop_string = self._stops.stopped
             return [whole]
         rest = self._unsent + self._stops.flush()[self._given :]
         if self._sampling.logprobs is not None and rest and not self._before + self._made:
@@ -92,7 +93,7 @@ class Attempt:
             answer = "".join(chunk.text for chunk in chunks).rpartition(THINK_END)[2]
             if answer.strip() not in map(str.strip, self._sampling.choices):
                 raise EngineError("the upstream server ignored the choices; its vLLM may predate structured_outputs")
-        chunks[-1].finish, chunks[-1].usage = finish, self._usage()
+        chunks[-1].finish, chunks[-1].stop_string, chunks[-1].usage = finish, self._stops.stopped, self._usage()
         return chunks
 
     def _ask_in_tokens(self, tokens: list[int], text: str) -> str:
@@ -122,6 +123,9 @@ class Attempt:
             if conversation and not self._upstream.dialect.continues_chat:
                 conversation.pop("chat_template_kwargs", None)
         else:
+            if conversation.get("continue_final_message"):
+                *earlier, last = conversation["messages"]
+                conversation, begun = conversation | {"messages": earlier}, last["content"]
             conversation = self._with_tools(conversation)
         begun += text
         if conversation is None:
@@ -173,7 +177,7 @@ class Attempt:
         if chunks:
             chunks[-1].texts[-1], self._unsent = self._unsent, ""
         self._made += len(chunks)
-        self.over = self._stops.stopped
+        self.over = bool(self._stops.stopped)
         return chunks
 
     def _chunk(self, token: int, text: str, *logprobs: Logprob) -> Chunk:

@@ -190,6 +190,8 @@ class ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     modalities: list[Literal["text", "audio"]] | None = None
     audio: Spoken | None = None
     confidence: bool | None = None
@@ -247,6 +249,7 @@ class TokenizeBody(Struct):
     messages: Messages | None = None
     tools: Tools | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = None
 
@@ -276,8 +279,6 @@ NOT_OFFERED: Json = {
     "bad_words": [],
     "guided_grammar": None,
     "chat_template": None,
-    "continue_final_message": False,
-    "add_generation_prompt": True,
 }
 _FOR_AUDIO: Json = {
     "stream": False,
@@ -301,7 +302,8 @@ _FOR_POOLING: Json = {
 REFUSED: dict[type[AnyBody], Json] = {
     ChatBody: NOT_OFFERED | {"prompt": None, "echo": False, "best_of": 1},
     CompletionBody: NOT_OFFERED
-    | {"messages": None, "tools": [], "top_logprobs": 0, "audio": None, "modalities": ["text"], "confidence": False},
+    | {"messages": None, "tools": [], "top_logprobs": 0, "audio": None, "modalities": ["text"], "confidence": False}
+    | {"continue_final_message": False, "add_generation_prompt": True},
     TranscriptionBody: _FOR_AUDIO,
     SpeechBody: _FOR_AUDIO,
     EmbeddingBody: _FOR_POOLING

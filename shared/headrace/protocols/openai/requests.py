@@ -34,6 +34,7 @@ _ONLY_FOR_EMBEDDINGS = {*EmbeddingBody.__struct_fields__} - {*SpeechBody.__struc
 _ID_PREFIXES: dict[type[AnyBody], str] = {ChatBody: "chatcmpl-", EmbeddingBody: "embd-", RerankBody: "rerank-"}
 # OpenAI's names for the neutral request's fields, where they differ.
 _PARAMS = {"prompts": "prompt", "template_variables": "chat_template_kwargs", "recording": "file", "text": "input"}
+_PARAMS["continues"] = "continue_final_message"
 _CHAT_PARAMS = _PARAMS | {"speech": "modalities", "voice": "audio.voice"}
 # How the names of OpenAI's own models begin, and those of Cohere's and Jina's rerankers.
 _EMBEDDING_MODELS = "text-embedding-"
@@ -143,6 +144,8 @@ def _completion(body: CompletionBody) -> neutral.CompletionRequest:
 def _chat(body: ChatBody) -> neutral.ChatRequest:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "top_logprobs needs logprobs: true")
+    if body.add_generation_prompt is False and not body.continue_final_message:
+        raise unsupported("add_generation_prompt", "as false without continue_final_message")
     speech = None
     if "audio" in (body.modalities or ()):
         audio = body.audio or bodies.Spoken()
@@ -165,12 +168,15 @@ def conversation_of(
     body: ChatBody | bodies.TokenizeBody, params: Mapping[str, str] = _PARAMS, **fields: Any
 ) -> neutral.ChatRequest:
     """A request with the body's messages, tools and template variables, and any other `fields`."""
+    if body.continue_final_message and body.add_generation_prompt:
+        raise invalid("add_generation_prompt", "add_generation_prompt and continue_final_message cannot both be true")
     functions = [tool.function for tool in body.tools or ()]
     arguments = [call.function.arguments for message in body.messages or () for call in message.tool_calls or ()]
     check_structure([it.encode() for it in arguments if isinstance(it, str)], "the text of the tool calls' arguments")
     return neutral.ChatRequest(
         messages=[_message(message, f"messages[{number}]") for number, message in enumerate(body.messages or ())],
         tools=[neutral.Tool(it.name, it.description, it.parameters, it.strict) for it in functions],
+        continues=bool(body.continue_final_message),
         template_variables=body.chat_template_kwargs or {},
         params=params,
         **fields,
