@@ -200,7 +200,7 @@ async def test_a_failure_or_an_abort_is_an_error_and_never_a_finished_message(de
             reply = await api.messages.create(**BODY, stream=stream, extra_body={"request_id": name})
             return [it async for it in reply] if stream else reply
 
-    for name, words in ("fails", "api_error.*out of luck"), ("ends", "was aborted"):
+    for name, words in ("fails", "out of luck.*api_error"), ("ends", "was aborted"):
         asking = asyncio.create_task(ask(name))
         await until(lambda: engine.runs, "the job")
         engine.step() if name == "fails" else await client.ask("/abort", request_id=name)

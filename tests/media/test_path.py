@@ -90,6 +90,26 @@ async def test_each_file_reaches_the_engine_with_its_place_in_the_prompt(service
     assert TOKENIZER.decode(engine.generations[-1].prompt) == "(###)" * 3 + "?"
 
 
+async def test_pictures_in_anthropics_blocks_and_tool_results_reach_the_engine(services):
+    client = await services.whole(engine := seeing())
+    red, blue = (
+        {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": base64.b64encode(it).decode()},
+        }
+        for it in (RED, BLUE)
+    )
+    messages = [
+        {"role": "user", "content": [red]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [blue]}]},
+    ]
+    reply = await client.ask("/v1/messages", messages=messages, max_tokens=1)
+    assert [it.data for it in engine.generations[0].attachments] == [RED, BLUE]
+    counted = await client.ask("/v1/messages/count_tokens", messages=messages)
+    assert counted["input_tokens"] == reply["usage"]["input_tokens"]
+
+
 async def test_a_model_that_hears_gets_stretches_of_sound_beside_its_pictures(services):
     engine = seeing()
     audio = AudioConfig(placeholder="@", opening="[", mark="~", closing="]", token=ord("~"), tokens=(1, 2))

@@ -170,6 +170,19 @@ def test_a_tokenizer_with_no_template_sends_chats_as_messages_and_completions_as
     assert refused(deployment, "/v1/chat/completions", **CHAT, model="ours", logprobs=True) == "logprobs"
 
 
+def test_a_server_goes_on_from_a_last_assistant_message_also_after_a_fault(deploy, serve):
+    deployment, server = deploy(), serve("vllm")
+    worker_for(deployment, server).ready()
+    server.faults.append(Fault(after=2))
+    messages = [*CHAT["messages"], {"role": "assistant", "content": TEXT[:4]}]
+    reply = post(deployment, "/v1/messages", messages=messages, max_tokens=99).json()
+    assert reply["content"] == [{"type": "text", "text": TEXT[4:]}]
+    assert [it["messages"][2:] for it in server.requests[-2:]] == [
+        [{"role": "assistant", "content": TEXT[:length]}] for length in (4, 6)
+    ]
+    assert all(it["continue_final_message"] and not it["add_generation_prompt"] for it in server.requests[-2:])
+
+
 def test_a_worker_without_pages_has_no_role_and_drains_by_finishing_its_jobs(deploy, serve):
     deployment, server = deploy(), serve("vllm")
     worker_for(

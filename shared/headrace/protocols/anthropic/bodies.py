@@ -97,4 +97,4 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
 
 # Fields that would change the answer, each with the value at which it changes nothing.
-REFUSED: Json = {"container": None, "mcp_servers": []}
+REFUSED: Json = {"container": None, "mcp_servers": [], "thread": None, "compaction": None, "resumption": None}

@@ -148,7 +148,10 @@ def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     # Agents know by these words that they have to compact their history.
     message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)
-    return {"type": "error", "error": {"type": kind, "message": message, "param": error.param, "code": error.code}}
+    fields: Json = {"type": kind, "message": message, "param": error.param, "code": error.code}
+    if error.param == "thread":  # Anthropic's tool runner asks for one, and on this code sends whole histories instead
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
 
 
 def _error_in(answer: Result) -> ApiError | None:
