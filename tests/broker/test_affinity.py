@@ -80,6 +80,16 @@ async def test_a_turn_does_not_wait_where_that_is_of_no_use(broker, why):
     assert await taken(broker, "other", patience_ms=PATIENCE_MS * (why != "switched off"), lane=lane) == ["second"]
 
 
+async def test_a_longer_prefix_on_a_worker_that_is_gone_hides_no_shorter_one(broker):
+    await join(broker, "gone")
+    for id, tokens, worker in ("long", FIRST * 3, "gone"), ("short", FIRST, "holder"):
+        await ask(broker, id, tokens)
+        await finish(broker, worker, *await take(broker, worker))
+    await outlive(broker, "gone")
+    await ask(broker, "second", FIRST * 4)
+    assert await taken(broker, "other") == []
+
+
 async def test_a_turn_that_was_left_can_be_aborted(broker):
     uid = await ask(broker, "second", FIRST * 2)
     assert await taken(broker, "other") == []

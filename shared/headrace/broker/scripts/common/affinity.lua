@@ -12,18 +12,18 @@ local function leave_prefix(uid, index, worker)
   call('EXPIRE', key, SECONDS)
 end
 
--- Whether a worker takes a lane's jobs, and has not many more than another that does. A sample stands for a large fleet.
-local function may_be_preferred(worker, lane)
+local function takes_lane(worker, lane)
+  return string.find(call('HGET', P .. 'kinds', worker) or '', work_of(lane), 1, true)
+end
+
+-- Whether a worker holds many more jobs than another that takes the lane. A sample stands for a large fleet.
+local function is_overloaded(worker, lane)
   local SLACK, SAMPLE = 8, 8
-  local function takes(member)
-    return string.find(call('HGET', P .. 'kinds', member) or '', work_of(lane), 1, true)
-  end
-  if not takes(worker) then return false end
   local excess = call('HLEN', P .. 'held:' .. worker) - SLACK
   for _, other in ipairs(excess > 0 and call('HRANDFIELD', P .. 'kinds', SAMPLE) or {}) do
-    if excess > 2 * call('HLEN', P .. 'held:' .. other) and takes(other) then return false end
+    if excess > 2 * call('HLEN', P .. 'held:' .. other) and takes_lane(other, lane) then return true end
   end
-  return true
+  return false
 end
 
 -- Gives a new job its preference, by the names of its prompt's prefixes, shortest first. It uses up the note that it
@@ -35,9 +35,9 @@ local function follow_prefix(job, prefixes)
   call('HSET', jobs, 'prefix:' .. job.index, names[#names])
   local workers = call('HMGET', P .. 'prefixes', unpack(names))
   for i = #names, 1, -1 do
-    if workers[i] then
-      call('HDEL', P .. 'prefixes', names[i])
-      if may_be_preferred(workers[i], job.lane) then call('HSET', jobs, 'prefers:' .. job.index, workers[i]) end
+    if workers[i] then call('HDEL', P .. 'prefixes', names[i]) end
+    if workers[i] and takes_lane(workers[i], job.lane) then
+      if not is_overloaded(workers[i], job.lane) then call('HSET', jobs, 'prefers:' .. job.index, workers[i]) end
       return
     end
   end
