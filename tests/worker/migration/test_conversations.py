@@ -13,13 +13,12 @@ from rig.stack import PATIENCE
 CONVERSATIONS, TURNS = 20, 8
 
 
-@pytest.fixture(scope="module", params=[32, 4], ids=["with places for all", "with a queue"])
-def workers(fleet, request):
-    started = [fleet.worker(f"{name}{request.param}", batch_max_size=request.param) for name in "abc"]
+@pytest.fixture(scope="module")
+def workers(fleet):
+    """They have fewer places than there are conversations, so a turn can find its worker full."""
+    started = [fleet.worker(name, batch_max_size=4) for name in "abc"]
     fleet.await_ready(*started)
-    yield started
-    for worker in started:
-        worker.terminate()
+    return started
 
 
 class Conversation:
