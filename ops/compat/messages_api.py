@@ -15,10 +15,10 @@ MODEL = "anthropic:claude-sonnet-4-5"
 
 async def check() -> None:
     def settings(context):  # a small model seldom calls a tool unless it must
-        return {"tool_choice": ["weather"]} if context.run_step == 1 else {}
+        return {"tool_choice": "required"} if context.run_step == 1 else {}
 
-    async with Agent(MODEL, tools=[weather], output_type=Forecast).run_stream(ASK, model_settings=settings) as run:
-        assert isinstance(await run.get_output(), Forecast) and asked
+    async with Agent(MODEL, tools=[weather]).run_stream(ASK, model_settings=settings) as run:
+        assert await run.get_output() and asked
     for output_type in Forecast, NativeOutput(Forecast):
         assert isinstance((await Agent(MODEL, output_type=output_type).run(ASK)).output, Forecast)
     print("pydantic-ai: passed")

@@ -11,8 +11,8 @@ from headrace.protocols.openai.responses.bodies import REFUSED, Item, ResponseBo
 from headrace.protocols.openai.responses.items import messages_of
 from headrace.protocols.openai.responses.tools import neutral_tools, standing, tool_choice_of
 from headrace.protocols.parsing import fields_of, typed
-from headrace.requests import remote
 from headrace.requests.errors import ApiError, invalid, unsupported
+from headrace.requests.fitting import fit_to_model
 from headrace.requests.models import Models
 from headrace.requests.request import ChatRequest, Json, OutputFormat
 
@@ -141,16 +141,8 @@ def _format(asked: TextFormat | None) -> tuple[OutputFormat | None, Json]:
 
 
 async def _fit_to_model(request: ChatRequest, models: Models) -> None:
-    """Agents name OpenAI's models and set an effort unasked. Put in what stands here, which the reply then shows."""
-    use_default = request.model_is_alias and request.model not in await models.cards()
-    card, tokenizer = await models.model(None if use_default else request.model)
-    request.model = card.model
-    if remote.goes_as_messages(request, card, tokenizer):
-        takes_effort = "template_variables" in card.takes
-    else:
-        takes_effort = bool(tokenizer.thinking_switches)
-    if not takes_effort and request.reasoning_effort != "none":
-        request.reasoning_effort = None
+    """Put in the model and the effort that stand here, which the reply then shows."""
+    card, tokenizer = await fit_to_model(request, models)
     request.shape.response["reasoning"] = {"effort": request.reasoning_effort, "summary": None}
     if tokenizer.thought and not card.stand_in:
         request.shape.reasoning_tokenizer = card.tokenizer
