@@ -10,7 +10,7 @@ import os
 from pydantic_ai import Agent, NativeOutput
 from responses_api import ASK, Forecast, asked, weather
 
-MODEL = "anthropic:claude-sonnet-4-5"
+MODEL = "anthropic:claude-sonnet-4-5"  # one for which pydantic-ai lets a call be required
 
 
 async def check() -> None:

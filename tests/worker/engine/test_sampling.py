@@ -47,7 +47,7 @@ def test_streamed_text_is_the_text_up_to_its_first_stop_string(text, stops):
             break
     found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     assert "".join(pieces) + detokenizer.stops.flush() == (text[: min(found)[1]] if found else text)
-    assert detokenizer.stops.stopped == bool(found)
+    assert bool(detokenizer.stops.stopped) == bool(found)
 
 
 SOME_TOKENS = st.lists(st.sampled_from([0, EOS, *TOKENIZER.encode("a é水🌊")]), max_size=40)
