@@ -78,6 +78,18 @@ def render(
     return Rendered(text, "begun" if ending.endswith(thought.start) else "possible")
 
 
+def continue_last_message(request: ChatRequest) -> None:
+    """Have the reply go on from the last message. An empty one is dropped, so that the model may still think first."""
+    last, param = request.messages[-1], request.param("messages")
+    if last.role != "assistant":
+        raise invalid(param, f"{request.param('continues')} needs the last of the messages to be the assistant's")
+    if last.tool_calls:
+        raise invalid(param, "the last message calls tools, so the reply cannot go on from it; send their results")
+    request.continues = bool(last.reasoning or any(last.parts)) or len(request.messages) == 1
+    if not request.continues:
+        request.messages.pop()
+
+
 def _variables(tokenizer: Tokenizer, request: ChatRequest) -> Json:
     """The client's template variables, over those that set the reasoning effort."""
     variables, effort = request.template_variables, request.reasoning_effort

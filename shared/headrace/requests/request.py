@@ -9,7 +9,6 @@ from msgspec import Struct, field
 from headrace.families import DEFAULT_CALL, DEFAULT_THOUGHT
 from headrace.media import SpeechFormat
 from headrace.messages import ModelKind, Priority, Request, Sampling
-from headrace.requests.errors import invalid
 
 Json = dict[str, Any]
 
@@ -165,17 +164,6 @@ class ChatRequest(TextRequest, kw_only=True):
     template_variables: Json = {}
     speech: Speech | None = None  # to have the answer spoken as well
     confidence: bool = False  # answer with the most probable of the format's choices, and with each one's probability
-
-    def __post_init__(self) -> None:
-        if not self.continues:
-            return
-        last, param = self.messages[-1], self.param("messages")
-        if last.role != "assistant":
-            raise invalid(param, f"{self.param('continues')} needs the last of the messages to be the assistant's")
-        if last.tool_calls:
-            raise invalid(param, "the last message calls tools, so the reply cannot go on from it; send their results")
-        if len(self.messages) > 1 and not (last.reasoning or any(last.parts)):  # then the model may still think first
-            self.messages, self.continues = self.messages[:-1], False
 
     def media_parts(self) -> list[MediaPart]:
         return [part for message in self.messages for part in message.parts if isinstance(part, MediaPart)]

@@ -9,6 +9,7 @@ from headrace.protocols.anthropic.bodies import REFUSED, CountTokensBody, Messag
 from headrace.protocols.anthropic.turns import messages_of
 from headrace.protocols.openai.requests import identify
 from headrace.protocols.parsing import fields_of, typed
+from headrace.requests.chat_template import continue_last_message
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.request import ChatRequest, OutputFormat, Shape, Tool, ToolChoice
 
@@ -31,7 +32,6 @@ def parse_message(data: bytes, kind: type[CountTokensBody], idempotency_key: str
     messages, tools = messages_of(body), body.tools or []
     request = ChatRequest(
         messages=messages,
-        continues=messages[-1].role == "assistant",
         tools=[_tool(it, f"tools[{number}]") for number, it in enumerate(tools) if _is_custom(it)],
         tool_choice=_tool_choice(body.tool_choice or MessagesToolChoice("auto")),
         format=_format(body),
@@ -40,6 +40,8 @@ def parse_message(data: bytes, kind: type[CountTokensBody], idempotency_key: str
         shape=Shape(chat=True, model="auto", skipped_tools=[it.name for it in tools if not _is_custom(it)]),
         params=_PARAMS,
     )
+    if messages[-1].role == "assistant":
+        continue_last_message(request)
     if isinstance(body, MessagesBody):
         _set_sampling(request, body)
     # The same fields can be a body for another route, which is another request.

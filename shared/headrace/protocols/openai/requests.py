@@ -20,6 +20,7 @@ from headrace.protocols.openai.bodies import (
 )
 from headrace.protocols.parsing import check_structure, fields_of, name_and_digest, too_deep, typed
 from headrace.requests import request as neutral
+from headrace.requests.chat_template import continue_last_message
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.request import AnyRequest, Json, Shape
 
@@ -173,14 +174,16 @@ def conversation_of(
     functions = [tool.function for tool in body.tools or ()]
     arguments = [call.function.arguments for message in body.messages or () for call in message.tool_calls or ()]
     check_structure([it.encode() for it in arguments if isinstance(it, str)], "the text of the tool calls' arguments")
-    return neutral.ChatRequest(
+    request = neutral.ChatRequest(
         messages=[_message(message, f"messages[{number}]") for number, message in enumerate(body.messages or ())],
         tools=[neutral.Tool(it.name, it.description, it.parameters, it.strict) for it in functions],
-        continues=bool(body.continue_final_message),
         template_variables=body.chat_template_kwargs or {},
         params=params,
         **fields,
     )
+    if body.continue_final_message:
+        continue_last_message(request)
+    return request
 
 
 def text_fields(body: bodies.Body, params: dict[str, str], logprobs: int | None, prompt_logprobs: bool = False) -> Json:
