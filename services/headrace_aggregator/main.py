@@ -100,20 +100,25 @@ class Aggregator:
 
 def assemble(state: State) -> tuple[Status, Result]:
     """Put a request's answer together from what its jobs left."""
-    results = []
+    results, checked = [], state.request.edge.get("checked", False)
     for index, outline in enumerate(state.request.outlines):
-        result = state.results.get(index)
-        results.append(result or unfinished(outline, state.journals.get(index, []), state.failures.get(index)))
+        journal, failure = state.journals.get(index, []), state.failures.get(index)
+        results.append(state.results.get(index) or unfinished(outline, journal, failure, checked))
     choices = [choice for result in results for choice in result.choices]
     fingerprint = common_fingerprint(result.fingerprint for result in results)
     answer = Result(choices, sum((result.usage for result in results), Usage()), fingerprint=fingerprint)
     # Prompts stand alone, but a list of vectors or a ranking is of no use with a hole in it.
-    failed = (any if choices[0].task in pooling_tasks() else all)(choice.error for choice in choices)
+    # A choice that missed its schema has an error too, but its job has a result.
+    errors = [it.error and job not in state.results for job, result in enumerate(results) for it in result.choices]
+    failed = (any if choices[0].task in pooling_tasks() else all)(errors)
     return state.cancelled or ("failed" if failed else "completed"), answer
 
 
-def unfinished(outline: Outline, journal: list[Entry], error: str | None) -> Result:
-    """Make the result of a job that failed, or with no `error` was aborted. It keeps the text that was visible."""
+def unfinished(outline: Outline, journal: list[Entry], error: str | None, checked: bool = False) -> Result:
+    """Make the result of a job that failed, or with no `error` was aborted. It keeps the text that was visible.
+
+    Where choices are to be `checked` against a schema, none has been, so none counts as finished.
+    """
     visible: list[list[Entry]] = [[] for _ in range(outline.choices)]
     for entry in journal:
         if entry.visible:
@@ -123,7 +128,7 @@ def unfinished(outline: Outline, journal: list[Entry], error: str | None) -> Res
     choices = []
     for number, entries in enumerate(visible):
         cut: Finish = "error" if error else "abort"
-        finish = (entries[-1].finish if entries and not later else None) or cut
+        finish = (entries[-1].finish if entries and not (later or checked) else None) or cut
         choices.append(
             Choice(
                 index=outline.first_choice + number,

@@ -23,6 +23,12 @@ from headrace_gateway.wire import json_response, with_server_send
 
 log = logging.getLogger(__name__)
 ROUTERS = [module.router for module in (completions, requests, files, batches, models, operations, dashboard)]
+# In words, what the patterns of the routes' parameters allow.
+_FORMS = {
+    "tenant": "a tenant's name has 1 to 64 letters, digits and _.-",
+    "after": "it must be the `next` of an earlier page",
+    "idempotency-key": "a key has 1 to 128 letters, digits and _.-, and does not begin with a dot",
+}
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
@@ -50,7 +56,9 @@ async def _error_reply(request: Request, cause: Exception) -> Response:
         case RequestValidationError():
             first = cause.errors()[0]
             param = str(first["loc"][-1])
-            error = invalid(param, f"{param} is {shown(first.get('input'))}: {first['msg']}")
+            is_pattern = first["type"] == "string_pattern_mismatch"  # its message would quote the regex
+            reason = _FORMS.get(param, "see /openapi.json for its form") if is_pattern else first["msg"]
+            error = invalid(param, f"{param} is {shown(first.get('input'))}: {reason}")
         case StoreError():
             log.warning("%s", cause)
             error = ApiError(503, str(cause), code="file_store_failed", headers=RETRY_SOON)

@@ -85,7 +85,12 @@ async def _result(journal: Journal, engine: Engine | None, speculation: str, sto
         job=journal.lease.ref,
         task=lane.task,
     )
-    return await task_named(lane.task)(job, context)
+    result = await task_named(lane.task)(job, context)
+    if job.check is None:
+        return result
+    from headrace_worker.checking import checked  # a worker with no model lacks its libraries
+
+    return await checked(result, job.check, lane.tenant)
 
 
 def _with_transcripts(job: Job, engine: Engine) -> Job:

@@ -26,6 +26,13 @@ FILE_ID, BATCH_ID = "file-", "batch_"
 _ENCODED = "whsec_"  # begins a webhook secret that is in base64
 
 
+def in_full(endpoint: str) -> str:
+    """Return an endpoint with its /v1, which a client whose base URL ends with that leaves out."""
+    return (
+        endpoint if endpoint.startswith(("/v1/", "/v2/")) else f"/v1/{endpoint.removeprefix('/').removeprefix('v1/')}"
+    )
+
+
 def ordered_id(prefix: str) -> str:
     """Make an id that sorts by age, so that it can serve as the cursor of a list."""
     return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"

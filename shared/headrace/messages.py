@@ -93,6 +93,14 @@ class Passages(Struct, frozen=True, omit_defaults=True):
     seconds: list[int] = []  # how many of each one's last tokens have the token type 1
 
 
+class Check(Struct, frozen=True):
+    """The JSON Schemas that a job's finished choices must fit, as the client wrote them."""
+
+    schema: dict[str, Any] | None  # of a reply's text
+    tools: dict[str, dict[str, Any]]  # of a call's arguments, by the tool's name
+    reader: dict[str, Any]  # how to find those in a reply: the `thinking`, `calls` and `forms` of its request's shape
+
+
 class Job(Struct, frozen=True, kw_only=True):
     """One prompt, with all that decides its answer frozen at acceptance. Its lane holds the versions."""
 
@@ -105,6 +113,7 @@ class Job(Struct, frozen=True, kw_only=True):
     speculate: bool = False
     media: list[Media] = []
     passages: Passages | None = None
+    check: Check | None = None
     then: list["Stage"] = []  # what becomes of it once it has a result
     given: "Result | None" = None  # by the stage before
     journalled: int = 0  # the entries at the start of its journal that are earlier stages'

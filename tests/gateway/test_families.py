@@ -46,7 +46,7 @@ def prepared(tokenizer, **fields):
     calling, thinking = calling_of(request, tokenizer), render(tokenizer, request).thinking
     forms = Forms(thought=thought_in(tokenizer.vocabulary.chat_template) or "think", hidden=tokenizer.reply_markers)
     if calling:
-        forms = replace(forms, call=calling.form, texts=texts_of(calling, "tools"))
+        forms = replace(forms, call=calling.form, texts=texts_of(calling))
 
     def read(*pieces):
         calls = "never" if not calling else "instead" if request.format else "anywhere"

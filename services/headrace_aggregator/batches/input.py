@@ -16,7 +16,7 @@ import msgspec
 from headrace.batches import MAX_ROWS, Batch, Problem, Slice, content_of
 from headrace.files import FileStore
 from headrace.messages import FORMAT
-from headrace.protocols.parsing import check_structure
+from headrace.protocols.parsing import check_structure, decoded
 from headrace.requests.errors import ApiError, invalid, shown
 
 SLICE_ROWS = 256
@@ -121,7 +121,7 @@ def _row(batch: Batch, number: int, line: bytes, oversize: int) -> Row:
             message = f"the line has {oversize} bytes, and the limit is {batch.settings['max_body_bytes']}"
             raise ApiError(413, message, code="body_too_large")
         check_structure([line], "the line")
-        envelope = _decode(line.removeprefix(codecs.BOM_UTF8))
+        envelope = decoded(line.removeprefix(codecs.BOM_UTF8), _decode)
     except ApiError as error:
         custom_id: Any = None
         if match := _CUSTOM_ID.search(line):

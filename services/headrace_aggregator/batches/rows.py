@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from headrace.batches import Batch, Endpoint
+from headrace.batches import Batch, Endpoint, in_full
 from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed, work_for
 from headrace.observability.tracing import Span
@@ -33,12 +33,11 @@ from headrace_aggregator.batches.output import contained, refused, row_uid
 
 _KINDS: dict[str, type[AnyBody]] = {
     "/v1/completions": CompletionBody,
-    "/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
     "/v1/audio/transcriptions": TranscriptionBody,
     "/v1/audio/speech": SpeechBody,
     "/v1/embeddings": EmbeddingBody,
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankBody),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank"), RerankBody),
 }
 _MAX_JOBS, _MAX_TOKENS = 256, 1 << 19  # in the one script that submits the rows, during which Redis serves nobody else
 _MAX_SECONDS = 2  # rows that fetch or decode media are slow, and workers must not wait for a whole slice of them
@@ -85,7 +84,7 @@ async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Mo
         raise envelope
     if envelope.method not in (None, "POST"):
         raise invalid("method", f"method is {shown(envelope.method)}, but must be POST")
-    kind = _KINDS.get(str(envelope.url or batch.endpoint))
+    kind = _KINDS.get(in_full(str(envelope.url or batch.endpoint)))
     if kind is None:
         message = f"url is {shown(envelope.url)}, but must be one of {', '.join(get_args(Endpoint))}"
         raise invalid("url", message, "invalid_url")

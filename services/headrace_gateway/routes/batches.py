@@ -5,13 +5,13 @@ import re
 import secrets
 import time
 from contextlib import suppress
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, Literal, NoReturn, get_args
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from headrace.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, Webhook, ordered_id
+from headrace.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, Webhook, in_full, ordered_id
 from headrace.broker.batch_store import BatchState
 from headrace.observability import tracing
 from headrace.protocols.parsing import REQUEST_ID
@@ -40,7 +40,7 @@ class ExpiresAfter(Struct):
 
 class BatchBody(Struct):
     input_file_id: str
-    endpoint: Endpoint
+    endpoint: Annotated[str, Meta(extra_json_schema={"enum": [*get_args(Endpoint)]})]
     completion_window: str = "24h"
     metadata: Annotated[Metadata, Meta(max_length=16)] | None = None
     output_expires_after: ExpiresAfter | None = None
@@ -197,6 +197,13 @@ def _unknown(id: str) -> NoReturn:
     raise ApiError(404, message, param="id", code="batch_not_found")
 
 
+def _endpoint(given: str) -> Endpoint:
+    known: tuple[Endpoint, ...] = get_args(Endpoint)
+    if found := next((it for it in known if it == in_full(given)), None):
+        return found
+    raise invalid("endpoint", f"endpoint is {shown(given)}, but must be one of {', '.join(known)}")
+
+
 async def _batch(gateway: Gateway, tenant: str, body: BatchBody) -> Batch:
     longest, now = gateway.settings.file_retention_seconds, time.time()
     retention = body.output_expires_after.seconds if body.output_expires_after else longest
@@ -213,7 +220,7 @@ async def _batch(gateway: Gateway, tenant: str, body: BatchBody) -> Batch:
     return Batch(
         id=ordered_id(BATCH_ID),
         tenant=tenant,
-        endpoint=body.endpoint,
+        endpoint=_endpoint(body.endpoint),
         input=file,
         seed=secrets.randbits(63) if body.seed is None else body.seed,
         settings=settings,

@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from headrace.requests.errors import ApiError, invalid, shown
 from headrace.requests.request import Json
@@ -19,13 +20,14 @@ REQUEST_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}"
 is_request_id = re.compile(REQUEST_ID).fullmatch
 _NOT_DIGESTED = ("stream", "stream_options", "request_id")  # a retry may attach to its request in another way
 _PATH_STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
+_LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w)\\ud[c-f]\w\w")
 
 
 def fields_of(data: bytes) -> Json:
     """Decode a body, leaving out its null fields."""
     check_structure([data])
     try:
-        fields = msgspec.json.decode(data)
+        fields = decoded(data)
     except RecursionError:
         raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -35,6 +37,17 @@ def fields_of(data: bytes) -> Json:
     if data.count(b"[") + data.count(b"{") > MAX_NESTING and too_deep(fields):
         raise _too_deep()
     return {field: _int_if_whole(value) for field, value in fields.items() if value is not None}
+
+
+def decoded(data: bytes, decode: Callable[[bytes], Any] = msgspec.json.decode) -> Any:
+    """Decode JSON, with U+FFFD for half of a surrogate pair. JavaScript leaves one where it cuts a text in an emoji."""
+    try:
+        return decode(data)
+    except msgspec.DecodeError:
+        if not _LONE_SURROGATE.search(data):
+            raise
+    # Escaped backslashes are respelled first, so that each backslash that is left begins an escape.
+    return decode(_LONE_SURROGATE.sub(rb"\\ufffd", data.replace(b"\\\\", b"\\u005c")))
 
 
 def check_structure(texts: Sequence[bytes], what: str = "the body") -> None:
@@ -89,7 +102,31 @@ def typed(fields: Json, kind: type[T]) -> T:
     for key, index in _PATH_STEP.findall(path):
         value = value[key or int(index)]
     param = path.strip(".`").removesuffix("[...]")
+    if reason.startswith(("invalid enum value", "invalid value")) and (allowed := _allowed_values(kind, fields, path)):
+        raise invalid(
+            param, f"{param} is {shown(value)}, but must be {'one of ' * (len(allowed) > 1)}{', '.join(allowed)}"
+        )
     raise invalid(param, f"{param} is {shown(value)}: {reason}")
+
+
+def _allowed_values(kind: type, value: Any, path: str) -> list[str]:
+    """The values that the field at a path may have, where its type lists them or it is the tag of a union."""
+    types = _alternatives(inspect.type_info(kind))
+    for key, index in _PATH_STEP.findall(path):
+        inner: list[inspect.Type] = [it.item_type for it in types if isinstance(it, inspect.ListType) and index]
+        for struct in (it for it in types if isinstance(it, inspect.StructType) and key):
+            if struct.tag is not None and key == struct.tag_field:
+                inner.append(inspect.LiteralType((struct.tag,)))  # type: ignore[arg-type]
+            elif struct.tag is None or value.get(struct.tag_field, struct.tag) == struct.tag:
+                inner += [field.type for field in struct.fields if field.encode_name == key]
+        types, value = [each for it in inner for each in _alternatives(it)], value[key or int(index)]
+    return [*dict.fromkeys(str(each) for it in types if isinstance(it, inspect.LiteralType) for each in it.values)]
+
+
+def _alternatives(kind: inspect.Type) -> list[inspect.Type]:
+    if isinstance(kind, inspect.Metadata):
+        return _alternatives(kind.type)
+    return [each for it in kind.types for each in _alternatives(it)] if isinstance(kind, inspect.UnionType) else [kind]
 
 
 def name_and_digest(fields: Json, request_id: str | None, idempotency_key: str | None) -> tuple[str | None, str]:

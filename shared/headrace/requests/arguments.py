@@ -15,23 +15,21 @@ from headrace.families import GEMMA_QUOTE, NAME, PARAMETER, PARAMETER_END
 from headrace.requests.lark import Rules, json_rule
 from headrace.requests.request import Json
 from headrace.requests.scanner import Emit, Reading, Scanner
+from headrace.schemas.dialects import ANNOTATIONS, DEFINITION
 
-_DEFINITIONS = ("$defs", "definitions")
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *_DEFINITIONS}
-_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)|"\$(id|anchor)": "')
+_ANNOTATIONS = {*ANNOTATIONS, "$defs"}
 _KEY = re.compile(r"[\w.$@-]+")
 _MAX_DEPTH = 16  # of a schema's plain parts; what lies deeper is JSON
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as XML templates print these
 
 
 class Schema:
-    """A function's parameters, as far as they are plain enough to be written in a syntax other than JSON."""
+    """A function's normalized parameters, as far as they are plain enough to be written in a syntax other than JSON."""
 
-    def __init__(self, root: Json, lenient: bool = False) -> None:
-        self._root, self._lenient = root, lenient
+    def __init__(self, root: Json) -> None:
+        self._root = root
         self._names: dict[int, str] = {}
-        # A part that refers to anything but a definition cannot be compiled apart from the whole.
-        self._parameters = None if _OTHER_REFERENCE.search(json.dumps(root)) else self._properties(root)
+        self._parameters = self._properties(root)
 
     def texts(self) -> dict[str, bool]:
         """The parameters that XML writes as bare text, and whether each may be null."""
@@ -45,7 +43,7 @@ class Schema:
 
     def rule(self, syntax: str, rules: Rules) -> str:
         if syntax == "json" or self._parameters is None:
-            return json_rule(self._root, self._lenient)
+            return json_rule(self._root)
         if syntax == "gemma":
             return self._gemma(self._root, rules, 0)
         parameters, texts = [], self.texts()
@@ -97,8 +95,8 @@ class Schema:
 
     def _json(self, schema: Any, rules: Rules) -> str:
         schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        shared = {it: self._root[it] for it in _DEFINITIONS if it in self._root and '"$ref"' in json.dumps(schema)}
-        return rules.add(json_rule(schema | shared, self._lenient))
+        refers = "$defs" in self._root and '"$ref"' in json.dumps(schema)
+        return rules.add(json_rule(schema | {"$defs": self._root["$defs"]} if refers else schema))
 
     def _properties(self, schema: Any) -> dict[str, tuple[Any, bool]] | None:
         """Each key's schema and whether it is required, for an object that is no more than a list of those."""
@@ -121,9 +119,7 @@ class Schema:
     def _resolved(self, schema: Any) -> Any:
         """The definition that a schema only refers to, or else the schema."""
         bare = _bare(schema)
-        path = str(bare["$ref"]).split("/") if bare.keys() == {"$ref"} else []
-        group = self._root.get(path[1]) if len(path) == 3 else None
-        return group.get(path[2], schema) if isinstance(group, dict) else schema
+        return self._root["$defs"][bare["$ref"].removeprefix(DEFINITION)] if bare.keys() == {"$ref"} else schema
 
 
 def _bare(schema: Any) -> Json:

@@ -1,32 +1,30 @@
 """Builds the grammar, in llguidance's Lark, that holds a reply to its output format and its tools."""
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import llguidance
 
-from headrace.families import CALLS, DEFAULT_CALL, DEFAULT_THOUGHT, NAME, THOUGHTS, ThoughtForm
+from headrace.families import CALLS, DEFAULT_CALL, DEFAULT_THOUGHT, NAME, PATTERNS, THOUGHTS, ThoughtForm
 from headrace.requests.arguments import Schema
-from headrace.requests.checker import LARGE, Checker
-from headrace.requests.errors import invalid, unsupported
+from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.lark import Rules, escaped, json_rule
 from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Thinking, Tool
+from headrace.requests.schemas import MAX_GRAMMAR_CHARACTERS, TOO_LARGE, enforced_schema, enforced_tools
 from headrace.requests.tool_turns import tool_use_of
+from headrace.sandbox import LimitExceeded, sandboxed
+from headrace.schemas.trial import unsupported_reason
 from headrace.tokenizer import Tokenizer
 
-MAX_GRAMMAR_CHARACTERS = 256 << 10
 _ERROR_POSITION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _MAX_UNTRAINED_CALLS = 8  # a model that was not trained on this form of call may never stop making them
-
-_checker = Checker()
 
 
 class Calling(NamedTuple):
     """The tool calls that a reply may make."""
 
-    tools: list[Tool]
+    tools: list[Tool]  # with the nearest schemas that can be enforced
     required: bool
     parallel: bool
     form: str  # a name in `CALLS`
@@ -34,7 +32,12 @@ class Calling(NamedTuple):
 
 
 def calling_of(request: ChatRequest, tokenizer: Tokenizer) -> Calling | None:
-    """Check the tool choice against the tools. None if the reply can call nothing."""
+    """Check the tool choice against the tools. None if the reply can call nothing. Call it on a thread."""
+    for number, tool in enumerate(request.tools):
+        if not re.fullmatch(PATTERNS[NAME], tool.name):
+            param = f"{request.param('tools')}[{number}].{request.params.get('tool_name', 'name')}"
+            rule = "1 to 128 characters, with no space, control character, double quote, $, backslash or any of <>[]{}"
+            raise invalid(param, f"{param} is {shown(tool.name)}, but a tool's name has {rule}")
     tools = {tool.name: tool for tool in request.tools}
     choice, param = request.tool_choice, request.param("tool_choice")
     if len(tools) < len(request.tools):
@@ -51,27 +54,39 @@ def calling_of(request: ChatRequest, tokenizer: Tokenizer) -> Calling | None:
     if parallel is None:  # forced into a form of call that it was not trained on, a model repeats its call for ever
         parallel = not choice.required or bool(use)
     form = use.form if use else DEFAULT_CALL
-    return Calling([tools[name] for name in names], choice.required, parallel, form, bool(use))
+    enforced = enforced_tools([tools[name] for name in names], request.param("tools"))
+    return Calling(enforced, choice.required, parallel, form, bool(use))
 
 
-def texts_of(calling: Calling, param: str) -> dict[str, dict[str, bool]]:
+def texts_of(calling: Calling) -> dict[str, dict[str, bool]]:
     """What a reader must know of the tools' schemas to turn their arguments into JSON."""
     is_xml = CALLS[calling.form].arguments == "xml"
-    return {tool.name: Schema(_parameters(tool, param)).texts() for tool in calling.tools if is_xml}
+    return {tool.name: Schema(_parameters(tool)).texts() for tool in calling.tools if is_xml}
 
 
 def grammar_of(
     request: TextRequest, tokenizer: Tokenizer, calling: Calling | None = None, thinking: Thinking = "never"
 ) -> str | None:
     """The reply's grammar, or None if it is unconstrained. This compiles it to check it, so call it on a thread."""
-    format, tools_param = request.format, request.param("tools")
+    format = request.format
     if format is None and calling is None:
         return None
-    param = format.param if format else tools_param
+    param = format.param if format else request.param("tools")
     for field in ("ignore_eos", "min_tokens"):
         if getattr(request.sampling, field):
             raise unsupported(request.param(field), f"together with {param}, which decides where the reply ends")
 
+    # JSON is the last resort of every syntax. It takes all that the schemas' compiler does, in the fewest rules.
+    for syntax in dict.fromkeys([CALLS[calling.form].arguments if calling else "json", "json"]):
+        grammar = _grammar(format, tokenizer, calling, thinking, syntax)
+        if not (reason := _unsupported_reason(grammar)):
+            return grammar
+    raise invalid(param, f"{param} cannot be enforced: {reason}")
+
+
+def _grammar(
+    format: OutputFormat | None, tokenizer: Tokenizer, calling: Calling | None, thinking: Thinking, syntax: str
+) -> str:
     rules, thought = Rules(tokenizer), None if thinking == "never" else tokenizer.thought or THOUGHTS[DEFAULT_THOUGHT]
     rules["start"] = "reply"
     if thought:
@@ -80,27 +95,28 @@ def grammar_of(
         rules["start"] = f"{opening} reply"
     if format:
         rules["formatted"] = _format_rule(format)
-        _check(f"start: {rules['formatted']}", param)
+        if reason := _unsupported_reason(f"start: {rules['formatted']}"):  # a trial of the whole may never come to it
+            raise invalid(format.param, f"{format.param} cannot be enforced: {reason}")
     rules["header"] = rules.any_of(thought.headers) if thought and thought.headers else '""'
     if calling:
-        _add_calls(calling, rules, tools_param)
+        _add_calls(calling, rules, syntax)
     rules["reply"] = _reply(calling, bool(format), thought, rules) if calling else "header formatted"
-    return _check(str(rules), param, calling.tools if calling else [], tools_param)
+    return str(rules)
 
 
 def _format_rule(format: OutputFormat) -> str:
     if format.schema is not None:
-        return json_rule(format.schema)
+        return json_rule(enforced_schema(format))
     if format.regex is not None:
         return f"/{llguidance.regex_to_lark(format.regex, 'dw')}/"
     return "/" + "|".join(map(escaped, format.choices or ())) + "/"
 
 
-def _add_calls(calling: Calling, rules: Rules, param: str) -> None:
+def _add_calls(calling: Calling, rules: Rules, syntax: str) -> None:
     """Add the rule `calls`, for all that follows the opening of tool calls."""
     form, each = CALLS[calling.form], []
     for tool in calling.tools:
-        arguments = Schema(_parameters(tool, param), tool.strict is False).rule(form.arguments, rules)
+        arguments = Schema(_parameters(tool)).rule(syntax, rules)
         each.append(f"{rules.any_of(it.replace(NAME, tool.name) for it in form.heads)} {rules.add(arguments)}")
     rules["call"] = f"({' | '.join(each)}) {rules.any_of(form.tails)}"
     repeats = "*" if calling.trained else f"{{0,{_MAX_UNTRAINED_CALLS - 1}}}"
@@ -127,10 +143,8 @@ def _reply(calling: Calling, formatted: bool, thought: ThoughtForm | None, rules
     return f"{rules.text(not_starting=form.starts(formatted))} | {calls}"
 
 
-def _parameters(tool: Tool, param: str) -> Json:
+def _parameters(tool: Tool) -> Json:
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}
-    if schema["type"] != "object":
-        raise invalid(param, f"the parameters of the tool {tool.name} must be a schema of type object")
     listed, required = schema.get("properties"), schema.get("required", [])
     simple = schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"))
     if simple and isinstance(listed, dict) and isinstance(required, list) and all(str(it) in listed for it in required):
@@ -138,25 +152,17 @@ def _parameters(tool: Tool, param: str) -> Json:
     return schema
 
 
-def _check(grammar: str, param: str, tools: Sequence[Tool] = (), tools_param: str = "") -> str:
-    """Return the grammar if it compiles. The error blames a tool whose own schema does not, and otherwise `param`."""
+def _unsupported_reason(grammar: str) -> str:
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise invalid(param, f"{param} makes a grammar of {len(grammar)} characters; at most {MAX_GRAMMAR_CHARACTERS}")
-    reason = _unsupported_reason(grammar)
-    for tool in tools:
-        suspect = reason or len(grammar) > LARGE
-        rule = json_rule(_parameters(tool, tools_param), tool.strict is False) if suspect else ""
-        # The trial of the whole grammar may never come to a tool's arguments.
-        if (reason or len(rule) > LARGE) and (own := _unsupported_reason(f"start: {rule}")):
-            advice = "" if tool.strict is False else '; with "strict": false, unsupported keywords are skipped'
-            raise invalid(tools_param, f"the parameters of the tool {tool.name} cannot be enforced: {own}{advice}")
-    if reason:
-        raise invalid(param, f"{param} cannot be enforced: {reason}")
-    return grammar
+        return f"it makes a grammar of {len(grammar)} characters; at most {MAX_GRAMMAR_CHARACTERS}"
+    return _tried(grammar)
 
 
 @lru_cache(maxsize=64)
-def _unsupported_reason(grammar: str) -> str:
-    lines = _ERROR_POSITION.sub("", _checker.unsupported_reason(grammar)).splitlines()
+def _tried(grammar: str) -> str:
+    try:
+        lines = _ERROR_POSITION.sub("", sandboxed(unsupported_reason, grammar)).splitlines()
+    except LimitExceeded:
+        return TOO_LARGE
     # The compiler's other lines quote the grammar, which the client did not write.
     return " ".join(line for at, line in enumerate(lines) if at == 0 or line.startswith("error: "))[:300]

@@ -42,6 +42,7 @@ from headrace.requests.request import (
     TextRequest,
     TranscriptionRequest,
 )
+from headrace.requests.schemas import check_of
 from headrace.service import new_id
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
@@ -184,7 +185,7 @@ def prepare_chat(builder: "JobBuilder[ChatRequest | CompletionRequest]", prompt:
         thought=thought_in(tokenizer.vocabulary.chat_template or "") or DEFAULT_THOUGHT,
         call=calling.form if calling else DEFAULT_CALL,
         hidden=tokenizer.reply_markers if keep_special and not request.format else (),
-        texts=texts_of(calling, request.param("tools")) if calling else {},
+        texts=texts_of(calling) if calling else {},
     )
 
     builder.refuse_vast(prompt, text, chat=True)
@@ -306,13 +307,15 @@ class JobBuilder(Generic[R]):
         passages: Passages | None = None,
     ) -> None:
         """Add a job that answers the request's next `choices` choices."""
-        request, card, speculate = self.request, self.card if task.needs else None, False
+        request, card, speculate, check = self.request, self.card if task.needs else None, False, None
         if task.needs == "generate" and isinstance(request, TextRequest):
             sampling, speculate = _for_engine(sampling, self.card, request), bool(request.speculate)
             if request.speculate is None:
                 speculate = task.name in listed(self.settings.speculate_tasks)
             if sampling.logprobs is not None:
                 request.shape.tokenizer = self.card.tokenizer
+            if check := check_of(request):
+                request.shape.staged = request.shape.checked = True
         job = Job(
             first_choice=self._choices,
             text=text,
@@ -323,6 +326,7 @@ class JobBuilder(Generic[R]):
             speculate=speculate,
             media=list(media),
             passages=passages,
+            check=check,
             request_id=self.request_id,
             trace=tracing.current(),
         )
@@ -334,7 +338,7 @@ class JobBuilder(Generic[R]):
         # An estimate of the job's JSON, since encoding it here would double that work.
         forms = (sampling.json_schema, sampling.regex, sampling.choices, sampling.gbnf, sampling.conversation)
         size = len(text) + (4 if passages else 6) * job.size
-        size += sum(len(str(it)) for it in (sampling.grammar, sampling.forced, *forms) if it)
+        size += sum(len(str(it)) for it in (sampling.grammar, sampling.forced, check, *forms) if it)
         self.charge(size + 12 * len(sampling.logit_bias) + sum(map(len, sampling.stop)))
 
     def charge(self, size: int) -> None:

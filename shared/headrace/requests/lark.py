@@ -70,9 +70,8 @@ class Rules(dict[str, str]):
         return name.removesuffix(options)
 
 
-def json_rule(schema: Json, lenient: bool = False) -> str:
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps(schema | {"x-guidance": options})
+def json_rule(schema: Json) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": _WHITESPACE}})
 
 
 def escaped(text: str) -> str:

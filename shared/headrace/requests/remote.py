@@ -11,6 +11,7 @@ from headrace.requests.gbnf import gbnf_of_choices, gbnf_of_regex
 from headrace.requests.grammar import Calling
 from headrace.requests.models import by_engine
 from headrace.requests.request import ChatRequest, Json, Message, OutputFormat
+from headrace.requests.schemas import enforced_schema
 from headrace.tokenizer import Tokenizer
 
 _METACHARACTER = re.compile(r"[\\.^$*+?()\[\]{}|]")  # re.escape escapes more, which not every engine takes
@@ -65,7 +66,8 @@ def with_format(sampling: Sampling, format: OutputFormat, card: Card) -> Samplin
     sampling = replace(sampling, grammar=DELEGATED)
     if format.schema is not None:
         if card.takes_schemas:
-            return replace(sampling, grammar=DELEGATED if sampling.conversation else None, json_schema=format.schema)
+            grammar = DELEGATED if sampling.conversation else None
+            return replace(sampling, grammar=grammar, json_schema=enforced_schema(format))
     elif format.choices and "choices" in card.takes:
         return replace(sampling, choices=tuple(format.choices))
     elif "regex" in card.takes:

@@ -43,6 +43,7 @@ class Shape(Struct, omit_defaults=True, kw_only=True):
     calls: Calls = "never"
     forms: Forms = Forms()
     staged: bool = False  # a choice has more to tell after its text has ended
+    checked: bool = False  # a choice has not ended well until its worker has checked it against the schemas
     # Where the reply is no completion: "speech", a transcript's format, "rerank", or "float" or "base64" for vectors.
     reply: str = ""
     dimensions: int = 0  # of each vector
@@ -85,7 +86,7 @@ class Tool(Struct):
     name: str
     description: str | None = None
     parameters: Json | None = None  # a JSON Schema
-    strict: bool | None = None  # False skips the keywords that cannot be enforced, which are otherwise refused
+    strict: bool | None = None  # True refuses a keyword that can only be checked afterwards
 
 
 class ToolChoice(Struct, frozen=True):
@@ -101,6 +102,7 @@ class OutputFormat(Struct):
     schema: Json | None = None
     regex: str | None = None
     choices: list[str] | None = None
+    strict: bool | None = None  # of a schema, as a tool's
 
 
 class Speech(Struct):

@@ -34,9 +34,10 @@ class StreamOptions(Struct):
 
 class NamedSchema(Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
-class ResponseFormat(Struct):
+class ResponseFormat(NamedSchema, kw_only=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -84,6 +85,8 @@ class Body(BaseBody, kw_only=True):
     guided_json: Json | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
+    json_schema: Json | None = None  # as llama.cpp and SGLang name these two
+    regex: str | None = None
 
     task: str | None = None  # checked against the registry when the jobs are made
     speculate: bool | None = None
@@ -154,7 +157,7 @@ class Message(Struct):
 
 
 class Function(Struct):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$(?!\n)")]
+    name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -163,6 +166,7 @@ class Function(Struct):
 class Tool(Struct):
     type: Literal["function"]
     function: Function
+    strict: bool | None = None  # where some clients put the function's
 
 
 class AllowedTools(Struct):
@@ -274,6 +278,10 @@ NOT_OFFERED: Json = {
     "allowed_token_ids": None,
     "bad_words": [],
     "guided_grammar": None,
+    "guided_whitespace_pattern": None,
+    "structural_tag": None,
+    "grammar": "",
+    "ebnf": "",
     "chat_template": None,
     "continue_final_message": False,
     "add_generation_prompt": True,

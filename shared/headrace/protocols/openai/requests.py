@@ -34,6 +34,7 @@ _ONLY_FOR_EMBEDDINGS = {*EmbeddingBody.__struct_fields__} - {*SpeechBody.__struc
 _ID_PREFIXES: dict[type[AnyBody], str] = {ChatBody: "chatcmpl-", EmbeddingBody: "embd-", RerankBody: "rerank-"}
 # OpenAI's names for the neutral request's fields, where they differ.
 _PARAMS = {"prompts": "prompt", "template_variables": "chat_template_kwargs", "recording": "file", "text": "input"}
+_PARAMS["tool_name"] = "function.name"
 _CHAT_PARAMS = _PARAMS | {"speech": "modalities", "voice": "audio.voice"}
 # How the names of OpenAI's own models begin, and those of Cohere's and Jina's rerankers.
 _EMBEDDING_MODELS = "text-embedding-"
@@ -161,12 +162,11 @@ def conversation_of(
     body: ChatBody | bodies.TokenizeBody, params: Mapping[str, str] = _PARAMS, **fields: Any
 ) -> neutral.ChatRequest:
     """A request with the body's messages, tools and template variables, and any other `fields`."""
-    functions = [tool.function for tool in body.tools or ()]
     arguments = [call.function.arguments for message in body.messages or () for call in message.tool_calls or ()]
     check_structure([it.encode() for it in arguments if isinstance(it, str)], "the text of the tool calls' arguments")
     return neutral.ChatRequest(
         messages=[_message(message, f"messages[{number}]") for number, message in enumerate(body.messages or ())],
-        tools=[neutral.Tool(it.name, it.description, it.parameters, it.strict) for it in functions],
+        tools=[*map(_tool, body.tools or ())],
         template_variables=body.chat_template_kwargs or {},
         params=params,
         **fields,
@@ -214,14 +214,12 @@ def _text_fields(
 
 
 def _output_format(body: bodies.Body) -> neutral.OutputFormat | None:
-    """The constraint on the reply, under whichever of the seven fields it came."""
-    found, asked = [], body.response_format
-    if asked and asked.type == "json_object":
-        found.append(neutral.OutputFormat("response_format", schema={"type": "object"}))
-    elif asked and asked.type == "json_schema":
-        if asked.json_schema is None or asked.json_schema.schema is None:
-            raise invalid("response_format", "response_format of type json_schema needs json_schema.schema")
-        found.append(neutral.OutputFormat("response_format", schema=asked.json_schema.schema))
+    """The constraint on the reply, under whichever of its fields it came."""
+    found = [asked] if (asked := _response_format(body.response_format)) else []
+    if body.json_schema is not None:
+        found.append(neutral.OutputFormat("json_schema", schema=body.json_schema))
+    if body.regex is not None:
+        found.append(neutral.OutputFormat("regex", regex=body.regex))
     guided = bodies.StructuredOutputs(body.guided_json, body.guided_regex, body.guided_choice)
     for prefix, given in (("structured_outputs.", body.structured_outputs), ("guided_", guided)):
         if given and given.json is not None:
@@ -233,6 +231,28 @@ def _output_format(body: bodies.Body) -> neutral.OutputFormat | None:
     if len(found) > 1:
         raise invalid(found[1].param, f"{found[0].param} and {found[1].param} both constrain the reply; send one")
     return found[0] if found else None
+
+
+def _response_format(asked: bodies.ResponseFormat | None) -> neutral.OutputFormat | None:
+    """Read a `response_format`. Clients put its schema in `json_schema` or beside `type`, under either type of JSON."""
+    if asked is None:
+        return None
+    param, named = "response_format", asked.json_schema or bodies.NamedSchema()
+    schemas = [it.schema for it in (named, asked) if it.schema is not None]
+    if schemas and asked.type == "text":
+        raise invalid(param, f"{param} has a schema, so its type must be json_schema and not text")
+    if not schemas and asked.type == "json_schema":
+        raise invalid(param, f"{param} of type json_schema needs json_schema.schema")
+    if schemas and schemas[0] != schemas[-1]:
+        raise invalid(param, f"{param}.schema and {param}.json_schema.schema differ; send one")
+    schema = schemas[0] if schemas else {"type": "object"}
+    return None if asked.type == "text" else neutral.OutputFormat(param, schema, strict=named.strict or asked.strict)
+
+
+def _tool(tool: bodies.Tool) -> neutral.Tool:
+    function = tool.function
+    strict = tool.strict if function.strict is None else function.strict
+    return neutral.Tool(function.name, function.description, function.parameters, strict)
 
 
 def _tool_choice(body: ChatBody) -> neutral.ToolChoice:
