@@ -1,4 +1,4 @@
-"""Checks a job's finished choices against its schemas. The verdict is stored with them, so every reader sees the same."""
+"""Checks a job's finished choices against its schemas. The verdict is stored with them, so all readers agree."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.event_loop import Threads, work_for
-from headrace.messages import Check, Result
+from headrace.messages import SCHEMA_MISSED, Check, Result
 from headrace.requests.events import ChoiceReader, End, Text, ToolCall
 from headrace.requests.request import Forms
 from headrace.schemas.check import mismatch
@@ -19,12 +19,12 @@ async def checked(result: Result, check: Check, tenant: str) -> Result:
     work_for(tenant)
     choices = []
     for choice in result.choices:
-        error = await _threads.run(partial(_error_in, choice.text, check)) if choice.finish == "stop" else None
-        choices.append(replace(choice, finish="error", error=error) if error else choice)
+        reason = await _threads.run(partial(_mismatch_in, choice.text, check)) if choice.finish == "stop" else None
+        choices.append(replace(choice, finish="error", error=f"{SCHEMA_MISSED}: {reason}") if reason else choice)
     return replace(result, choices=choices)
 
 
-def _error_in(text: str, check: Check) -> str | None:
+def _mismatch_in(text: str, check: Check) -> str | None:
     """Read a reply as its client will get it, and say what the first part that does not fit is."""
     reader = ChoiceReader(
         check.reader["thinking"], check.reader["calls"], (), msgspec.convert(check.reader["forms"], Forms)
@@ -36,10 +36,9 @@ def _error_in(text: str, check: Check) -> str | None:
         calls[piece.index][1].append(piece.arguments)
     for name, arguments in calls:
         if name not in check.tools:
-            return f"the reply calls {name}, which is not among the tools"
+            return f"it calls {name}, which is not among the tools"
         if reason := mismatch(check.tools[name], "".join(arguments)):
-            return f"the arguments of {name} do not fit its schema: {reason}"
+            return f"in the call of {name}, {reason}"
     if calls or check.schema is None:
         return None
-    reason = mismatch(check.schema, "".join(it.text for it in events if isinstance(it, Text)))
-    return reason and f"the reply does not fit its schema: {reason}"
+    return mismatch(check.schema, "".join(it.text for it in events if isinstance(it, Text)))

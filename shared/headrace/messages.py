@@ -21,6 +21,7 @@ PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
 CONSTRAINT_FAILED = "the constraint cannot be met"  # begins the error of a job whose own grammar is at fault
 DELEGATED = "%delegated"  # the grammar of a job that uses `Card.takes` or has labels, so that an older worker fails it
 INPUT_REFUSED = "the text was refused"  # begins the error of a job with a passage that a remote server will not take
+SCHEMA_MISSED = "the reply does not fit its schema"  # begins the error of a choice that its worker checked
 _CHOICES_A_PLACE = 8
 _PASSAGE_TOKENS_A_PLACE = 512
 

@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from headrace.messages import CONSTRAINT_FAILED
 from headrace_worker.engine.interface import EngineError
-from rig.heavy import optional_strings
 from rig.scripted import ScriptedEngine
 
 PLAIN = {"model": "scripted", "prompt": "a"}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 TOOL = {"type": "function", "function": {"name": "f"}}
+UNIQUE = {"properties": {"a": {"uniqueItems": True}}}
+STRICT = {"name": "f", "strict": True, "schema": UNIQUE, "parameters": UNIQUE}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 # Each body, the field that is blamed, and words of the message.
@@ -44,8 +45,14 @@ REFUSED = [
     (PLAIN | {"guided_regex": "("}, "guided_regex", "unclosed group"),
     (PLAIN | {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "both"),
     (PLAIN | {"guided_regex": "a", "ignore_eos": True}, "ignore_eos", "guided_regex"),
-    (PLAIN | {"guided_json": {"type": "array", "uniqueItems": True}}, "guided_json", "uniqueItems"),
-    (PLAIN | {"guided_json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "guided_json", "uniqueItems"),
+    (PLAIN | {"guided_json": {"type": "str"}}, "guided_json", "'str' is none of null, boolean"),
+    (PLAIN | {"guided_json": {"pattern": "("}}, "guided_json", "at /pattern, it is not a valid regular expression"),
+    (PLAIN | {"response_format": {"type": "json_schema", "json_schema": STRICT}}, "response_format", "uniqueItems"),
+    (PLAIN | {"response_format": {"type": "text", "schema": {}}}, "response_format", "must be json_schema"),
+    (PLAIN | {"response_format": {"type": "xml"}}, "response_format.type", "one of json_object, json_schema, text"),
+    (PLAIN | {"grammar": 'root ::= "a"'}, "grammar", "not supported"),
+    (CHAT | {"tools": [TOOL | {"function": STRICT}]}, "tools", "the tool f cannot be enforced exactly, for its uniq"),
+    (CHAT | {"tool_choice": "any"}, "tool_choice", "one of auto, none, required"),
     (PLAIN | {"structured_outputs": {"grammar": "x"}}, "structured_outputs", "grammar"),
     ({"prompt": "Write.", "logprobs": 0}, "logprobs", "routed"),
     ({"prompt": "Write.", "response_format": {"type": "json_object"}}, "response_format", "routed"),
@@ -62,9 +69,9 @@ REFUSED = [
     (CHAT | {"tool_choice": "required"}, "tool_choice", "no tools"),
     (CHAT | {"tools": [TOOL, TOOL]}, "tools", "same name"),
     (CHAT | {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice", "g"),
-    (CHAT | {"tools": [TOOL | {"function": {"name": 'f"'}}]}, "tools[0].function.name", "matching"),
+    (CHAT | {"tools": [TOOL | {"function": {"name": 'f"'}}]}, "tools[0].function.name", "no space"),
     (CHAT | {"tools": [TOOL | {"function": {"name": "f", "parameters": {"$ref": "#/x"}}}]}, "tools", "the tool f"),
-    ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role", "king"),
+    ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role", "'king', but must be one of assistant"),
     ({"messages": [{"role": "user"}]}, "messages[0].content", "needs content"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]", "image_url"),
 ]
@@ -188,20 +195,6 @@ async def test_a_full_queue_says_when_to_try_again(deployment, graph):
     assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
     await client.ask("/v1/requests", 202, prompt=[graph, graph], request_id="a")
     await client.ask("/v1/requests", 413, prompt=[graph] * 3)  # which no wait would let in
-
-
-@pytest.mark.parametrize("where", ["format", "behind a string", "tool"])
-async def test_a_schema_that_the_parser_could_not_follow_is_refused(deployment, where):
-    wide = optional_strings(600)
-    nested = {"type": "object", "properties": {"a": {"type": "string"}, "b": wide}, "required": ["a", "b"]}
-    fields = {
-        "format": {"guided_json": wide},
-        "behind a string": {"guided_json": nested},
-        "tool": {"tools": [{"type": "function", "function": {"name": "f", "parameters": wide}}]},
-    }
-    client = await deployment.whole(ScriptedEngine(context=32_768))
-    assert "too many alternatives" in (await client.chat(400, **fields[where]))["error"]["message"]
-    await client.chat(max_tokens=1, guided_json=optional_strings(400))
 
 
 async def test_a_constraint_that_fails_only_on_the_worker_is_still_the_clients_error(deployment):

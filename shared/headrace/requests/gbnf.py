@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-_MAX_RULES = 1999  # llama.cpp's limit on the rules that one repetition makes
+MAX_RULES = 1999  # llama.cpp's limit on the rules that one repetition makes
 _CATEGORIES = {"DIGIT": ["09"], "WORD": ["09", "AZ", "__", "az"], "SPACE": ["\t\r", "  "]}
 # Clients write Rust's syntax, in which these are set operations. Python's parser would take them for characters.
 _SET_OPERATION = re.compile(r"\[\^?\]?[^\]]*?(\[|&&|--|~~)")
@@ -64,8 +64,8 @@ def _sequence(items: Any, first: bool = False, last: bool = False) -> tuple[str,
                 times = max(least if endless else most, 1)
                 if endless and repeated.getwidth()[0] == 0:
                     raise ValueError("an endless repetition of what may be empty")
-                if (count + 1) * times > _MAX_RULES:
-                    raise ValueError(f"a repetition this long; its count times its parts may be {_MAX_RULES} at most")
+                if (count + 1) * times > MAX_RULES:
+                    raise ValueError(f"a repetition this long; its count times its parts may be {MAX_RULES} at most")
                 texts.append(f"({text}){{{least},{'' if endless else most}}}" if most else '""')
                 rules += count + 1 + times
             case "AT" if (begins and "BEGINNING" in str(value)) or (ends and "END" in str(value)):

@@ -26,7 +26,7 @@ _MAPPINGS = ("properties", "patternProperties", "dependentSchemas")
 _KNOWN = {
     *(*_ONE, *_CONDITIONS, *_LISTS, *_MAPPINGS, *BOUNDS, "$ref", "type", "enum", "const", "multipleOf", "required"),
     *("pattern", "format", "minLength", "maxLength", "minItems", "maxItems", "uniqueItems", "minContains"),
-    *("maxContains", "minProperties", "maxProperties", "dependentRequired"),
+    *("maxContains", "minProperties", "maxProperties", "dependentRequired", "discriminator"),
 }
 _NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
 _BASE = "https://schema.invalid/"  # of a schema with no `$id`; `urljoin` resolves only under a scheme that it knows
@@ -150,9 +150,9 @@ def _current(schema: Json) -> Json:
     required, properties = schema.get("required", []), schema.get("properties")
     if isinstance(required, bool):  # draft 3 says it in the property itself
         del schema["required"]
-    if isinstance(required, list) and isinstance(properties, dict):
-        if own := [name for name, it in properties.items() if isinstance(it, dict) and it.get("required") is True]:
-            schema["required"] = required + own
+    listed = properties.items() if isinstance(properties, dict) and isinstance(required, list) else ()
+    if own := [name for name, it in listed if isinstance(it, dict) and it.get("required") is True]:
+        schema["required"] = required + own
     for keyword in ("required", "type"):
         if isinstance(names := schema.get(keyword), list) and all(isinstance(it, str) for it in names):
             schema[keyword] = [*dict.fromkeys(names)]

@@ -95,9 +95,11 @@ class _Search:
             self._unenforced += [] if exact else ["pattern"]
             if others:
                 schema["allOf"] = schema.get("allOf", []) + [{"pattern": it} for it in others]
-        if "format" in schema and schema["format"] not in _FORMATS:
-            if version := re.fullmatch("uuid([1-8])", schema.pop("format")):  # pydantic's
-                schema.setdefault("pattern", _UUID % version[1])
+        unknown = "" if schema.get("format") in _FORMATS else schema.pop("format", "")
+        if version := re.fullmatch("uuid([1-8])", unknown):  # pydantic's
+            schema.setdefault("pattern", _UUID % version[1])
+        if schema.pop("discriminator", None) and "oneOf" in schema and "anyOf" not in schema:
+            schema["anyOf"] = schema.pop("oneOf")  # a tag keeps its branches apart
         for bound in BOUNDS:
             if abs(limit := schema.get(bound, 0)) > _LARGEST and (limit > 0) == ("ax" in bound):
                 schema[bound] = _LARGEST if limit > 0 else -_LARGEST

@@ -13,7 +13,16 @@ _LAST = "\U0010ffff"
 _SETS = {r"\d": "0-9", r"\w": "0-9A-Z_a-z", r"\D": rf"\x00-/:-{_LAST}", r"\W": rf"\x00-/:-@\x5b-\x5e`\x7b-{_LAST}"}
 _SPELLINGS = {r"\0": r"\x00", r"\/": "/", r"\<": "<", r"\>": ">"}
 _OUTSIDE_CLASSES = {r"\A": "^", r"\Z": "$", r"\z": "$", "{": r"\{", "}": r"\}", "]": r"\]"}
-_INSIDE_CLASSES = {r"\b": r"\x08", "[": r"\[", "&": r"\x26", "~": r"\x7e"}
+_INSIDE_CLASSES = {r"\b": r"\x08", "[": r"\[", "]": r"\]", "&": r"\x26", "~": r"\x7e"}
+_POSIX = {
+    "alpha": "A-Za-z",
+    "alnum": "0-9A-Za-z",
+    "digit": "0-9",
+    "xdigit": "0-9A-Fa-f",
+    "lower": "a-z",
+    "upper": "A-Z",
+}
+_INSIDE_CLASSES |= {f"[:{name}:]": members for name, members in _POSIX.items()}
 _ANYTHING = r"[\s\S]"
 _LOOK_AROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 _BACK_REFERENCE = re.compile(r"\\[1-9k]|\(\?P=")
@@ -72,7 +81,7 @@ def _tokens(pattern: str) -> list[str]:
 
 
 def _closes(rest: str) -> bool:
-    """Whether a class is closed later. Then `[]` or `[^]` began it, as in Python, and was not whole, as in JavaScript."""
+    """Whether a later `]` closes the class that `[]` or `[^]` begins. In JavaScript each of those is a whole class."""
     return re.match(r"(?:\\.|[^\\\[\]])*\]", rest) is not None
 
 

@@ -12,6 +12,7 @@ from headrace_worker.engine.remote import traffic
 from headrace_worker.engine.remote.discovery import discover
 from headrace_worker.engine.remote.engine import STRIKES, RemoteEngine
 from headrace_worker.engine.remote.server import Failure, Server, retry_after
+from rig.schemas import holding
 from rig.stack import until
 from rig.tokens import Tokens
 from rig.upstream import MODEL, PROMPT_TOKENS, TEXT, Fault, encode, write_tokenizer
@@ -54,6 +55,19 @@ async def drain(deltas):
 
 def text_of(deltas, choice=0):
     return "".join(delta.text for delta in deltas if delta.choice == choice)
+
+
+async def test_a_schema_that_the_server_refuses_is_sent_again_as_its_structure(serve, load):
+    server = serve("sglang")
+    engine, schema = await load(server), holding({"type": "string", "pattern": "a"})
+    server.faults.append(Fault(400, {"message": "unsupported keyword"}))
+    assert text_of(await drain(start(engine, json_schema=schema))) == TEXT
+    sent = [it["response_format"]["json_schema"]["schema"] for it in server.requests]
+    assert sent == [schema, holding({"type": "string"})]
+
+    server.faults.extend([Fault(400, {"message": "still no"})] * 2)
+    with pytest.raises(EngineError, match="still no"):
+        await drain(start(engine, json_schema=schema))
 
 
 async def test_each_choice_is_a_request_with_a_seed_of_its_own(serve, load):

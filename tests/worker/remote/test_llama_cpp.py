@@ -11,11 +11,13 @@ import pytest
 
 from headrace.messages import Sampling
 from headrace.requests.gbnf import gbnf_of_choices, gbnf_of_regex
+from headrace.schemas.nearest import nearest_of_each
 from headrace_worker.engine.interface import EngineConfig, Generation
 from headrace_worker.engine.loading.locate import locate
 from headrace_worker.engine.remote.discovery import discover
 from headrace_worker.engine.remote.engine import RemoteEngine
 from rig.gguf import write_gguf
+from rig.schemas import REAL_SCHEMAS
 from rig.stack import HEADRACE, MODEL, PATIENCE, Gateway, Stack, clean_environment, flags, free_port, needed, until
 from rig.tokens import Tokens
 
@@ -127,6 +129,16 @@ async def test_translated_regexes_hold_the_reply(llama):
         sampling = Sampling(max_tokens=24, temperature=0, gbnf=gbnf)
         reply = await drain(Tokens(engine, Generation(engine.tokenizer.encode("Once upon a"), sampling)))
         assert re.fullmatch(regex, text_of(reply), re.ASCII), gbnf
+    engine.close()
+    await asyncio.sleep(0)
+
+
+async def test_it_follows_real_schemas(llama):
+    engine = await load(llama, "auto")
+    for nearest in nearest_of_each(REAL_SCHEMAS):
+        sampling = Sampling(max_tokens=1, temperature=0, json_schema=nearest.schema)
+        reply = await drain(Tokens(engine, Generation(engine.tokenizer.encode("Once upon a"), sampling)))
+        assert text_of(reply).startswith("{"), nearest.schema  # it ignores a schema whose grammar it cannot parse
     engine.close()
     await asyncio.sleep(0)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace.families import THOUGHTS, markers_of
 from headrace.messages import Sampling
+from headrace_worker.engine.remote.schemas import Loosen, for_llama_cpp
 
 Json = dict[str, Any]
 
@@ -27,6 +28,7 @@ class Dialect:
     with_logprobs: Json | None = None  # None: its logprobs do not say which tokens they are about
     with_special: Json = field(default_factory=dict)  # keeps the markers of thinking in the text
     constraints: Mapping[str, Callable[[Any], Json]] = field(default_factory=dict)  # by their fields of Sampling
+    loosen: Loosen | None = None  # what its schemas need first
     salt: str | None = None  # the field that keeps tenants' cached prefixes apart
     continues_chat: bool = False  # it can go on with the assistant's unfinished message, and takes template variables
 
@@ -88,6 +90,7 @@ _LLAMA_CPP = Dialect(
         "json_schema": lambda schema: {"json_schema": schema},  # its completions ignore response_format
         "gbnf": lambda gbnf: {"grammar": gbnf},
     },
+    loosen=for_llama_cpp,
     continues_chat=True,
 )
 # By the `owned_by` that each gives its models.

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Final
 
 from headrace.messages import Chunk
 from headrace_worker.engine.interface import BATCH_SIZE, EngineConfig, EngineError, Generation, Inbox, LoadError
 from headrace_worker.engine.remote.discovery import TEMPLATE_NEEDS_TOKENIZER, Upstream, discover
 from headrace_worker.engine.remote.reply import Attempt
+from headrace_worker.engine.remote.schemas import has_schemas, loosened, structure_only
 from headrace_worker.engine.remote.server import CHAT, Failure, Refused, Server
 from headrace_worker.engine.remote.traffic import Traffic
 
@@ -77,6 +79,8 @@ class RemoteEngine:
         sampling, card = generation.sampling, self.card
         if name := card.lacks(sampling):  # the job was accepted under another worker's card
             raise EngineError(f"the remote engine does not support {name} with this server")
+        if (loosen := self._upstream.dialect.loosen) and has_schemas(sampling):
+            generation = replace(generation, sampling=loosened(sampling, loosen))
         tokens, texts = list(generation.choices[choice]), [generation.said.get(choice, "")]
 
         def give(chunks: list[Chunk]) -> None:
@@ -95,6 +99,10 @@ class RemoteEngine:
                 try:
                     return await self._stream(attempt, give)
                 except Refused as refusal:
+                    plain = generation.sampling if refusal.lacks_room else loosened(generation.sampling, structure_only)
+                    if plain != generation.sampling:  # servers word the refusal of a schema in many ways
+                        generation = replace(generation, sampling=plain)
+                        continue
                     lower = self._lower_limit(refusal, attempt, generation, len(limits))
                     limits.append(lower and len(tokens) + lower)
                 except Failure as failure:

@@ -8,6 +8,7 @@ from headrace.event_loop import computed
 from headrace.messages import (
     CONSTRAINT_FAILED,
     INPUT_REFUSED,
+    SCHEMA_MISSED,
     Logprob,
     Request,
     Result,
@@ -181,6 +182,8 @@ def usage(counts: Usage) -> Json:
 def failure(answer: Result) -> ApiError:
     """The error for a request that failed. The queue has already retried where that could help."""
     first = next((choice for choice in answer.choices if choice.error), answer.choices[0])
+    if (first.error or "").startswith(SCHEMA_MISSED):  # for a protocol whose reply cannot carry an error
+        return ApiError(422, str(first.error), code="schema_mismatch", headers=NO_RETRY)
     status = 422 if first.task in tasks_needing(None) else 500  # with no engine, only the prompt can be at fault
     if (first.error or "").startswith((CONSTRAINT_FAILED, INPUT_REFUSED)):
         status = 400
