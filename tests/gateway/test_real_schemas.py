@@ -40,8 +40,9 @@ async def test_a_call_is_checked_in_its_familys_form(deployment, name):
     family, called = FAMILIES[name], "fichiers/été@v1"
     engine = SpeakingEngine(tokenizer_of(family))
     client, engine.reply = await deployment.whole(engine), family.thought + family.calls.replace("weather", called)
-    kinds = {str: "string", int: "integer", bool: "boolean", list: "array", type(None): "null"}
-    listed = {key: {"type": kinds[type(value)]} for key, value in ARGUMENTS.items()}
+    string = {"type": "string"}
+    listed = {"city": string, "days": {}, "metric": {"type": "boolean"}, "note": string}
+    listed["tags"] = {"type": "array", "items": string}
 
     async def choice(unwanted):
         schema = {"properties": listed | {"days": {"type": "integer", "not": {"const": unwanted}}}}

@@ -147,7 +147,6 @@ async def test_bodies_that_are_not_ones(deployment):
         (b"", 400, "invalid_json"),
         (b"[]", 400, "invalid_json"),
         (b'{"prompt": "\xff"}', 400, "invalid_json"),
-        (b'{"prompt": "\\ud800"}', 400, "invalid_json"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "invalid_json"),
         (b'{"x": %b}' % (b"[" * 64 + b"]" * 64), 400, "body_too_deep"),
         (b'{"x": %b}' % (b"[" * 63 + b"]" * 63), 400, "missing_required_parameter"),

@@ -20,14 +20,14 @@ def matching(pattern):
     return STRING | {"pattern": pattern}
 
 
-# A schema, the keywords that are only checked, and values that fit, that the grammar bars, and that only the check does.
+# A schema, the keywords that are only checked, and values that fit, the grammar bars, and only the check bars.
 CASES = [
     (matching("^(?!-)[a-z-]+$"), [], ["a-"], ["-a", "A"], []),
     (matching(r"^(?=.*[A-Z])(?=.*\d).{3,}$"), [], ["a1B"], ["abC", "ab1", "A1"], []),
     (matching(r"^(?!.*\.\.)[a-z.]+$"), ["pattern"], ["a.b"], ["A"], ["a..b"]),
     (matching(r"^(a|b)-\1$"), ["pattern"], ["b-b"], ["c-c"], ["a-b"]),
     (matching(r"^[\w-.]\d[^]{x}\/$"), [], ["-1\n{x}/"], ["é1a{x}/", "a٣a{x}/"], []),
-    (matching(r"^[]a[&&]\ud83d\ude00\Z"), [], ["a😀"], ["b😀"], []),
+    (matching(r"^[]a&&]\ud83d\ude00\Z"), [], ["a😀"], ["b😀"], []),
     (STRING | {"format": "path", "x-note": 1, "uniqueItems": False, "maxLength": None}, [], ["?"], [1], []),
     (STRING | {"format": "date"}, [], ["2024-02-29"], ["soon"], []),
     (STRING | {"format": "time", "pattern": r"^\d\d:\d\d$"}, [], ["10:30"], ["10:30:00Z"], []),

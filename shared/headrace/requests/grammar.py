@@ -1,6 +1,7 @@
 """Builds the grammar, in llguidance's Lark, that holds a reply to its output format and its tools."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -76,16 +77,31 @@ def grammar_of(
         if getattr(request.sampling, field):
             raise unsupported(request.param(field), f"together with {param}, which decides where the reply ends")
 
-    # JSON is the last resort of every syntax. It takes all that the schemas' compiler does, in the fewest rules.
-    for syntax in dict.fromkeys([CALLS[calling.form].arguments if calling else "json", "json"]):
-        grammar = _grammar(format, tokenizer, calling, thinking, syntax)
+    for syntaxes in _syntaxes(calling, tokenizer) if calling else [[]]:
+        grammar = _grammar(format, tokenizer, calling, thinking, syntaxes)
         if not (reason := _unsupported_reason(grammar)):
             return grammar
     raise invalid(param, f"{param} cannot be enforced: {reason}")
 
 
+def _syntaxes(calling: Calling, tokenizer: Tokenizer) -> Iterator[list[str]]:
+    """Yield a syntax for each tool's arguments, and then those to fall back on. Every reader takes JSON too."""
+
+    def compiles(tool: Tool) -> bool:
+        """A part that no value fits compiles within its schema, but not apart from it."""
+        rules = Rules(tokenizer)
+        rules["start"] = Schema(_parameters(tool)).rule(own, rules)
+        return not _unsupported_reason(str(rules))
+
+    own = CALLS[calling.form].arguments
+    yield [own] * len(calling.tools)
+    if own != "json":
+        yield [own if compiles(tool) else "json" for tool in calling.tools]
+        yield ["json"] * len(calling.tools)  # which makes the smallest grammar
+
+
 def _grammar(
-    format: OutputFormat | None, tokenizer: Tokenizer, calling: Calling | None, thinking: Thinking, syntax: str
+    format: OutputFormat | None, tokenizer: Tokenizer, calling: Calling | None, thinking: Thinking, syntaxes: list[str]
 ) -> str:
     rules, thought = Rules(tokenizer), None if thinking == "never" else tokenizer.thought or THOUGHTS[DEFAULT_THOUGHT]
     rules["start"] = "reply"
@@ -99,7 +115,7 @@ def _grammar(
             raise invalid(format.param, f"{format.param} cannot be enforced: {reason}")
     rules["header"] = rules.any_of(thought.headers) if thought and thought.headers else '""'
     if calling:
-        _add_calls(calling, rules, syntax)
+        _add_calls(calling, rules, syntaxes)
     rules["reply"] = _reply(calling, bool(format), thought, rules) if calling else "header formatted"
     return str(rules)
 
@@ -112,10 +128,10 @@ def _format_rule(format: OutputFormat) -> str:
     return "/" + "|".join(map(escaped, format.choices or ())) + "/"
 
 
-def _add_calls(calling: Calling, rules: Rules, syntax: str) -> None:
+def _add_calls(calling: Calling, rules: Rules, syntaxes: list[str]) -> None:
     """Add the rule `calls`, for all that follows the opening of tool calls."""
     form, each = CALLS[calling.form], []
-    for tool in calling.tools:
+    for tool, syntax in zip(calling.tools, syntaxes, strict=True):
         arguments = Schema(_parameters(tool)).rule(syntax, rules)
         each.append(f"{rules.any_of(it.replace(NAME, tool.name) for it in form.heads)} {rules.add(arguments)}")
     rules["call"] = f"({' | '.join(each)}) {rules.any_of(form.tails)}"

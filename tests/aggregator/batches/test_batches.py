@@ -56,6 +56,17 @@ def test_a_row_is_answered_as_the_gateway_answers_its_body(api):
     Completion.model_validate(output[4]["response"]["body"])
 
 
+def test_a_row_may_leave_out_v1_and_cut_an_emoji_and_a_missed_schema_is_told(api):
+    chat = {"messages": [{"role": "user", "content": "cut \ud83d"}], "max_tokens": 2}
+    missing = toy_row(1, guided_json={}, stop=toy_text("toy-1")[5:9]) | {"url": "/completions"}
+    output, errors = api.results(api.start([{"custom_id": "a", "body": chat}, missing], endpoint="/chat/completions"))
+    first, second = (line["response"]["body"]["choices"][0] for line in output)
+    assert (errors, first["finish_reason"], second["finish_reason"]) == ([], "length", "error")
+    assert "does not fit its schema" in second["error"]
+    with pytest.raises(openai.BadRequestError, match="must be one of /v1/completions, /v1/chat/completions"):
+        api.start([missing], endpoint="/moderations")
+
+
 def test_a_bad_row_goes_to_the_error_file_with_its_line_and_cause_and_the_rest_finish(api):
     bad = [
         (b'{"custom_id": "cut", "body": {', None, "invalid_json_line", "not a JSON object"),

@@ -1,4 +1,4 @@
-"""Loosens a job's schemas to what a server takes. The finished reply is checked against the client's own all the same."""
+"""Loosens a job's schemas to what a server takes. The finished reply is still checked against the client's own."""
 
 import re
 from collections.abc import Callable
