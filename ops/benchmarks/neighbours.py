@@ -25,7 +25,7 @@ from sharing import Tenant
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
-from rig.heavy import labels, long_paths, optional_strings
+from rig.heavy import labels, long_paths, optional_strings, strictly
 from rig.stack import MODEL, Stack
 
 _CHAT = {"messages": [{"role": "user", "content": "Go on."}]}
@@ -95,7 +95,7 @@ def beside_heavy_requests(stack, options):
     cases = {
         "nothing": nullcontext,
         "n: 128, max_tokens: 4096": lambda: queued(heavy, _CHAT | {"n": 128, "max_tokens": 4096, "ignore_eos": True}),
-        "2,000 optional strings": lambda: queued(heavy, _LOW | {"guided_json": optional_strings(2000)}),
+        "2,000 optional strings": lambda: queued(heavy, _LOW | strictly(optional_strings(2000))),
         "400 optional strings": lambda: queued(heavy, _LOW | {"guided_json": optional_strings(400)}),
         "4,096 labels": lambda: queued(heavy, _LOW | {"guided_choice": labels()}),
         "8 MB to /tokenize, three at once": lambda: posted(heavy, "/tokenize", {"prompt": "7" * 8_000_000}, 3),

@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from headrace import ApiError, AsyncClient, HeadraceError
 from rig.aof import times_answered
 from rig.deployment import PYTHONPATH
-from rig.heavy import labels, long_paths, optional_strings
+from rig.heavy import labels, long_paths, optional_strings, strictly
 from rig.stack import MODEL, Process, RedisServer, Stack, until
 
 IN_FLIGHT = 48
@@ -47,7 +47,7 @@ def heavy_requests() -> list[Request]:
         chat | {"n": 128, "max_tokens": 24, "ignore_eos": True},
         low | {"extra": {"guided_json": optional_strings(400)}},
         low | {"extra": {"guided_choice": labels()}},
-        low | {"extra": {"guided_json": optional_strings(2000)}, "ends": "refused"},
+        low | {"extra": strictly(optional_strings(2000)), "ends": "refused"},
         {"prompt": long_paths(300), "n": 42, "ends": "failed"},
     ]
 

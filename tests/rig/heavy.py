@@ -15,3 +15,8 @@ def long_paths(edges, paths=100):
     chain = [f"{node} -> {node + 1}, weight: 1" for node in range(edges)]
     shortcuts = [f"{node} -> {node + 2}, weight: 3" for node in range(0, 16, 2)]
     return "\n".join(["Edges:", *chain, *shortcuts, f"What are the top {paths} shortest paths from 0 to {edges}?"])
+
+
+def strictly(schema: dict[str, Any]) -> dict[str, Any]:
+    """The field that asks for a schema to be enforced whole, or else refused."""
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}}

@@ -205,7 +205,7 @@ def _endpoint(given: str) -> Endpoint:
 
 
 async def _batch(gateway: Gateway, tenant: str, body: BatchBody) -> Batch:
-    longest, now = gateway.settings.file_retention_seconds, time.time()
+    endpoint, longest, now = _endpoint(body.endpoint), gateway.settings.file_retention_seconds, time.time()
     retention = body.output_expires_after.seconds if body.output_expires_after else longest
     if retention > longest:
         message = f"output_expires_after.seconds is {retention}, and the limit is {longest}"
@@ -220,7 +220,7 @@ async def _batch(gateway: Gateway, tenant: str, body: BatchBody) -> Batch:
     return Batch(
         id=ordered_id(BATCH_ID),
         tenant=tenant,
-        endpoint=_endpoint(body.endpoint),
+        endpoint=endpoint,
         input=file,
         seed=secrets.randbits(63) if body.seed is None else body.seed,
         settings=settings,
