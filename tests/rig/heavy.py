@@ -17,6 +17,6 @@ def long_paths(edges, paths=100):
     return "\n".join(["Edges:", *chain, *shortcuts, f"What are the top {paths} shortest paths from 0 to {edges}?"])
 
 
-def strictly(schema: dict[str, Any]) -> dict[str, Any]:
+def strictly(schema):
     """The field that asks for a schema to be enforced whole, or else refused."""
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}}

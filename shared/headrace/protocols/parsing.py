@@ -116,7 +116,7 @@ def _allowed_values(kind: type, value: Any, path: str) -> list[str]:
         inner: list[inspect.Type] = [it.item_type for it in types if isinstance(it, inspect.ListType) and index]
         for struct in (it for it in types if isinstance(it, inspect.StructType) and key):
             if struct.tag is not None and key == struct.tag_field:
-                inner.append(inspect.LiteralType((struct.tag,)))  # type: ignore[arg-type]
+                inner.append(inspect.LiteralType((struct.tag,)))
             elif struct.tag is None or value.get(struct.tag_field, struct.tag) == struct.tag:
                 inner += [field.type for field in struct.fields if field.encode_name == key]
         types, value = [each for it in inner for each in _alternatives(it)], value[key or int(index)]

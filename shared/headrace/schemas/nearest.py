@@ -154,9 +154,9 @@ class _Search:
         return schema if isinstance(schema, dict) else {}
 
     def _whole(self, schema: Any) -> Json:
-        schema = schema if isinstance(schema, dict) else {}
-        refers = self._definitions and '"$ref"' in json.dumps(schema)
-        return schema | {"$defs": self._definitions} if refers else schema
+        root: Json = schema if isinstance(schema, dict) else {}
+        refers = self._definitions and '"$ref"' in json.dumps(root)
+        return root | {"$defs": self._definitions} if refers else root
 
     def _compiles(self, schema: Json) -> bool:
         return not llguidance.LLMatcher.validate_grammar(_grammar(self._whole(schema)))

@@ -108,8 +108,8 @@ def _grouped(tokens: list[str]) -> Items:
     groups: list[Items] = [[]]
     for token in tokens:
         if token.startswith("(") and not token.endswith(")"):
-            groups[-1].append(group := [])
-            groups.append(group)
+            groups.append([])
+            groups[-2].append(groups[-1])
         groups[-1].append(token)
         if token == ")" and len(groups) > 1:
             groups.pop()
