@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from headrace_worker.engine.interface import EngineConfig, Generation
 from rig.scripted import TOKENIZER, ScriptedEngine
 
+BRIEF = "brief"  # a prompt whose answer ends by itself
 MODEL = "scripted"
 TOY = {"model": MODEL, "task": "completion", "max_tokens": 40}
 POISON = "poison"  # a prompt that kills its worker
@@ -31,6 +32,8 @@ def load_toy(config: EngineConfig) -> ScriptedEngine:
 
 def _script(generation: Generation, choice: int) -> str:
     prompt = TOKENIZER.decode(generation.prompt)
+    if prompt == BRIEF:
+        return toy_text(prompt, 4)
     if prompt == POISON:
         os.kill(os.getpid(), signal.SIGKILL)
     return toy_text(prompt, generation.sampling.max_tokens)

@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletion
 
 from rig.batching import graph_row, ids_of, jsonl, row, solves, text_of, toy_row
 from rig.stack import HEADRACE, clean_environment, wait_for
-from rig.toy import MODEL, toy_text
+from rig.toy import BRIEF, MODEL, TOY, toy_text
 
 CHAT = "/v1/chat/completions"
 QUESTION = "Which is a fruit?\nA. Stone\nB. Apple\nAnswer:"
@@ -58,7 +58,7 @@ def test_a_row_is_answered_as_the_gateway_answers_its_body(api):
 
 def test_a_row_may_leave_out_v1_and_cut_an_emoji_and_a_missed_schema_is_told(api):
     chat = {"messages": [{"role": "user", "content": "cut \ud83d"}], "max_tokens": 2}
-    missing = toy_row(1, guided_json={}, stop=toy_text("toy-1")[5:9]) | {"url": "/completions"}
+    missing = row("b", "/completions", prompt=BRIEF, guided_json={}, **TOY)
     output, errors = api.results(api.start([{"custom_id": "a", "body": chat}, missing], endpoint="/chat/completions"))
     first, second = (line["response"]["body"]["choices"][0] for line in output)
     assert (errors, first["finish_reason"], second["finish_reason"]) == ([], "length", "error")
