@@ -12,7 +12,7 @@ from openai.types.responses import Response
 
 from rig.batching import graph_row, ids_of, jsonl, row, solves, text_of, toy_row
 from rig.stack import HEADRACE, clean_environment, wait_for
-from rig.toy import MODEL, toy_text
+from rig.toy import BRIEF, MODEL, TOY, toy_text
 
 CHAT = "/v1/chat/completions"
 QUESTION = "Which is a fruit?\nA. Stone\nB. Apple\nAnswer:"
@@ -55,6 +55,17 @@ def test_a_row_is_answered_as_the_gateway_answers_its_body(api):
         assert found | {"id": "", "created": 0} == direct | {"id": "", "created": 0}
     ChatCompletion.model_validate(output[0]["response"]["body"])
     Completion.model_validate(output[4]["response"]["body"])
+
+
+def test_a_row_may_leave_out_v1_and_cut_an_emoji_and_a_missed_schema_is_told(api):
+    chat = {"messages": [{"role": "user", "content": "cut \ud83d"}], "max_tokens": 2}
+    missing = row("b", "/completions", prompt=BRIEF, guided_json={}, **TOY)
+    output, errors = api.results(api.start([{"custom_id": "a", "body": chat}, missing], endpoint="/chat/completions"))
+    first, second = (line["response"]["body"]["choices"][0] for line in output)
+    assert (errors, first["finish_reason"], second["finish_reason"]) == ([], "length", "error")
+    assert "does not fit its schema" in second["error"]
+    with pytest.raises(openai.BadRequestError, match="must be one of /v1/completions, /v1/chat/completions"):
+        api.start([missing], endpoint="/moderations")
 
 
 def test_a_bad_row_goes_to_the_error_file_with_its_line_and_cause_and_the_rest_finish(api):
