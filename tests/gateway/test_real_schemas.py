@@ -74,6 +74,25 @@ async def test_a_miss_is_told_alike_whole_and_streamed(deployment, fields):
     assert whole[1]["message"]["content"] == "[1, 1]"
 
 
+async def test_a_miss_is_an_error_in_the_responses_and_messages_apis(deployment):
+    client = await deployment.whole(ScriptedEngine(saying(["[1, 1]"])))
+    format = {"type": "json_schema", "schema": UNIQUE}
+    asked = {"input": "List.", "text": {"format": format | {"name": "list"}}}
+    response = (await client.post("/v1/responses", json=asked)).json()
+    assert response["status"] == "failed" and "non-unique" in response["error"]["message"]
+    stream = await client.post("/v1/responses", json=asked | {"stream": True})
+    assert "response.failed" in stream.text and "response.completed" not in stream.text
+    asked["text"]["format"]["strict"] = True
+    refusal = await client.post("/v1/responses", json=asked)
+    assert refusal.status_code == 400 and "uniqueItems" in refusal.text
+
+    asked = {"messages": ASKED["messages"], "max_tokens": 9, "output_config": {"format": format}}
+    message = await client.post("/v1/messages", json=asked)
+    assert message.is_error and "non-unique" in message.json()["error"]["message"]
+    stream = await client.post("/v1/messages", json=asked | {"stream": True})
+    assert "non-unique" in stream.text and "message_stop" not in stream.text
+
+
 async def test_a_request_whose_choices_all_miss_is_still_answered(deployment):
     client = await deployment.whole(ScriptedEngine(saying(["[1, 1]"])))
     reply = await client.ask(model="scripted", prompt=["a", "b"], guided_json=UNIQUE)

@@ -1,16 +1,14 @@
 """Turns Anthropic's request bodies into neutral chat requests. Their spellings end here."""
 
 import json
-import re
 
-from headrace.families import NAME, PATTERNS
 from headrace.messages import Sampling
 from headrace.protocols.anthropic.bodies import REFUSED, CountTokensBody, MessagesBody, MessagesTool, MessagesToolChoice
 from headrace.protocols.anthropic.turns import messages_of
 from headrace.protocols.openai.requests import identify
 from headrace.protocols.parsing import fields_of, typed
 from headrace.requests.chat_template import continue_last_message
-from headrace.requests.errors import invalid, shown, unsupported
+from headrace.requests.errors import invalid, unsupported
 from headrace.requests.request import ChatRequest, OutputFormat, Shape, Tool, ToolChoice
 
 _PARAMS = {
@@ -64,8 +62,6 @@ def _is_custom(tool: MessagesTool) -> bool:
 
 
 def _tool(tool: MessagesTool, param: str) -> Tool:
-    if not re.fullmatch(PATTERNS[NAME], tool.name):
-        raise invalid(f"{param}.name", f"{param}.name is {shown(tool.name)}, but is 1 to 128 letters, digits and _.:-")
     if tool.input_schema is None:
         raise invalid(f"{param}.input_schema", f"{param} needs the field input_schema", "missing_required_parameter")
     examples = [f"Example input: {json.dumps(it, ensure_ascii=False)}" for it in tool.input_examples or ()]

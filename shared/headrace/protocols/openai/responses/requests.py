@@ -132,7 +132,7 @@ def _format(asked: TextFormat | None) -> tuple[OutputFormat | None, Json]:
         if asked.type == "text":
             raise invalid("text.format", "text.format has a schema, so its type must be json_schema")
         shown_as = msgspec.to_builtins(asked) | {"type": "json_schema", "name": asked.name}
-        return OutputFormat("text.format", schema=asked.schema), shown_as
+        return OutputFormat("text.format", schema=asked.schema, strict=asked.strict), shown_as
     if asked is None or asked.type == "text":
         return None, {"type": "text"}
     if asked.type == "json_schema":
