@@ -89,6 +89,6 @@ def _report(prog: str, error: Exception, error_fd: str | None) -> None:
         with suppress(OSError, ValueError):  # the supervisor has stopped listening
             os.write(int(error_fd), cause.encode(errors="replace")[:4096])
             return
-    from headrace_cli.terminal import show  # Rich would slow down --help
+    from headrace.terminal import show  # Rich would slow down --help
 
     show(f"{prog}: {cause}", file=sys.stderr)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from headrace_cli.terminal import show, table
+from headrace.terminal import show, table
 
 TEXT = r"[bold]a[/] [/oops] :smile: \[x] http://a.example 12"
 

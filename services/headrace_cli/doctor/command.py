@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from headrace.observability.diagnosis.findings import Finding, counted
+from headrace.terminal import columns, literal, show
 from headrace_cli.arguments import OneModel, flag, variables
 from headrace_cli.failure import Exit
-from headrace_cli.terminal import columns, literal, show
 
 # Each flag sets its variable, as with `headrace serve`. They are listed here because the plain install lacks pydantic.
 _REDIS_FLAGS = {

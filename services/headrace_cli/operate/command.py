@@ -14,11 +14,11 @@ import httpx
 
 from headrace import ApiError, Client, Status, Unreachable
 from headrace.client.gateways import DEFAULT_URL, TIMEOUT
+from headrace.terminal import show, table
 from headrace_cli.arguments import number, positive
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.operate.report import age, fetch, report
 from headrace_cli.operate.watch import watch
-from headrace_cli.terminal import show, table
 
 _RETRY_SECONDS = 1  # short, because someone is waiting at a terminal
 _WATCH_TIMEOUT_SECONDS = 5  # a frozen gateway must not look like a quiet one

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from headrace import Client
-from headrace_cli.terminal import Row, literal, table
+from headrace.terminal import Row, literal, table
 
 _MAX_BATCHES = 100  # the most that a gateway lists at once
 _ENDED_BATCHES = 3

@@ -15,9 +15,9 @@ from rich.live import Live
 from rich.text import Text
 
 from headrace import ApiError, Client, HeadraceError
+from headrace.terminal import UNLIMITED, Output, Row, literal, show, table
 from headrace_cli.operate import report
 from headrace_cli.operate.report import History, Point, Snapshot, duration, fetch
-from headrace_cli.terminal import UNLIMITED, Output, Row, literal, show, table
 
 T = TypeVar("T")
 

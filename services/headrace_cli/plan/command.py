@@ -10,10 +10,10 @@ from typing import Any
 
 from headrace.messages import Role
 from headrace.tables.errors import InputError, needs_extra
+from headrace.terminal import show, table
 from headrace_cli.arguments import encoding, number
 from headrace_cli.failure import Failure
 from headrace_cli.plan.inputs import DEFAULT_MODEL, FIGURES, read_device, read_trace
-from headrace_cli.terminal import show, table
 from headrace_planner.cluster import ROLES, Cluster, Layout
 from headrace_planner.device import GPUS, SHAPES, Device
 from headrace_planner.simulation import Arrival, Unplannable, busiest, rate_of

@@ -2,42 +2,50 @@
 
 import shutil
 import signal
+import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
-from typing import Any
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TextIO
 
+from headrace.client.bulk.batches import Batches
+from headrace.client.bulk.progress import Progress, Summary
+from headrace.client.bulk.run import Run
+from headrace.observability.diagnosis.findings import counted
 from headrace.tables import formats
 from headrace.tables.errors import InputError, needs_extra
 from headrace.tables.formats import writer_for
-from headrace.tables.state import State, opened
-from headrace.tables.table import Outcome, Results, Table
-from headrace.vectors import FLOAT_BYTES
+from headrace.tables.state import State, folder_in_cache, opened, opened_in
+from headrace.tables.table import Results, Table
+from headrace.terminal import show
 from headrace_cli.failure import Exit, Failure
 from headrace_cli.run import resuming
-from headrace_cli.run.batches import Batches, connected
-from headrace_cli.run.bodies import RequestBuilder
-from headrace_cli.run.embedding import EmbeddingBuilder
 from headrace_cli.run.options import Options, parse
-from headrace_cli.run.progress import Progress, Summary
-from headrace_cli.run.runner import Builder, Cancelled, Runner
-from headrace_cli.terminal import show
-
-_UNANSWERED = Outcome(finish_reason="abort", error="its batch was cancelled; the same command carries on")
+from headrace_cli.run.server import connected
 
 
 def run(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     options = parse(parser, arguments, _add_stack_flags)
-    writer_for(options.output)
-    resuming.check_path(options)
+    if not options.to_stdout:
+        writer_for(options.output)
+        resuming.check_path(options)
     # SIGINT is set too, because a shell starts background jobs with it ignored.
     before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        server = connected(options.url, options.api_key) if options.url else nullcontext()
-        with server as remote, opened(options.output.resolve()) as state:
+        with ExitStack() as resources:
+            remote = resources.enter_context(connected(options.url, options.api_key)) if options.url else None
+            if options.to_stdout:  # there is no output to keep the progress beside, so the run's own content names it
+                table = _read(options, Path(resources.enter_context(TemporaryDirectory())))
+                folder = folder_in_cache([options.limit, options.settings(table, {"model": options.model})])
+                state = resources.enter_context(opened_in(folder))
+            else:
+                state = resources.enter_context(opened(options.output.resolve()))
+                table = _read(options, state.scratch)
             try:
-                _run(options, state, remote)
+                command = _Command(options, table, state, remote)
+                (command.to_stdout if options.to_stdout else command.to_file)()
             except KeyboardInterrupt:
                 raise Failure(_how_to_resume(options, state), Exit.INTERRUPTED) from None
     except BrokenPipeError:
@@ -55,62 +63,107 @@ def _add_stack_flags(parser: ArgumentParser) -> list[str]:
     return stack.add_flags(parser)
 
 
-def _run(options: Options, state: State, remote: Batches | None) -> None:
-    table = _read(options, state)
-    builder = (EmbeddingBuilder if options.embed else RequestBuilder)(table, options)
-    progress = Progress(min(options.limit or table.count, table.count))
-    whole = options.limit is None
-    write = writer_for(options.output, progress.total, len(table.columns))
-    for note in table.source.notes.values():
-        progress.say(note)
-    if table.like_excel and options.output.suffix.lower() == ".csv" and not options.excel:
-        progress.say("The output will be plain UTF-8 with commas. To open it in Excel, give --excel or write .xlsx.")
+class _Command:
+    """Answers a table, and writes it to a file or to standard output."""
 
-    settings = resuming.settings_of(options, table, _model(options, remote))
-    start_over = resuming.must_start_over(state, settings, table, options)
-    if state.fact("complete") and not start_over:
-        state.forget_rows()  # a crash may have interrupted this last time
-        show(f"{options.output} is already complete. To compute it again, give --overwrite.")
-        return
-    if not options.overwrite:
-        resuming.check_replaceable(options.output, state)
-    if start_over:
-        for part in state.parts():
-            if remote and part.batch:
-                remote.cancel(part.batch)
-        state.forget_rows()
-    state.record(settings=settings, whole=whole, ended=False, complete=False, answered=None)
+    def __init__(self, options: Options, table: Table, state: State, remote: Batches | None) -> None:
+        self._options, self._table, self._state, self._remote = options, table, state, remote
+        self._progress = progress = Progress(min(options.limit or table.count, table.count))
+        self._own_stack = ExitStack()
+        self._run = Run(table, options, state, progress, self._connect)
+        self._summary = Summary(table, self._run.form, preview=bool(options.limit) and not options.to_stdout)
+        for note in table.source.notes.values():
+            progress.say(note)
+        if table.like_excel and options.output.suffix.lower() == ".csv" and not options.excel:
+            progress.say("The output will be UTF-8 with commas. To open it in Excel, give --excel or write .xlsx.")
+        self._settings = options.settings(table, _model(options, remote))
 
-    _answer(options, state, remote, table, builder, progress)
+    def to_file(self) -> None:
+        options, table, state, settings = self._options, self._table, self._state, self._settings
+        write = writer_for(options.output, self._progress.total, len(table.columns) + len(self._run.form.columns))
+        updates = resuming.updates(state, options)
+        start_over = not updates and resuming.must_start_over(state, settings, table, options)
+        more_tokens = not updates and resuming.raises_max_tokens(state, settings, options)
+        if state.fact("complete") and not (updates or start_over or (more_tokens and state.has_answers())):
+            state.tidy()  # a crash may have interrupted this last time
+            show(f"{options.output} is already complete. To compute it again, give --overwrite.")
+            return
+        if not options.overwrite:
+            resuming.check_replaceable(options.output, state)
+        with self._own_stack:
+            if updates:
+                self._run.update(settings)
+            elif start_over:
+                self._start_over()
+            if options.retry_failed:
+                self._run.retry(cut_too=more_tokens)
+            state.record(settings=settings, whole=not options.limit, ended=False, complete=False, answered=None)
+            self._run.answer(settings)
 
-    summary = Summary(table, options)
-    rows = enumerate(islice(table.rows(), progress.total))
-    outcomes = summary.counting((row, state.outcome(index) or _UNANSWERED) for index, row in rows)
-    dimensions = (state.answer_size() // FLOAT_BYTES or options.dimensions or 1) if options.embed else None
-    results = Results(table, outcomes, for_excel=options.excel, dimensions=dimensions)
-    resuming.publish(write, results, options, state)
-    if whole and not summary.failed:
-        state.record(ended=True, complete=True)
-        state.forget_rows()
-    else:
-        state.record(ended=True, answered=resuming.answered_digest(state, table) if summary.failed else None)
-        state.clear_stack()
-    try:
-        show(*summary.lines(results, *progress.computed))
-    finally:  # the exit status must show failed rows even if stdout is closed
-        if summary.failed:
-            raise Failure(f"{summary.failed:,} of {summary.rows:,} rows failed; --retry-failed runs only those again")
+        resuming.publish(write, results := self._results(), options, state)
+        failed = self._summary.failed
+        answered = resuming.answered_digest(state, table) if failed else None
+        state.record(ended=True, complete=not (options.limit or failed), answered=answered)
+        state.tidy()
+        self._report(results, sys.stdout, "; --retry-failed runs only those again")
+
+    def to_stdout(self) -> None:
+        usual = {"": "jsonl", "\t": "tsv"}.get(self._table.delimiter, "csv")
+        draft = self._state.scratch / f"output.{self._options.format or usual}"
+        with self._own_stack:
+            self._run.update(self._settings)
+            self._run.answer(self._settings)
+        writer_for(draft)(results := self._results(), draft)
+        with draft.open("rb") as output, suppress(BrokenPipeError):  # a reader such as `head` has had enough
+            shutil.copyfileobj(output, sys.stdout.buffer)
+            sys.stdout.flush()
+        self._state.discard()
+        self._report(results, sys.stderr)
+
+    def _connect(self) -> Batches:
+        if self._remote:
+            return self._remote
+        from headrace_cli.run import stack
+
+        model = self._settings["model"]
+        self._progress.say("Starting Headrace" + f" with {model}, which its first use downloads" * bool(model) + ".")
+        return self._own_stack.enter_context(stack.started(self._state.stack, self._progress))
+
+    def _start_over(self) -> None:
+        for part in self._state.parts():
+            if self._remote and part.batch:
+                self._remote.cancel(part.batch)
+        self._state.forget_rows()
+
+    def _results(self) -> Results:
+        outcomes = self._summary.counting(self._run.outcomes())
+        return Results(self._table, outcomes, for_excel=self._options.excel, form=self._run.form)
+
+    def _report(self, results: Results, file: TextIO, remedy: str = "") -> None:
+        summary, count = self._summary, self._table.count
+        where = "standard output" if self._options.to_stdout else self._options.output
+        lines = [f"Wrote {counted(summary.rows, 'row')} to {where}: {summary.totals()}.", *summary.labels()]
+        lines += [*summary.failures(), *summary.details(*self._progress.computed), *results.notes.values()]
+        if summary.cut:
+            lines.append(f"{counted(summary.cut, 'row')} ran out of tokens; raise --max-tokens{remedy}.")
+        if summary.rows < count:
+            lines.append(f"This is a preview. Without --limit, all {count:,} rows are answered.")
+        try:
+            show(*summary.preview(), *lines, file=file)
+        finally:  # the exit status must show failed rows even if stdout is closed
+            if summary.failed:
+                raise Failure(f"{summary.failed:,} of {summary.rows:,} rows failed{remedy}")
 
 
-def _read(options: Options, state: State) -> Table:
+def _read(options: Options, scratch: Path) -> Table:
     """Copy the input and read the copy, so that it may be a pipe, or be edited or moved while the run goes on."""
     try:
         original = options.file.open("rb")
     except OSError as error:
         raise InputError(f"cannot read {options.file}: {error.strerror}") from error
-    with original, (path := state.scratch / "input").open("wb") as copy:
+    with original, (path := scratch / "input").open("wb") as copy:
         shutil.copyfileobj(original, copy)
-    return formats.read(options.source(path))
+    return formats.read(options.source(formats.unpacked(path, str(options.file))))
 
 
 def _model(options: Options, remote: Batches | None) -> dict[str, Any]:
@@ -123,36 +176,6 @@ def _model(options: Options, remote: Batches | None) -> dict[str, Any]:
     from headrace_cli.run import stack
 
     return stack.configure(options)
-
-
-def _answer(
-    options: Options, state: State, remote: Batches | None, table: Table, builder: Builder, progress: Progress
-) -> None:
-    done, failed = state.count(progress.total)
-    if not state.parts() and done == progress.total and not (failed and options.retry_failed):
-        return
-    if done or state.parts():
-        progress.say("Carrying on from where the last run ended.")
-    with nullcontext(remote) if remote else _own_stack(state, progress) as batches:
-        runner = Runner(batches, state, progress, groups=bool(options.embed))
-        try:
-            if options.retry_failed:
-                if state.parts():
-                    runner.follow()
-                state.forget_failures(progress.total)
-            runner.answer(table, builder)
-        except Cancelled:
-            progress.say("A batch was cancelled on the server. The output has the rows that were finished.")
-        finally:
-            progress.clear()
-
-
-def _own_stack(state: State, progress: Progress) -> AbstractContextManager[Batches]:
-    from headrace_cli.run import stack
-
-    model = state.fact("settings")["model"]
-    progress.say(f"Starting Headrace with {model}, which its first use downloads." if model else "Starting Headrace.")
-    return stack.started(state.stack, progress)
 
 
 def _how_to_resume(options: Options, state: State) -> str:

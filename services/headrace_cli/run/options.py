@@ -2,35 +2,24 @@
 
 import json
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from headrace.client.parts import Detail
+from headrace.client.bulk.question import SAMPLING, Question
 from headrace.registry import text_tasks
 from headrace.tables.errors import InputError
-from headrace.tables.table import PROMPT_COLUMNS, InputFile
+from headrace.tables.table import InputFile
 from headrace_cli.arguments import encoding, flag, number, positive
-from headrace_cli.run.template import Template
 
 
-class Options(Namespace):
+class Options(Question):
     file: Path
     output: Path
-    template: str | None
-    embed: str | None  # a column, or a template
-    dimensions: int | None
-    prompt_name: str | None
-    truncate: bool
-    media: list[tuple[str, str]]  # ("image", column) for --image COLUMN, and so on
-    detail: Detail | None
-    choices: list[str] | None
-    schema: dict[str, Any] | None
-    task: str | None
-    model: str | None
-    sampling: dict[str, Any]
+    format: str | None
     limit: int | None
+    update: bool
     retry_failed: bool
     overwrite: bool
     excel: bool
@@ -42,13 +31,8 @@ class Options(Namespace):
     stack: dict[str, Any]  # the settings of the run's own stack
 
     @property
-    def wanted(self) -> Sequence[str]:
-        """The columns that the flags name, by which a reader recognizes the header."""
-        if self.embed:
-            return Template(self.embed, may_be_fixed=True).names or [self.embed]
-        files = [column for _, column in self.media]
-        names = PROMPT_COLUMNS if self.template is None else Template(self.template, may_be_fixed=bool(files)).names
-        return [*names, *files]
+    def to_stdout(self) -> bool:
+        return str(self.output) == "-"
 
     def source(self, path: Path) -> InputFile:
         return InputFile(path, str(self.file), self.wanted, self.encoding, self.sheet, not self.no_header)
@@ -83,18 +67,7 @@ def _tagged(kind: str) -> Callable[[str], tuple[str, str]]:
 
 
 _number = number("such as 0.5")
-SAMPLING: dict[str, Callable[[str], object]] = {
-    "max_tokens": positive,
-    "temperature": _number,
-    "top_p": _number,
-    "top_k": int,
-    "min_p": _number,
-    "presence_penalty": _number,
-    "frequency_penalty": _number,
-    "repetition_penalty": _number,
-    "seed": int,
-    "stop": str,
-}
+_READERS: dict[str, Callable[[str], object]] = {"max_tokens": positive, "top_k": int, "seed": int, "stop": str}
 _EFFORTS = ("none", "low", "medium", "high")
 
 
@@ -113,16 +86,19 @@ def parse(
     def chosen(names: Sequence[str]) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(options, name)) is not None}
 
-    task, kinds = options.task, [kind for kind, _ in options.media]
-    if (options.choices or options.schema is not None) and task not in (None, "chat", "completion"):
-        raise InputError(f"--task {task} gives answers of its own form; leave out --choices and --schema")
-    if task == "transcription" and (kinds != ["audio"] or options.template is not None):
-        raise InputError("--task transcription takes one --audio COLUMN, and no other media or template")
-    if kinds and task not in (None, "chat", "transcription"):
-        raise InputError(f"--task {task} takes only text; leave it out, or --{kinds[0]}")
     options.url, options.sampling, options.stack = url, chosen([*SAMPLING, "reasoning_effort"]), chosen(settings)
+    options.remote, options.media_folder = bool(url), options.file.parent
+    options.check()
     _check_embedding(options)
+    _check_output(options)
     return options
+
+
+def _check_output(options: Options) -> None:
+    if options.format and not options.to_stdout:
+        raise InputError("--format is for -o -; a file's extension sets its format")
+    if options.to_stdout and (given := [name for name in ("update", "retry_failed") if getattr(options, name)]):
+        raise InputError(f"{flag(given[0])} works on an earlier output, so -o has to name a file")
 
 
 def _check_embedding(options: Options) -> None:
@@ -132,7 +108,8 @@ def _check_embedding(options: Options) -> None:
         return
     if not options.embed.strip():
         raise InputError("--embed is empty; give it the name of a column")
-    given = [name for name in ("template", "choices", "schema", "task", "detail") if getattr(options, name) is not None]
+    for_text = ("template", "system", "choices", "schema", "task", "detail")
+    given = [name for name in for_text if getattr(options, name) is not None]
     if given := [*given, *options.sampling, *(kind for kind, _ in options.media)]:
         raise InputError(f"--embed makes vectors of text, and takes no {flag(given[0])}; leave it out")
 
@@ -144,10 +121,14 @@ def _describe(parser: ArgumentParser) -> None:
         "After Ctrl-C or a crash, the same command carries on."
     )
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="CSV, TSV, xlsx, Parquet, JSONL, a JSON array, or a prompt to a line.")
-    add("-o", "--output", type=Path, metavar="OUT", required=True, help=".csv, .tsv, .xlsx, .parquet, .jsonl or .json.")
+    about = "CSV, TSV, xlsx, Parquet, JSONL, a JSON array, or a prompt to a line. It may be gzipped."
+    add("file", type=Path, metavar="FILE", help=about)
+    about = ".csv, .tsv, .xlsx, .parquet, .jsonl or .json, or - for standard output."
+    add("-o", "--output", type=Path, metavar="OUT", required=True, help=about)
+    add("--format", choices=("csv", "tsv", "jsonl", "json"), help="For -o -. Default: a CSV's or TSV's own, or jsonl.")
     add("--limit", type=positive, metavar="N", help="Preview the first N rows. The full run reuses their answers.")
-    add("--retry-failed", action="store_true", help="Run the rows that failed again, and only those.")
+    add("--update", action="store_true", help="Compute only the rows whose prompt or settings differ from OUT's.")
+    add("--retry-failed", action="store_true", help="Run only the rows that failed again. --max-tokens may be raised.")
     add("--overwrite", action="store_true", help="Replace OUT, and discard answers that other settings gave.")
     add("--excel", action="store_true", help="Write a CSV as Excel needs it: with a BOM, and the input's semicolons.")
     add("--url", help="A gateway to use. Default: HEADRACE_URL, or else a stack of the run's own.")
@@ -156,12 +137,14 @@ def _describe(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("for every row")
     add, constraint = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add("--template", metavar="TEXT", help='Builds the prompt from columns: "Classify: {text}".')
+    add("--system", metavar="TEXT", help="The system message of each chat.")
     for kind in ("image", "video", "audio"):
         about = f"A column of {kind} files' paths, to put before the prompt. It can be given several times."
         add(f"--{kind}", dest="media", action="append", default=[], type=_tagged(kind), metavar="COLUMN", help=about)
     add("--detail", choices=("low", "high"), help="low shows each picture whole and small, which is much faster.")
     constraint("--choices", type=_choices, metavar="A,B,C", help="The answer is one of these.")
-    constraint("--schema", type=_schema, metavar="JSON|PATH", help="The answer is JSON that fits this schema.")
+    constraint("--schema", type=_schema, metavar="JSON|PATH", help="The answer is such JSON, a column a property.")
+    add("--confidence", action="store_true", help="With --choices, adds each label's probability, and the winner's.")
     tasks = [*text_tasks(), "transcription"]
     add("--task", choices=tasks, help="Default: chat with a template or a constraint, and otherwise routed.")
     add("--model", metavar="NAME", help="Default: the server's.")
@@ -174,7 +157,8 @@ def _describe(parser: ArgumentParser) -> None:
     add("--truncate", action="store_true", help="Cut a text that is too long for the model. Otherwise its row fails.")
 
     add = parser.add_argument_group("sampling, as in the HTTP API").add_argument
-    for name, read in SAMPLING.items():
+    for name in SAMPLING:
+        read = _READERS.get(name, _number)
         placeholder = "NUMBER" if read is _number else "TEXT" if read is str else "N"
         add(flag(name), type=read, metavar=placeholder, action="append" if read is str else "store")
 

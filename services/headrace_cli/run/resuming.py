@@ -4,31 +4,42 @@ import hashlib
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
+from headrace.client.bulk.question import Settings, changes
 from headrace.tables.cells import as_json
 from headrace.tables.errors import InputError
 from headrace.tables.formats import Writer
-from headrace.tables.state import State
+from headrace.tables.state import State, folder_for
 from headrace.tables.table import Results, Table
 from headrace_cli.arguments import flag
 from headrace_cli.run.options import Options
 
-Settings = dict[str, Any]
+
+def updates(state: State, options: Options) -> bool:
+    """Whether this command reuses the stored run's answers by their requests. Raise InputError if it cannot."""
+    if not options.update:
+        return False
+    if state.fact("whole") and options.limit:
+        raise InputError(f"--limit would cut {options.output} short; choose another -o for a preview")
+    if _knows_requests(state):
+        return True
+    if (state.fact("complete") or not state.fact("settings")) and options.output.exists() and not options.overwrite:
+        raise InputError(
+            f"--update needs the answers that a run keeps in {folder_for(options.output)}, and there are none; "
+            "give --overwrite to compute every row, and the next --update will find them"
+        )
+    return False
 
 
-def settings_of(options: Options, table: Table, model: Settings) -> Settings:
-    """Collect everything that decides the answers. A run resumes only if all of it is unchanged."""
-    shared: Settings = {
-        "template": options.template,
-        "choices": options.choices,
-        "schema": options.schema,
-        "task": options.task,
-    }
-    if options.embed:  # --truncate changes no vector, and only decides whether a row fails
-        shared |= {"embed": options.embed, "dimensions": options.dimensions, "prompt_name": options.prompt_name}
-    media = {kind: [column for its, column in options.media if its == kind] for kind, _ in options.media}
-    return {"input": table.digest, **shared, **media, "detail": options.detail, **model, **options.sampling}
+def _knows_requests(state: State) -> bool:
+    """Whether the stored answers have their requests beside them. An earlier release kept none."""
+    return bool(state.fact("settings") and state.fact("settings") == state.fact("planned"))
+
+
+def raises_max_tokens(state: State, settings: Settings, options: Options) -> bool:
+    """Whether this command is a retry that gives answers more room than the stored run did."""
+    before = state.fact("settings")
+    return bool(before and options.retry_failed and settings.get("max_tokens", 0) > before.get("max_tokens", 0))
 
 
 def must_start_over(state: State, settings: Settings, table: Table, options: Options) -> bool:
@@ -36,9 +47,9 @@ def must_start_over(state: State, settings: Settings, table: Table, options: Opt
     before = state.fact("settings")
     if before is None:
         return False
-    if not (settings["model"] and before["model"]):  # a server whose model was still loading could not name it
-        before["model"] = settings["model"] = settings["model"] or before["model"]
-    changed = [name for name in {**before, **settings} if before.get(name) != settings.get(name)]
+    changed = changes(before, settings)
+    if raises_max_tokens(state, settings, options):
+        changed.remove("max_tokens")
     if changed == ["input"] and options.retry_failed and state.fact("answered") == answered_digest(state, table):
         changed = []  # only rows that had failed were edited
     causes = [_change(name, before.get(name), settings.get(name), table) for name in changed]
@@ -52,9 +63,11 @@ def must_start_over(state: State, settings: Settings, table: Table, options: Opt
     # A finished preview may be discarded without asking, since it is there to try templates out.
     precious = complete or state.parts() or (state.has_answers() and (state.fact("whole") or not state.fact("ended")))
     if precious and not options.overwrite:
+        update = "compute only what has changed with --update, " * (_knows_requests(state) and not options.limit)
         raise InputError(
             f"there is {'a finished' if complete else 'an unfinished'} run for {options.output}, and "
-            f"{'; '.join(causes)}. Repeat that run's command, choose another -o, or discard it with --overwrite"
+            f"{'; '.join(causes)}. Repeat that run's command, {update}"
+            "choose another -o, or discard it with --overwrite"
         )
     return True
 

@@ -14,6 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headrace.client.bulk.batches import Batches
+from headrace.client.bulk.progress import Progress
 from headrace.registry import MODEL_SETTINGS
 from headrace.settings.common import ServeSettings
 from headrace.settings.gateway import GatewaySettings
@@ -21,9 +23,8 @@ from headrace.settings.worker import WorkerSettings
 from headrace_cli.arguments import flag, variable, variables
 from headrace_cli.failure import PERMANENT, Exit, Failure
 from headrace_cli.flags import load
-from headrace_cli.run.batches import Batches, connected
 from headrace_cli.run.options import Options
-from headrace_cli.run.progress import Progress
+from headrace_cli.run.server import connected
 from headrace_cli.serve.private_redis import find_server
 from headrace_cli.serve.supervisor import WatchedProcess, stop_all
 from headrace_worker.engine.disk_cache import file_digest
@@ -113,8 +114,8 @@ def started(folder: Path, progress: Progress) -> Iterator[Batches]:
         while b"Headrace is ready" not in log.read_bytes():
             check()
             time.sleep(0.05)
-        with connected(f"http://127.0.0.1:{port}", key, use_proxy=False) as batches:
+        with connected(f"http://127.0.0.1:{port}", key, check) as batches:
             part_rows = batches.part_rows if durable else _VOLATILE_PART_ROWS
-            yield replace(batches, server="", check_alive=check, part_rows=part_rows)
+            yield replace(batches, server="", part_rows=part_rows)
     finally:
         stop_all([serve], _STOP_SECONDS)

@@ -2,9 +2,11 @@
 
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any, Literal, TypedDict, TypeVar
 from urllib.parse import quote
 
 from headrace.client.parts import Source, url_or_bytes
@@ -17,6 +19,7 @@ _PAGE = 100
 
 Message = Mapping[str, Any]  # as in OpenAI's chat format: {"role": "user", "content": "..."}
 Prompt = str | Sequence[str] | Sequence[Message]
+Frame = TypeVar("Frame")  # a pandas, Polars or Arrow table, or a list of dicts
 
 
 class Routing(TypedDict, total=False):
@@ -51,12 +54,8 @@ class RerankOptions(PoolingOptions, total=False):
     top_n: int
 
 
-class Options(Routing, total=False):
-    """The request's fields, under their HTTP names. Those left out take the gateway's defaults."""
-
-    task: str
+class Sampling(TypedDict, total=False):
     max_tokens: int
-    n: int
     seed: int
     temperature: float
     top_p: float
@@ -66,6 +65,13 @@ class Options(Routing, total=False):
     frequency_penalty: float
     repetition_penalty: float
     stop: str | Sequence[str]
+
+
+class Options(Routing, Sampling, total=False):
+    """The request's fields, under their HTTP names. Those left out take the gateway's defaults."""
+
+    task: str
+    n: int
     ignore_eos: bool
     response_format: Mapping[str, Any]
     method: Literal["vote", "score"]
@@ -76,6 +82,20 @@ class Options(Routing, total=False):
     extra: Mapping[str, Any]  # any other fields, sent as they are
 
 
+class MapOptions(Sampling, total=False):
+    """What `map` asks of every row, and how it runs."""
+
+    system: str
+    choices: Iterable[str]
+    confidence: bool
+    schema: Mapping[str, Any] | type  # a JSON Schema, or a Pydantic model
+    model: str
+    task: str
+    reasoning_effort: Literal["none", "low", "medium", "high"]
+    checkpoint: str | PathLike[str]
+    progress: bool
+
+
 @dataclass(frozen=True)
 class Call:
     method: str
@@ -83,7 +103,18 @@ class Call:
     request_id: str | None = None
     query: Mapping[str, str | float] = field(default_factory=dict)
     body: Mapping[str, Any] | None = None
-    upload: bytes | None = None  # with it, the body goes as a form
+    upload: bytes | tuple[str, IO[bytes]] | None = None  # with it, the body goes as a form
+    download: Path | None = None  # where the reply goes, if it is a file
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+def builtin(value: Any) -> Any:
+    """Replace NumPy's numbers and arrays, and others with a `tolist`, by Python's own, at any depth."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {builtin(name): builtin(each) for name, each in value.items()}
+    return [builtin(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def submit(prompt: Prompt, options: Options) -> Call:

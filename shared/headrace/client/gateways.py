@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from headrace.client.calls import Call
+from headrace.client.calls import Call, builtin
 from headrace.client.replies import ApiError, HeadraceError, Unreachable
 
 log = logging.getLogger("headrace.client")
@@ -59,12 +59,13 @@ class Attempts:
     def request(self, call: Call, headers: Mapping[str, str] | None = None) -> dict[str, Any]:
         """Return httpx's arguments for the next attempt."""
         self._tried, self._request_id = self._gateways.current, call.request_id
+        body = builtin(call.body)
         return {
             "method": call.method,
             "url": self._gateways.urls[self._tried] + call.path,
-            "params": call.query,
-            **({"json": call.body} if call.upload is None else {"data": call.body, "files": {"file": call.upload}}),
-            "headers": {**self._gateways.headers, **(headers or {})},
+            "params": builtin(call.query),
+            **({"json": body} if call.upload is None else {"data": body, "files": {"file": call.upload}}),
+            "headers": {**self._gateways.headers, **call.headers, **(headers or {})},
         }
 
     def broke(self, cause: httpx.TransportError | None) -> float:

@@ -2,16 +2,28 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 import httpx
 
-from headrace.client import calls, replies
-from headrace.client.calls import EmbeddingOptions, Options, Prompt, RerankOptions, SpeechOptions, TranscriptionOptions
+from headrace.client import batching, calls, replies
+from headrace.client.batching import BatchOptions, Rows
+from headrace.client.calls import (
+    EmbeddingOptions,
+    Frame,
+    MapOptions,
+    Options,
+    Prompt,
+    RerankOptions,
+    SpeechOptions,
+    TranscriptionOptions,
+)
 from headrace.client.gateways import LIMITS, TIMEOUT, Attempts, Gateways, Warnings
 from headrace.client.parts import Source
 from headrace.client.replies import Answer, ApiError, Chunk, Event, Events, Listed, Ranked, Status, Transcript
 from headrace.client.sound import Sound
+from headrace.client.transport import send
 
 
 class Client:
@@ -71,6 +83,15 @@ class Client:
         """Order documents for a query, the best first. Raises HeadraceError unless its request completes."""
         receipt = self._send(calls.rerank(query, documents, options))
         return replies.read_ranking(self.wait(receipt["id"]))
+
+    def map(self, frame: Frame, template: str | None = None, **options: Unpack[MapOptions]) -> Frame:
+        """Answer each row of a pandas, Polars or Arrow table or a list of dicts, and return it with the new columns.
+
+        A row that fails has its cause in `error`. After an interruption, the same call carries on.
+        """
+        from headrace.client.bulk import mapping  # here, so that other calls do not wait for its imports
+
+        return mapping.answer(partial(send, self._gateways, self._http), frame, template, options)
 
     def get(self, request_id: str) -> Answer:
         """Return the request as it is now, without waiting."""
@@ -136,6 +157,40 @@ class Client:
         """The newest batches, as /v1/batches has them. An operator may name another `tenant`, or "*" for all."""
         return list(self._send(calls.batches(limit, tenant))["data"])
 
+    def create_batch(self, rows: Rows, **options: Unpack[BatchOptions]) -> str:
+        """Upload a batch's lines, their bare bodies or a JSONL file, and start the batch. Returns its id."""
+        with batching.uploading(rows) as upload:
+            file = self._send(upload)
+        batch = self._send(batching.create(file["id"], options))
+        return str(batch["id"])
+
+    def get_batch(self, batch_id: str) -> dict[str, Any]:
+        """Return the batch as it is now, with its `status` and `request_counts`."""
+        return dict(self._send(batching.get(batch_id)))
+
+    def wait_batch(self, batch_id: str, timeout: float | None = None) -> dict[str, Any]:
+        """Wait until the batch has ended, however it did: see its `status`. Raises StillRunning at the timeout."""
+        wait = batching.Wait(timeout)
+        while (batch := self._send(batching.get(batch_id), wait.deadline))["status"] not in batching.ENDED:
+            time.sleep(wait.pause(batch))
+        return dict(batch)
+
+    def cancel_batch(self, batch_id: str) -> dict[str, Any]:
+        """Stop a batch and keep what is done. One that has ended is returned as it is."""
+        try:
+            return dict(self._send(batching.cancel(batch_id)))
+        except ApiError as error:
+            if error.code != "batch_not_cancellable":
+                raise
+        return self.get_batch(batch_id)
+
+    def batch_results(self, batch_id: str) -> Iterator[dict[str, Any]]:
+        """Wait for the batch to end, and yield its output lines, then its error lines. Raises if it failed whole."""
+        for file in batching.result_files(batching.unless_failed(self.wait_batch(batch_id))):
+            with batching.downloading(file) as (download, lines):
+                self._send(download)
+                yield from lines
+
     def status(self) -> dict[str, Any]:
         """Queues, workers and dead letters, as /v1/status has them. Where there are keys, it needs an operator's."""
         return dict(self._send(calls.status()))
@@ -145,14 +200,4 @@ class Client:
         return dict(self._send(calls.drain(worker, on)))
 
     def _send(self, call: calls.Call, deadline: float = float("inf")) -> Any:
-        attempts = Attempts(self._gateways, deadline)
-        while True:
-            try:
-                response = self._http.request(**attempts.request(call))
-            except httpx.TransportError as error:
-                pause = attempts.broke(error)
-            else:
-                if response.is_success:
-                    return self._warnings.read(attempts.read(response))
-                pause = attempts.refused(response)
-            time.sleep(pause)
+        return self._warnings.read(send(self._gateways, self._http, call, deadline))

@@ -115,6 +115,8 @@ def _taken_literally(line: str, delimiter: str, width: int | None) -> list[str] 
 def write(delimiter: str, results: Results, path: Path) -> None:
     def escaped(value: object) -> str:
         text = as_text(value)
+        if delimiter == ";" and isinstance(value, float):
+            text = text.replace(".", ",")
         if not _FORMULA.match(text):
             return text
         results.notes["formula"] = (
@@ -131,4 +133,5 @@ def write(delimiter: str, results: Results, path: Path) -> None:
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(map(copied, results.header))
         for row, outcome in results.rows:
-            writer.writerow([*(copied(row.cells.get(name)) for name in columns), *map(escaped, results.cells(outcome))])
+            given = (copied(row.cells.get(name)) for name in columns)
+            writer.writerow([*given, *map(escaped, results.form.cells(outcome))])

@@ -175,4 +175,4 @@ def _objects(results: Results) -> Iterator[str]:
     table, added = results.table, results.added
     for row, outcome in results.rows:
         cells = row.cells if table.kind == "json" else {name: row.cells.get(name) for name in table.columns}
-        yield as_json(cells | dict(zip(added, results.cells(outcome), strict=True)))
+        yield as_json(cells | dict(zip(added, results.form.cells(outcome), strict=True)))

@@ -1,5 +1,8 @@
 """Chooses the reader or the writer for a file."""
 
+import gzip
+import shutil
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,13 +21,27 @@ _TEXT_WRITERS: dict[str, Writer] = {
     ".ndjson": documents.write_lines,
     ".json": documents.write_array,
 }
+_GZIP = b"\x1f\x8b"
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "it is an old .xls workbook, or has a password; save it as .xlsx without one",
-    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
+    _GZIP: "it is compressed with gzip; unpack it first",
     b"\x28\xb5\x2f\xfd": "it is compressed with zstd; unpack it first",
     b"%PDF-": "it is a PDF; save its rows as CSV or xlsx",
     b"{\\rtf": "it is rich text; save it as plain text",
 }
+
+
+def unpacked(path: Path, name: str) -> Path:
+    """Return the path of a file's content: its own, or that of an unpacked copy beside it if it is gzip."""
+    with path.open("rb") as file:
+        if file.read(2) != _GZIP:
+            return path
+    try:
+        with gzip.open(path) as packed, (target := path.with_suffix(".unpacked")).open("wb") as copy:
+            shutil.copyfileobj(packed, copy)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{name}: it is damaged, or cut short: {error}") from error
+    return target
 
 
 def read(source: InputFile) -> Table:
@@ -47,7 +64,7 @@ def read(source: InputFile) -> Table:
             from headrace.tables import parquet
         return parquet.read(source)
 
-    suffix = Path(source.name).suffix.lower()
+    suffix = Path(source.name.lower().removesuffix(".gz")).suffix
     if suffix in (".xlsx", ".xlsm", ".xls", ".parquet"):
         raise source.error(f"it is not a {suffix} file, despite its name; if it is text, rename it to .csv")
     text = Text(source)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from datetime import date, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ import pyarrow
 import pyarrow.parquet
 
 from headrace.tables.cells import as_text, distinct, is_blank
-from headrace.tables.table import InputFile, Outcome, Results, Row, Table
+from headrace.tables.forms import Vectors
+from headrace.tables.schemas import ColumnType, columnar
+from headrace.tables.table import Form, InputFile, Outcome, Results, Row, Table
 from headrace.vectors import as_bytes
 
 _BATCH_ROWS = 2048
@@ -24,6 +27,13 @@ _TYPES = [
     ({"datetime"}, pyarrow.timestamp("us")),
     ({"time"}, pyarrow.time64("us")),
 ]
+_SCALARS = {
+    bool: pyarrow.bool_(),
+    int: pyarrow.int64(),
+    float: pyarrow.float64(),
+    date: pyarrow.date32(),
+    datetime: pyarrow.timestamp("us", "UTC"),
+}
 
 Group = tuple[list[Any], list[Outcome]]  # some rows of the input as Arrow columns, and their outcomes
 
@@ -69,17 +79,28 @@ def write(results: Results, path: Path) -> None:
         seen = [table.types.get(name, {"str"}) for name in table.columns]
         types = [next((kind for held, kind in _TYPES if each <= held), pyarrow.string()) for each in seen]
         groups = _converted(table, types, rows)
-    types = [*types, *(column.type for column in _added([Outcome()], results.dimensions))]
+    types = [*types, *(column.type for column in _added([Outcome()], results.form))]
     schema = pyarrow.schema(zip(map(as_text, [*table.columns, *results.added]), types, strict=True))
     with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for columns, outcomes in groups:
-            added = _added(outcomes, results.dimensions)
+            added = _added(outcomes, results.form)
             writer.write_batch(pyarrow.record_batch([*columns, *added], schema=schema))
 
 
-def _added(outcomes: list[Outcome], dimensions: int | None) -> list[Any]:
-    if dimensions is None:
-        return [pyarrow.array(values, pyarrow.string()) for values in zip(*outcomes, strict=True)]
+def _added(outcomes: list[Outcome], form: Form) -> list[Any]:
+    if isinstance(form, Vectors):
+        return _vectors(outcomes, form.dimensions)
+    columns = zip(form.columns, zip(*map(form.cells, outcomes), strict=True), strict=True)
+    return [pyarrow.array([columnar(it, kind) for it in cells], _arrow_type(kind)) for (_, kind), cells in columns]
+
+
+def _arrow_type(kind: ColumnType) -> Any:
+    if isinstance(kind, dict):
+        return pyarrow.struct({name: _arrow_type(its) for name, its in kind.items()})
+    return pyarrow.list_(_arrow_type(kind[0])) if isinstance(kind, list) else _SCALARS.get(kind, pyarrow.string())
+
+
+def _vectors(outcomes: list[Outcome], dimensions: int) -> list[Any]:
     missing = as_bytes([math.nan] * dimensions)  # some readers cannot open a file with a null fixed-size list
     data = b"".join(it.answer if isinstance(it.answer, bytes) else missing for it in outcomes)
     values = pyarrow.Array.from_buffers(pyarrow.float32(), len(outcomes) * dimensions, [None, pyarrow.py_buffer(data)])

@@ -1,12 +1,13 @@
-"""Stores a run's progress beside its output, so that the same command can resume it."""
+"""Stores a run's progress so that it can be resumed, and its answers, so that an update can reuse them."""
 
 import fcntl
+import hashlib
 import json
 import os
 import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,27 @@ CREATE TABLE parts (file TEXT PRIMARY KEY, server TEXT, first INTEGER, last INTE
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# A request is repeatable if it gets the same answer each time. Equal requests that are not are numbered as draws, so
+# that each keeps an answer of its own. `earlier` has the answers that an update has set aside.
+_REUSE_SCHEMA = """
+BEGIN;
+CREATE TABLE IF NOT EXISTS requests (row INTEGER PRIMARY KEY, digest BLOB NOT NULL, repeatable INTEGER NOT NULL);
+CREATE INDEX IF NOT EXISTS equal_requests ON requests (digest);
+CREATE TABLE IF NOT EXISTS earlier (digest, draw, answer, task, finish_reason, error, PRIMARY KEY (digest, draw));
+CREATE TEMP VIEW draws AS
+    SELECT row, digest, CASE WHEN repeatable THEN 1 ELSE row_number() OVER (PARTITION BY digest ORDER BY row) END AS draw
+    FROM requests;
+CREATE TEMP VIEW waiting AS
+    SELECT row, repeatable AND row > (SELECT min(row) FROM requests WHERE digest = this.digest) AS is_copy
+    FROM requests AS this WHERE NOT EXISTS (SELECT 1 FROM outcomes WHERE row = this.row);
+COMMIT;
+"""
+_OUTCOME = "answer, task, finish_reason, error"
 
 
 @dataclass
 class Part:
-    """One uploaded batch: the rows from `first` to `last` that had no outcome when it was sent."""
+    """One uploaded batch: some or all of the rows from `first` to `last`."""
 
     file: str
     server: str  # its URL, or "" for the run's own stack
@@ -60,7 +77,7 @@ class State:
         self._write("DELETE FROM parts WHERE file = ?", [(part.file,)])
 
     def store(self, outcomes: Iterable[tuple[int, Outcome]]) -> None:
-        self._write("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?, ?)", ((row, *it) for row, it in outcomes))
+        self._write("REPLACE INTO outcomes VALUES (?, ?, ?, ?, ?)", ((row, *it) for row, it in outcomes))
 
     def outcome(self, index: int) -> Outcome | None:
         found = self._database.execute("SELECT * FROM outcomes WHERE row = ?", [index]).fetchone()
@@ -80,16 +97,76 @@ class State:
         found = self._database.execute("SELECT length(answer) FROM outcomes WHERE error IS NULL LIMIT 1").fetchone()
         return int(found[0]) if found else 0
 
-    def forget_failures(self, below: int) -> None:
-        self._write("DELETE FROM outcomes WHERE error IS NOT NULL AND row < ?", [(below,)])
+    def store_requests(self, requests: Iterable[tuple[int, bytes, bool]]) -> None:
+        self._write("REPLACE INTO requests VALUES (?, ?, ?)", requests)
+
+    def has_request(self, index: int) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM requests WHERE row = ?", [index]).fetchone())
+
+    def needs_computing(self, index: int) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM waiting WHERE row = ? AND NOT is_copy", [index]).fetchone())
+
+    def count_copies(self, below: int) -> int:
+        """Count the rows that wait for the answer to an earlier row's equal request."""
+        query = "SELECT count(*) FROM waiting WHERE row < ? AND is_copy"
+        return int(self._database.execute(query, [below]).fetchone()[0])
+
+    def share(self) -> None:
+        """Give each repeatable request's outcome to the other rows that make it."""
+        known = f"SELECT digest, {_OUTCOME} FROM requests JOIN outcomes USING (row) WHERE repeatable GROUP BY digest"
+        self._run(f"INSERT OR IGNORE INTO outcomes SELECT row, {_OUTCOME} FROM ({known}) JOIN requests USING (digest)")
+
+    def set_aside(self) -> None:
+        """File the outcomes under their requests in place of their rows, since the rows are about to change."""
+        self._run(
+            f"REPLACE INTO earlier SELECT digest, draw, {_OUTCOME} FROM draws JOIN outcomes USING (row)",
+            "DELETE FROM outcomes",
+            "DELETE FROM requests",
+        )
+
+    def reuse(self) -> int:
+        """Give the outcomes that were set aside to the rows that make their requests, and count those."""
+        found = f"SELECT row, {_OUTCOME} FROM draws JOIN earlier USING (digest, draw)"
+        return self._run(f"INSERT OR IGNORE INTO outcomes {found}")
+
+    def forget_failures(self, below: int, cut_too: bool = False) -> None:
+        failed = "(error IS NOT NULL OR finish_reason = 'length')" if cut_too else "error IS NOT NULL"
+        self._run(
+            "DELETE FROM earlier WHERE error IS NOT NULL",
+            f"DELETE FROM requests WHERE row IN (SELECT row FROM outcomes WHERE {failed} AND row < {below:d})",
+            f"DELETE FROM outcomes WHERE {failed} AND row < {below:d}",
+        )
+
+    def forget_requests(self) -> None:
+        self._run("DELETE FROM requests")
+
+    def forget_answers(self) -> None:
+        self._run(*(f"DELETE FROM {table}" for table in ("outcomes", "requests", "earlier", "parts")))
 
     def forget_rows(self) -> None:
         self.clear_stack()  # first, or a crash could leave it with batches that nobody collects
-        self._database.executescript("BEGIN; DELETE FROM outcomes; DELETE FROM parts; COMMIT; VACUUM;")
+        self.forget_answers()
+        self._database.execute("VACUUM")
+
+    def tidy(self) -> None:
+        """Drop what only a run that is under way needs."""
+        self.clear_stack()
+        if self._run("DELETE FROM earlier"):
+            self._database.execute("VACUUM")
+
+    def discard(self) -> None:
+        """Forget the run, so that its folder goes when it is closed."""
+        self.forget_rows()
+        self._run("DELETE FROM facts")
 
     def clear_stack(self) -> None:
         if self.stack.exists():  # renamed first, so that no stack ever starts on half of its files
             shutil.rmtree(self.stack.rename(self.scratch / "cleared"))
+
+    def _run(self, *statements: str) -> int:
+        """Run the statements as one transaction, and count the rows that they changed."""
+        with self._database:
+            return sum(self._database.execute(statement).rowcount for statement in statements)
 
     def _write(self, statement: str, rows: Iterable[tuple[Any, ...]]) -> None:
         with self._database:
@@ -100,23 +177,33 @@ def folder_for(output: Path) -> Path:
     return output.with_name(f".{output.name}.headrace")
 
 
+def folder_in_cache(settings: object) -> Path:
+    """Choose the folder for a run that has no output file, so that the same run finds it again."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "headrace" / "runs" / hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def opened(output: Path) -> AbstractContextManager[State]:
+    busy = f"another `headrace run` is writing {output}; wait for it, or choose another -o"
+    return opened_in(folder_for(output), busy)
+
+
 @contextmanager
-def opened(output: Path) -> Iterator[State]:
-    """Open and lock the state for this output. If the run never records its settings, nothing is left behind."""
-    folder = folder_for(output)
+def opened_in(folder: Path, busy: str = "the same run is under way elsewhere; wait for it to end") -> Iterator[State]:
+    """Open and lock the state in a folder of its own. If the run never records its settings, the folder is removed."""
     with ExitStack() as resources:
         try:
-            folder.mkdir(mode=0o700, exist_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             resources.callback(os.close, lock := os.open(folder, os.O_RDONLY))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            message = f"another `headrace run` is writing {output}; wait for it, or choose another -o"
-            raise InputError(message) from error
+            raise InputError(busy) from error
         except OSError as error:
             raise InputError(f"cannot write in {folder.parent}: {error.strerror}") from error
         try:
             database = resources.enter_context(closing(sqlite3.connect(folder / "state.sqlite")))
             _check_format(database, folder)
+            database.executescript(_REUSE_SCHEMA)
             state = State(folder, database)
             shutil.rmtree(state.scratch, ignore_errors=True)
             state.scratch.mkdir()

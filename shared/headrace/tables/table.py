@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from headrace.tables.cells import as_text, is_blank, unused
 from headrace.tables.errors import InputError
-from headrace.vectors import as_floats
+from headrace.tables.schemas import ColumnType
 
-Kind = Literal["delimited", "workbook", "parquet", "json", "text"]
+Kind = Literal["delimited", "workbook", "parquet", "json", "text", "frame"]
+Column = tuple[str, ColumnType]
 
 PROMPT_COLUMNS = ("prompt", "messages")
 _WIDEST_INTEGER = 2**63
@@ -57,6 +58,7 @@ class Table:
     header: Mapping[str, str] = field(default_factory=dict)  # each column's unique name, and its title in the file
     delimiter: str = ""
     like_excel: bool = False  # whether the file looks as if Excel saved it
+    index: Sequence[object] | None = None  # what a data frame calls its rows
 
     def __post_init__(self) -> None:
         self.count = 0
@@ -78,6 +80,8 @@ class Table:
         self.columns = [name for name, title in self.titles.items() if title or name in self.types]
 
     def place(self, row: Row) -> str:
+        if self.index is not None:
+            return f"row {self.index[row.line]!r}"
         return f"{'row' if self.kind in ('workbook', 'parquet') else 'line'} {row.line}"
 
 
@@ -99,6 +103,40 @@ class Outcome(NamedTuple):
         return cls(finish_reason="error", error=as_text(cause))
 
 
+class Form:
+    """Answers that are free text. Its subclasses check their answers, and add columns after `answer`."""
+
+    labels: Sequence[str] = ()
+    extra: Sequence[Column] = ()
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        """The usual name and the type of each column that is added to the input's."""
+        return [("answer", str), *self.extra, ("task", str), ("finish_reason", str), ("error", str)]
+
+    def checked(self, outcome: Outcome) -> Outcome:
+        """Return the outcome, with an error if its answer does not have this form."""
+        return outcome
+
+    def values(self, answer: str) -> Sequence[object]:
+        """Read a stored answer as the cells of `answer` and the extra columns."""
+        return [answer]
+
+    def cells(self, outcome: Outcome) -> Sequence[object]:
+        answer, *rest = outcome
+        if outcome.error is None and isinstance(answer, str):
+            return [*self.values(answer), *rest]
+        return [answer, *[None] * len(self.extra), *rest]
+
+    def names(self, taken: Iterable[str]) -> list[str]:
+        """Name the columns, with a number where a name is taken. The extra columns give way to the usual ones."""
+        used, names = list(taken), [name or "column" for name, _ in self.columns]
+        for at in sorted(range(len(names)), key=lambda at: 0 < at <= len(self.extra)):
+            names[at] = unused(as_text(names[at]), used)
+            used.append(names[at])
+        return names
+
+
 @dataclass(frozen=True)
 class Results:
     """A table's rows, each with its outcome, ready to be written."""
@@ -107,23 +145,11 @@ class Results:
     rows: Iterable[tuple[Row, Outcome]]
     notes: dict[str, str] = field(default_factory=dict)  # what the writer had to alter, by topic
     for_excel: bool = False
-    dimensions: int | None = None  # of the vectors, where the answers are that
-
-    @property
-    def fields(self) -> Sequence[str]:
-        """The usual names of the outcome's columns."""
-        return Outcome._fields if self.dimensions is None else ("embedding", "error")
-
-    def cells(self, outcome: Outcome) -> Sequence[object]:
-        """An outcome's values for those columns."""
-        if self.dimensions is None:
-            return outcome
-        return as_floats(outcome.answer) if isinstance(outcome.answer, bytes) else None, outcome.error
+    form: Form = field(default_factory=Form)
 
     @property
     def added(self) -> list[str]:
-        """The names of the outcome's columns, numbered where the input already uses one."""
-        return [unused(name, self.table.columns) for name in self.fields]
+        return self.form.names(self.table.columns)
 
     @property
     def header(self) -> list[str]:

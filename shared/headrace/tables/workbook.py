@@ -23,7 +23,7 @@ from headrace.tables import grid
 from headrace.tables.cells import as_text
 from headrace.tables.errors import InputError
 from headrace.tables.grid import Record
-from headrace.tables.table import InputFile, Outcome, Results, Table
+from headrace.tables.table import InputFile, Results, Table
 
 _ESCAPED = re.compile(r"_x(00[01][0-9A-F]|FFF[EF])_")  # how a workbook spells what XML cannot hold
 _PADDED = re.compile(r"00+")
@@ -152,7 +152,7 @@ def _value(cell: Any) -> Any:
 
 
 def check_size(rows: int, columns: int) -> None:
-    for count, most, unit in ((rows, _MAX_ROWS, "rows"), (columns + len(Outcome._fields), _MAX_COLUMNS, "columns")):
+    for count, most, unit in ((rows, _MAX_ROWS, "rows"), (columns, _MAX_COLUMNS, "columns")):
         if count > most:
             raise InputError(
                 f"xlsx holds {most:,} {unit}, and the output has {count:,}; write .csv or .parquet instead"
@@ -172,7 +172,7 @@ def write(results: Results, path: Path) -> None:
         for number, (row, outcome) in enumerate(results.rows, 2):
             formats, rest = row.formats or {}, list[Any]()
             cells = [_cell(sheet, row.cells.get(name), formats.get(name), rest) for name in results.table.columns]
-            cells += [_cell(sheet, value, None, rest) for value in results.cells(outcome)]
+            cells += [_cell(sheet, value, None, rest) for value in results.form.cells(outcome)]
             if rest:
                 news = f"Row {number} has more text than a cell holds. The rest is in the cells after the last column."
                 results.notes.setdefault("long", news)

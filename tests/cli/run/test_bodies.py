@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from headrace.client.bulk.bodies import CHAT, COMPLETIONS, Request, RequestBuilder
+from headrace.client.bulk.template import RowError
 from headrace.tables.errors import InputError
-from headrace_cli.run.bodies import CHAT, COMPLETIONS, Request, RequestBuilder
-from headrace_cli.run.template import RowError
 
 TABLE = "id,Review Text,Why? (1-5),note\n007, {id} was good ,3,\n"
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -17,10 +17,11 @@ import httpx
 import pytest
 
 from headrace import Client
+from headrace.client.bulk import batches
 from headrace.tables import state
 from headrace_cli.failure import Exit
 from headrace_cli.main import main
-from headrace_cli.run import batches
+from headrace_cli.run import server as connection
 from rig.deployment import Deployment, Worker
 from rig.stack import HEADRACE, Stack, clean_environment, wait_for
 from rig.toy import MODEL, toy_text
@@ -191,7 +192,7 @@ def test_progress_of_another_format_is_left_alone(run) -> None:
 
 
 def test_prompts_and_conversations_come_back_in_order_from_many_batches(run, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(batches, "Batches", partial(batches.Batches, part_rows=2))
+    monkeypatch.setattr(connection, "Batches", partial(batches.Batches, part_rows=2))
     prompts = [{"prompt": text, "task": "completion"} for text in TEXTS]
     chats = [{"body": {"messages": [{"role": "user", "content": text}]}} for text in TEXTS]
     rows = [row for pair in zip(prompts, chats, strict=True) for row in pair]

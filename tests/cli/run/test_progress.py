@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from headrace_cli.run.progress import Progress
+from headrace.client.bulk.progress import Progress
 
 
 def test_the_rate_leaves_out_an_earlier_runs_rows_and_follows_a_slowdown(capsys: pytest.CaptureFixture[str]) -> None:

@@ -4,11 +4,11 @@ from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from headrace.client.batching import Json
+from headrace.client.bulk.question import Question
+from headrace.client.bulk.template import Column, RowError, Template, find_column, listing
 from headrace.tables.cells import as_text, is_blank
 from headrace.tables.table import Outcome, Row, Table
-from headrace_cli.run.batches import Json
-from headrace_cli.run.options import Options
-from headrace_cli.run.template import Column, RowError, Template, find_column, listing
 
 EMBEDDINGS = "/v1/embeddings"
 
@@ -20,24 +20,26 @@ Line = tuple[range, str, Json]  # some rows, and the endpoint and the body of th
 class EmbeddingBuilder:
     """Builds each row's request. Creating it raises InputError if --embed names no column."""
 
-    def __init__(self, table: Table, options: Options) -> None:
-        assert options.embed
-        self._options = options
+    def __init__(self, table: Table, question: Question) -> None:
+        assert question.embed
+        self._question = question
         self._text: Callable[[Row], str]
-        if column := find_column(options.embed, table):
+        if column := find_column(question.embed, table):
             self._text = partial(_cell, column)
-        elif "{" in options.embed:
-            self._text = Template(options.embed).bind(table)
+        elif "{" in question.embed:
+            self._text = Template(question.embed).bind(table)
         else:
-            raise table.source.error(f"--embed names {options.embed!r}, which is none of its columns: {listing(table)}")
+            raise table.source.error(
+                f"--embed names {question.embed!r}, which is none of its columns: {listing(table)}"
+            )
 
     def build(self, row: Row) -> tuple[str, Json]:
         """Return the request for a row, or raise RowError."""
         if row.problem:
             raise RowError(row.problem)
-        options = self._options
-        body: Json = {"input": [self._text(row)], "encoding_format": "base64", "model": options.model}
-        body |= {"dimensions": options.dimensions, "prompt_name": options.prompt_name, "truncate": options.truncate}
+        question = self._question
+        body: Json = {"input": [self._text(row)], "encoding_format": "base64", "model": question.model}
+        body |= {"dimensions": question.dimensions, "prompt_name": question.prompt_name, "truncate": question.truncate}
         return EMBEDDINGS, body
 
 

@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from headrace.client.batching import Json
+from headrace.client.bulk.question import SAMPLING, Question
+from headrace.client.bulk.template import Column, RowError, Template, find_column, listing
 from headrace.client.parts import image, is_url, recording, video
 from headrace.registry import text_tasks
 from headrace.routing.router import route
 from headrace.tables.cells import as_plain, as_text, is_blank
 from headrace.tables.table import PROMPT_COLUMNS, Row, Table
-from headrace_cli.run.batches import Json
-from headrace_cli.run.options import SAMPLING, Options
-from headrace_cli.run.template import Column, RowError, Template, find_column, listing
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
@@ -33,14 +33,16 @@ Request = tuple[str, Json]  # an endpoint, and the body to send there
 class RequestBuilder:
     """Builds each row's request. Creating it raises InputError if the table has nothing to make prompts from."""
 
-    def __init__(self, table: Table, options: Options) -> None:
-        self._options, self._objects = options, table.kind == "json"
-        self._media = MediaColumns(table, options)
-        self._fill = None if options.template is None else Template(options.template, bool(options.media)).bind(table)
+    def __init__(self, table: Table, question: Question) -> None:
+        self._question, self._objects = question, table.kind == "json"
+        self._media = MediaColumns(table, question)
+        self._fill = (
+            None if question.template is None else Template(question.template, bool(question.media)).bind(table)
+        )
         self._constraint: Json | None = None
-        if options.choices or options.schema is not None:
-            self._constraint = {"choice": options.choices} if options.choices else {"json": options.schema}
-        if self._fill or options.task == "transcription":
+        if question.choices or question.schema is not None:
+            self._constraint = {"choice": question.choices} if question.choices else {"json": question.schema}
+        if self._fill or question.task == "transcription":
             return
         self._prompt, self._messages = find_column("prompt", table), find_column("messages", table)
         if not (self._prompt or self._messages or (self._objects and "dict" in table.types.get("body", ()))):
@@ -57,21 +59,22 @@ class RequestBuilder:
         """Return the request for a row, or raise RowError."""
         if row.problem:
             raise RowError(row.problem)
-        options = self._options
-        if options.task == "transcription":
-            model = {"model": options.model} if options.model and options.url else {}
-            return TRANSCRIPTIONS, options.sampling | model | {"file": self._media.only_recording(row)}
+        question = self._question
+        if question.task == "transcription":
+            model = {"model": question.model} if question.model and question.remote else {}
+            return TRANSCRIPTIONS, question.sampling | model | {"file": self._media.only_recording(row)}
         if is_line := self._fill is None and self._objects and _is_batch_line(row):
             body = dict(row.cells["body"])  # an OpenAI batch line is sent as it is, apart from the flags
             if row.cells.get("url", CHAT) not in (CHAT, COMPLETIONS):
                 raise RowError(f"its url is {row.cells['url']}, and must be {CHAT} or {COMPLETIONS}")
-            if options.model and body.get("model") not in (None, "auto"):
-                body["model"] = options.model
+            if question.model and body.get("model") not in (None, "auto"):
+                body["model"] = question.model
         else:
             body = {"prompt": self._fill(row)} if self._fill else self._from_cells(row)
-            if "prompt" in body and (self._fill or self._constraint or any(name in body for name in _CONSTRAINTS)):
+            is_chat = self._fill or self._constraint or question.system
+            if "prompt" in body and (is_chat or any(name in body for name in _CONSTRAINTS)):
                 body = {"task": "chat", "temperature": 0} | body
-            if options.model:
+            if question.model:
                 body.pop("model", None)
         endpoint, body = self._with_flags(self._media.attached(body, row))
         # Thinking would multiply the time of a run, and its output has no place for it.
@@ -100,23 +103,37 @@ class RequestBuilder:
         return body | {"prompt": as_text(prompt) if self._objects else as_text(prompt).strip()}
 
     def _with_flags(self, body: Json) -> Request:
-        options = self._options
-        if "max_tokens" in options.sampling:
+        question = self._question
+        if "max_tokens" in question.sampling:
             body.pop("max_completion_tokens", None)
-        body |= options.sampling
+        body |= question.sampling
         if self._constraint:
             body = {name: value for name, value in body.items() if name not in _CONSTRAINTS}
             body["structured_outputs"] = self._constraint
-        if options.task:
-            body["task"] = options.task
+        if question.confidence:
+            body["confidence"] = True
+        if question.task or question.needs_chat:
+            body["task"] = question.task or "chat"
         prompt = body.get("prompt")
         if body.get("task") == "chat" and isinstance(prompt, str):
             body.setdefault("messages", [{"role": "user", "content": body.pop("prompt")}])
-        if options.model and options.url and body.get("model") in (None, "auto"):  # the run's own stack has only one
-            body["model"] = options.model
+        if question.system:
+            body["messages"] = _with_system(body.get("messages"), question.system)
+        if (
+            question.model and question.remote and body.get("model") in (None, "auto")
+        ):  # the run's own stack has only one
+            body["model"] = question.model
             if "messages" not in body and "task" not in body and isinstance(prompt, str):
                 body["task"] = route(prompt).task  # the gateway does not route a prompt that names a model
         return CHAT if "messages" in body else COMPLETIONS, body
+
+
+def _with_system(messages: object, system: str) -> list[Any]:
+    """Begin a chat with this system message, in place of its own."""
+    if not isinstance(messages, list):
+        raise RowError("it is neither one prompt nor a list of messages, so it cannot have a system message")
+    has_own = bool(messages) and isinstance(messages[0], dict) and messages[0].get("role") in ("system", "developer")
+    return [{"role": "system", "content": system}, *messages[has_own:]]
 
 
 def _setting(name: str, value: object) -> Any:
@@ -134,10 +151,10 @@ def _is_batch_line(row: Row) -> bool:
 class MediaColumns:
     """Attaches the files that a row's --image, --video and --audio columns name."""
 
-    def __init__(self, table: Table, options: Options) -> None:
-        self._folder, self._detail = options.file.parent, options.detail
+    def __init__(self, table: Table, question: Question) -> None:
+        self._folder, self._detail = question.media_folder, question.detail
         self._columns: list[tuple[str, Column]] = []
-        for kind, name in options.media:
+        for kind, name in question.media:
             if (column := find_column(name, table)) is None:
                 raise table.source.error(f"--{kind} names {name!r}, which is none of its columns: {listing(table)}")
             self._columns.append((kind, column))

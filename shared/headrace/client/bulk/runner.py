@@ -1,35 +1,32 @@
-"""Sends the rows that have no outcome as batches, follows those, and stores what comes back."""
+"""Sends rows' requests as batches, follows those, and stores what comes back."""
 
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
-from headrace import ApiError
+from headrace.client import batching
+from headrace.client.batching import Json
+from headrace.client.bulk.batches import Batches
+from headrace.client.bulk.embedding import Line, grouped, vectors_in
+from headrace.client.bulk.ordering import by_prefix
+from headrace.client.bulk.progress import Progress
+from headrace.client.replies import ApiError, HeadraceError
 from headrace.tables.cells import as_json, as_text
 from headrace.tables.errors import InputError
+from headrace.tables.forms import Probabilities, Vectors
 from headrace.tables.state import Part, State
-from headrace.tables.table import Outcome, Table
-from headrace_cli.failure import Failure
-from headrace_cli.run.batches import Batches, Json
-from headrace_cli.run.bodies import RequestBuilder
-from headrace_cli.run.embedding import EmbeddingBuilder, Line, grouped, vectors_in
-from headrace_cli.run.progress import Progress
-from headrace_cli.run.template import RowError
+from headrace.tables.table import Form, Outcome
 
-_ENDED = ("completed", "failed", "expired", "cancelled")
 _PART_BYTES = 100 << 20
 _PART_VECTORS = 16_384  # since they take far more room than their texts
 _PARTS_AT_ONCE = 4
-_REFUSED_AT_ONCE = 1000
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _NEVER_RAN = ("batch_expired", "batch_cancelled")
 _POSITION = re.compile(r"^prompt 0(?: failed)?: |(?<=^prompt) 0")  # "prompt 0" would be mistaken for a row number
-
-Builder = RequestBuilder | EmbeddingBuilder
 
 
 class Cancelled(Exception):
@@ -37,45 +34,54 @@ class Cancelled(Exception):
 
 
 class Runner:
-    def __init__(self, batches: Batches, state: State, progress: Progress, groups: bool = False) -> None:
-        """With `groups`, one request embeds many rows."""
-        self._batches, self._state, self._progress = batches, state, progress
-        self._groups = groups
+    def __init__(self, batches: Batches, state: State, progress: Progress, form: Form) -> None:
+        self._batches, self._state, self._progress, self._form = batches, state, progress, form
+        self._groups = isinstance(form, Vectors)  # whether one request embeds many rows
+        self._copies = 0  # the rows that will share another's answer, which count as done
         # The rows of a group that failed are sent again one by one, so that only those at fault fail.
-        self._apart = bytearray(progress.total if groups else 0)
+        self._apart: set[int] = set()
         self._rows_in: dict[str, int] = {}  # by a part's file
         self._cancelled = False
         self._reported: set[str] = set()
 
-    def answer(self, table: Table, builder: Builder) -> None:
+    def answer(self, unanswered: Callable[[], Iterator[Line]]) -> None:
         """Get an outcome for every row. The rows of a batch that expires or is lost are sent again."""
         total = self._progress.total
         while True:
             inherited, before = self._state.parts(), self._state.count(total)[0]
             if before == total and not inherited:
                 return
-            apart, lines = self._apart.count(1), self._lines(table, builder, inherited)
-            self._send(grouped(lines, lambda row: bool(self._apart[row])) if self._groups else lines)
+            apart, self._copies = len(self._apart), self._state.count_copies(total)
+            lines = (it for it in unanswered() if not any(part.first <= it[0].start <= part.last for part in inherited))
+            self._send(grouped(lines, self._apart.__contains__) if self._groups else by_prefix(lines))
             self.follow()
-            if not inherited and self._state.count(total)[0] == before and self._apart.count(1) == apart:
-                raise Failure("the server ended its batches without answering a row; see whether it has a worker")
+            self._state.share()
+            if not inherited and self._state.count(total)[0] == before and len(self._apart) == apart:
+                raise HeadraceError("the server ended its batches without answering a row; see whether it has a worker")
+
+    def withdraw(self) -> None:
+        """Cancel the open batches, and store the rows that they had finished."""
+        self._cancelled = True
+        with suppress(Cancelled):
+            self.follow()
+        self._state.share()
 
     def follow(self, until: int = 0) -> None:
         """Poll until at most `until` parts are open. After a cancellation, wait for all and raise Cancelled."""
-        pause, stored = _FIRST_PAUSE, self._state.count(self._progress.total)
-        while True:
+        stored = self._state.count(self._progress.total)
+        for pause in batching.pauses():
             parts = self._state.parts()
             running = [self._counts(part, batch) for part in parts if (batch := self._poll(part))]
             if len(running) < len(parts):
                 stored = self._state.count(self._progress.total)
             completed, failed = (sum(it[name] for it in running) for name in ("completed", "failed"))
-            self._progress.update(stored[0] + completed + failed, stored[1] + failed)
+            self._progress.update(stored[0] + self._copies + completed + failed, stored[1] + failed)
             if self._cancelled and not running:
+                self._cancelled = False
                 raise Cancelled
             if len(running) <= until and not self._cancelled:
                 return
             time.sleep(pause)
-            pause = min(pause * 1.2, _LONGEST_PAUSE)
 
     def _counts(self, part: Part, batch: Json) -> dict[str, int]:
         """A running batch's completed and failed rows. Where it counts groups, they are estimated."""
@@ -93,7 +99,7 @@ class Runner:
             if not part.batch:
                 part.batch = batch["id"]
                 self._state.save_part(part)
-            if batch["status"] in _ENDED:
+            if batch["status"] in batching.ENDED:
                 self._collect(part, batch)
                 return None
         except ApiError as error:
@@ -101,7 +107,7 @@ class Runner:
                 raise
             self._forget_lost(part)
             return None
-        for cause in set(filter(None, [*_errors(batch), batch.get("warning")])) - self._reported:
+        for cause in set(filter(None, [*batching.errors(batch), batch.get("warning")])) - self._reported:
             self._reported.add(cause)
             self._progress.say(f"The server is waiting: {cause}")
         if self._cancelled and batch["status"] != "cancelling":
@@ -109,7 +115,7 @@ class Runner:
         return batch
 
     def _collect(self, part: Part, batch: Json) -> None:
-        files = [file for name in ("output_file_id", "error_file_id") if (file := batch.get(name))]
+        files = batching.result_files(batch)
         for file in files:
             self._batches.download(file, path := self._state.scratch / "replies.jsonl")
             self._state.store(self._outcomes_in(path))
@@ -117,8 +123,7 @@ class Runner:
         for file in (part.file, *files):
             self._batches.delete(file)
         self._cancelled |= batch["status"] == "cancelled"
-        if batch["status"] == "failed":
-            raise Failure(f"the server failed the batch {batch['id']}: {'; '.join(_errors(batch))}")
+        batching.unless_failed(batch)
 
     def _forget_lost(self, part: Part) -> None:
         if part.server != self._batches.server:
@@ -126,24 +131,6 @@ class Runner:
             raise InputError(f"--url has changed, and this server lacks the run's unfinished rows; {remedy} to finish")
         self._progress.say(f"The server no longer has the batch {part.batch or part.file}. Its rows are sent again.")
         self._state.delete_part(part)
-
-    def _lines(self, table: Table, builder: Builder, inherited: list[Part]) -> Iterator[Line]:
-        """Yield a batch line for each row with no outcome and no open part. A row that makes no request fails here."""
-        refused: list[tuple[int, Outcome]] = []
-        for index, row in enumerate(islice(table.rows(), self._progress.total)):
-            if self._state.outcome(index):
-                continue
-            try:
-                endpoint, body = builder.build(row)
-            except RowError as error:
-                refused.append((index, Outcome.failure(str(error))))
-                if len(refused) == _REFUSED_AT_ONCE:
-                    self._state.store(refused)
-                    refused.clear()
-                continue
-            if not any(part.first <= index <= part.last for part in inherited):
-                yield range(index, index + 1), endpoint, body
-        self._state.store(refused)
 
     def _send(self, lines: Iterator[Line]) -> None:
         path = self._state.scratch / "part.jsonl"
@@ -154,7 +141,7 @@ class Runner:
                     name = f"{rows[0]}-{rows[-1]}" if len(rows) > 1 else str(rows[0])
                     fields = {"custom_id": name, "method": "POST", "url": endpoint, "body": body}
                     file.write(json.dumps(fields).encode() + b"\n")
-                    last = rows[-1]
+                    first, last = min(first, rows[0]), max(last, rows[-1])
                     if file.tell() >= _PART_BYTES or (self._groups and last - first >= _PART_VECTORS):
                         break
             self.follow(until=_PARTS_AT_ONCE - 1)
@@ -171,16 +158,22 @@ class Runner:
                 first, _, last = line["custom_id"].partition("-")
                 rows = range(int(first), int(last or first) + 1)
                 if not error:
-                    yield from zip(rows, vectors_in(body) if self._groups else [_outcome(body)], strict=True)
+                    yield from zip(rows, self._read(body), strict=True)
                 elif len(rows) > 1 and (error.get("param") or "input").startswith("input"):
-                    self._apart[rows.start : rows.stop] = b"\1" * len(rows)
+                    self._apart.update(rows)
                 else:
                     cause = _POSITION.sub("", error["message"]).replace("input[0]", "the text")
                     yield from zip(rows, repeat(Outcome.failure(cause)))
 
-
-def _errors(batch: Json) -> list[str]:
-    return [each["message"] for each in batch["errors"]["data"]] if batch["errors"] else []
+    def _read(self, reply: Json) -> list[Outcome]:
+        if self._groups:
+            return vectors_in(reply)
+        outcome = self._form.checked(_outcome(reply))
+        if isinstance(self._form, Probabilities) and outcome.error is None:
+            if not (probabilities := (choice := reply["choices"][0]).get("probabilities")):
+                return [outcome._replace(error="the server gave no probabilities; it may be of an earlier release")]
+            outcome = outcome._replace(answer=as_json([_answer(choice), probabilities]))
+        return [outcome]
 
 
 def _outcome(body: dict[str, Any]) -> Outcome:

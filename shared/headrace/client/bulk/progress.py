@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
@@ -13,10 +14,8 @@ from rich.text import Text
 
 from headrace.observability.diagnosis.findings import counted
 from headrace.tables.cells import as_text
-from headrace.tables.table import Outcome, Results, Row, Table
-from headrace.vectors import as_floats
-from headrace_cli.run.options import Options
-from headrace_cli.terminal import Output, columns, show
+from headrace.tables.table import Form, Outcome, Row, Table
+from headrace.terminal import Output, columns, show
 
 _RATE_SECONDS = 120.0  # the rate is measured over this much of the recent past
 _LOG_SECONDS = 15.0
@@ -26,10 +25,10 @@ _FIGURES = re.compile(r"\d+")
 
 
 class Progress:
-    """Shows the rows done, their rate and the time left: as a bar at a terminal, or a line now and then in a log."""
+    """Shows the rows done, their rate and the time left: as a bar in a terminal or a notebook, or else as lines."""
 
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, total: int, quiet: bool = False) -> None:
+        self.total, self._quiet = total, quiet
         self.done = 0
         self._history: deque[tuple[float, int]] = deque()
         self._first: tuple[float, int] | None = None
@@ -37,6 +36,7 @@ class Progress:
         layout = BarColumn(20), TextColumn("{task.description}")
         self._bar = Bar(*layout, console=Output(sys.stderr), auto_refresh=False, transient=True, redirect_stdout=False)
         self._task = self._bar.add_task("", total=total)
+        self._display: Any = None  # the bar's place in a notebook
 
     @property
     def computed(self) -> tuple[int, float]:
@@ -52,9 +52,15 @@ class Progress:
         self._history.append((now, self.done))
         while len(self._history) > 2 and now - self._history[1][0] > _RATE_SECONDS:
             self._history.popleft()
-        line = self._line(failed)
-        if sys.stderr.isatty() and self._bar.console.is_interactive:
-            self._bar.update(self._task, completed=self.done, description=line)
+        if self._quiet:
+            return
+        self._bar.update(self._task, completed=self.done, description=(line := self._line(failed)))
+        if self._bar.console.is_jupyter:  # Rich's own live display would need ipywidgets
+            from IPython.display import display
+
+            self._display = self._display or display(self._bar, display_id=True)
+            self._display.update(self._bar)
+        elif sys.stderr.isatty() and self._bar.console.is_interactive:
             with suppress(OSError):
                 self._bar.start()
                 self._bar.console.show_cursor()  # Rich hides it, and Ctrl-Z or a kill would leave it hidden
@@ -64,6 +70,8 @@ class Progress:
             self.say(line)
 
     def say(self, message: str) -> None:
+        if self._quiet:
+            return
         self.clear()
         with suppress(OSError):  # a run goes on after its terminal or pipe has closed
             show(message, file=sys.stderr)
@@ -94,47 +102,53 @@ def _clock(seconds: float) -> str:
 class Summary:
     """Counts the outcomes as they pass to the writer, and then describes them."""
 
-    def __init__(self, table: Table, options: Options) -> None:
-        self._table, self._options = table, options
-        self.rows = self.failed = self._cut = 0
-        self._labels = Counter(dict.fromkeys(options.choices or (), 0))
+    def __init__(self, table: Table, form: Form, preview: bool = False) -> None:
+        self._table, self._form, self._previewed = table, form, _PREVIEWED * preview
+        self.rows = self.failed = self.cut = 0
+        self._labels = Counter[object](dict.fromkeys(form.labels, 0))
         self._causes: dict[str, tuple[str, int]] = {}  # each kind of error's first example, and its count
         self._preview: list[tuple[str, str]] = []
 
     def counting(self, rows: Iterable[tuple[Row, Outcome]]) -> Iterator[tuple[Row, Outcome]]:
         for row, outcome in rows:
             self.rows += 1
-            self._cut += outcome.finish_reason == "length"
+            self.cut += outcome.finish_reason == "length"
             if outcome.error is not None:
                 self._count_failure(row, outcome.error)
-            elif isinstance(outcome.answer, str) and outcome.answer in self._labels:
-                self._labels[outcome.answer] += 1
-            if self._options.limit and self.rows <= _PREVIEWED:
-                longest = max(map(as_text, row.cells.values()), key=len, default="")
-                answer = as_floats(outcome.answer[:16]) if isinstance(outcome.answer, bytes) else outcome.answer
-                shown = " ".join(f"{it:.4f}" for it in answer) + " ..." if isinstance(answer, list) else answer or ""
+            elif self._labels and (label := self._form.cells(outcome)[0]) in self._labels:
+                self._labels[label] += 1
+            if self.rows <= self._previewed:
+                longest, answer = (
+                    max(map(as_text, row.cells.values()), key=len, default=""),
+                    self._form.cells(outcome)[0],
+                )
+                shown = (
+                    " ".join(f"{it:.4f}" for it in answer[:4]) + " ..." if isinstance(answer, list) else as_text(answer)
+                )
                 result = shown if outcome.error is None else f"failed: {outcome.error}"
                 self._preview.append((f"  {_shortened(longest, 48)}", _shortened(result, 200)))
             yield row, outcome
 
-    def lines(self, results: Results, computed: int, seconds: float) -> Iterator[str | Text]:
-        yield from columns(self._preview)
-        outcome = f"{self.rows - self.failed:,} answered" + f", {self.failed:,} failed" * bool(self.failed)
-        yield f"Wrote {counted(self.rows, 'row')} to {self._options.output}: {outcome}."
-        if self._labels:
-            yield "  " + ", ".join(f"{label} {count:,}" for label, count in self._labels.most_common(_PREVIEWED))
+    def preview(self) -> list[Text]:
+        return columns(self._preview)
+
+    def totals(self) -> str:
+        return f"{self.rows - self.failed:,} answered" + f", {self.failed:,} failed" * bool(self.failed)
+
+    def failures(self) -> Iterator[str]:
         for first, count in self._causes.values():
             yield f"  {first}" + f" (and {counted(count - 1, 'row')} like it)" * (count > 1)
+
+    def details(self, computed: int, seconds: float) -> Iterator[str]:
         if computed > 0 and seconds:
             yield f"{counted(computed, 'row')} took {_clock(seconds)}: {_rate(computed / seconds)}."
-        if self._cut:
-            yield f"{counted(self._cut, 'row')} ran out of tokens; see finish_reason, and --max-tokens."
-        for usual, name in zip(results.fields, results.added, strict=True):
+        for (usual, _), name in zip(self._form.columns, self._form.names(self._table.columns), strict=True):
             if name != usual:
-                yield f"The input has a column {usual}, so the new one is {name}."
-        yield from results.notes.values()
-        if self.rows < self._table.count:
-            yield f"This is a preview. Without --limit, all {self._table.count:,} rows are answered."
+                yield f"There is already a column {usual}, so the new one is {name}."
+
+    def labels(self) -> Iterator[str]:
+        if self._labels:
+            yield "  " + ", ".join(f"{label} {count:,}" for label, count in self._labels.most_common(_PREVIEWED))
 
     def _count_failure(self, row: Row, error: str) -> None:
         self.failed += 1

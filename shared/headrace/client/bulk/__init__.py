@@ -1,0 +1,1 @@
+"""Answers the rows of a table through batches. `headrace run` and `Client.map` are both built on it."""

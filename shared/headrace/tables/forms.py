@@ -1,0 +1,98 @@
+"""The forms that a run's answers can have besides text, and the columns that each one fills."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from headrace.tables.cells import as_text
+from headrace.tables.errors import InputError
+from headrace.tables.schemas import ColumnType, Schema, converted, properties
+from headrace.tables.table import Column, Form, Outcome
+from headrace.vectors import as_floats
+
+_CUT_SHORT = "its answer was cut short; allow it more tokens"
+
+
+class Labels(Form):
+    """Each answer is one of a few labels."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels = labels
+
+    def checked(self, outcome: Outcome) -> Outcome:
+        is_cut = outcome.finish_reason == "length" and outcome.answer not in self.labels
+        return outcome._replace(error=outcome.error or _CUT_SHORT) if is_cut else outcome
+
+
+class Probabilities(Form):
+    """Each answer is a label, and is stored as JSON together with the probability of every label."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels = labels
+        self.extra = [("confidence", float), *((f"p_{label}", float) for label in labels)]
+
+    def values(self, answer: str) -> Sequence[object]:
+        label, probabilities = json.loads(answer)
+        return label, float(probabilities[label]), *(float(probabilities[it]) for it in self.labels)
+
+
+class Records(Form):
+    """Each answer is JSON that fits a schema, and each top-level property has a column."""
+
+    def __init__(self, schema: Schema, validate: Callable[[str], object] | None = None) -> None:
+        """`validate` is a further check of an answer's text, which raises ValueError."""
+        import jsonschema  # here, since it takes longer to import than all the rest of a run
+        from referencing import Registry
+
+        dialect = jsonschema.validators.validator_for(schema)
+        self._validator = dialect(schema, registry=Registry())  # without a registry, it would fetch a $ref's URL
+        self._validate = validate
+        try:
+            self._types: dict[str, ColumnType] = properties(schema)
+        except (AttributeError, TypeError) as error:
+            fault = next(dialect(dialect.META_SCHEMA).iter_errors(dict(schema)), None)
+            cause = f"at {fault.json_path}, {fault.message}" if fault else error
+            raise InputError(f"--schema is not a JSON Schema: {cause}") from error
+        self.extra = list(self._types.items())
+
+    def checked(self, outcome: Outcome) -> Outcome:
+        if outcome.error is not None:
+            return outcome
+        try:
+            self._check(as_text(outcome.answer))
+        except json.JSONDecodeError as error:
+            cause = _CUT_SHORT if outcome.finish_reason == "length" else f"its answer is not JSON: {error}"
+        except (ValueError, OverflowError, RecursionError) as error:
+            cause = f"its answer does not fit the schema: {' '.join(str(error).split())[:300]}"
+        else:
+            return outcome
+        return outcome._replace(error=as_text(cause))
+
+    def values(self, answer: str) -> Sequence[object]:
+        found = json.loads(answer)
+        record = found if isinstance(found, dict) else {}
+        return answer, *(converted(record.get(name), kind) for name, kind in self._types.items())
+
+    def _check(self, answer: str) -> None:
+        value = json.loads(answer)
+        with suppress(re.error):  # a pattern that only the server's dialect has, such as \p{L}; the server enforced it
+            for fault in self._validator.iter_errors(value):
+                raise ValueError(f"at {fault.json_path}, {fault.message}")
+        if self._validate:
+            self._validate(answer)
+        self.values(answer)
+
+
+class Vectors(Form):
+    """Each answer is a vector, which is stored as bytes."""
+
+    def __init__(self, dimensions: int) -> None:
+        self.dimensions = dimensions
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        return [("embedding", [float]), ("error", str)]
+
+    def cells(self, outcome: Outcome) -> Sequence[object]:
+        return as_floats(outcome.answer) if isinstance(outcome.answer, bytes) else None, outcome.error
