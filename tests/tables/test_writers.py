@@ -106,11 +106,11 @@ def test_text_beyond_a_cells_limit_goes_on_in_further_cells(load, write) -> None
 
 
 def test_what_a_format_cannot_hold_is_refused_beforehand() -> None:
-    writer_for(Path("out.xlsx"), 1_048_575, 16_380)
+    writer_for(Path("out.xlsx"), 1_048_575, 16_384)
     with pytest.raises(InputError, match="1,048,575 rows"):
         writer_for(Path("out.xlsx"), 1_048_576, 1)
     with pytest.raises(InputError, match="16,384 columns"):
-        writer_for(Path("out.xlsx"), 1, 16_381)
+        writer_for(Path("out.xlsx"), 1, 16_385)
     with pytest.raises(InputError, match="must end in"):
         writer_for(Path("out.txt"))
 

@@ -1,13 +1,12 @@
 """The forms that a run's answers can have besides text, and the columns that each one fills."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from headrace.tables.cells import as_text
 from headrace.tables.errors import InputError
-from headrace.tables.schemas import ColumnType, Schema, converted, properties
+from headrace.tables.schemas import Schema, converted, properties
 from headrace.tables.table import Column, Form, Outcome
 from headrace.vectors import as_floats
 
@@ -38,29 +37,32 @@ class Probabilities(Form):
 
 
 class Records(Form):
-    """Each answer is JSON that fits a schema, and each top-level property has a column."""
+    """Each answer is JSON, and each top-level property of its schema has a column.
+
+    The server holds a finished answer to the schema. What is checked here is that it is whole and fits the columns.
+    """
 
     def __init__(self, schema: Schema, validate: Callable[[str], object] | None = None) -> None:
         """`validate` is a further check of an answer's text, which raises ValueError."""
-        import jsonschema  # here, since it takes longer to import than all the rest of a run
-        from referencing import Registry
-
-        dialect = jsonschema.validators.validator_for(schema)
-        self._validator = dialect(schema, registry=Registry())  # without a registry, it would fetch a $ref's URL
-        self._validate = validate
         try:
-            self._types: dict[str, ColumnType] = properties(schema)
-        except (AttributeError, TypeError) as error:
-            fault = next(dialect(dialect.META_SCHEMA).iter_errors(dict(schema)), None)
-            cause = f"at {fault.json_path}, {fault.message}" if fault else error
-            raise InputError(f"--schema is not a JSON Schema: {cause}") from error
+            self._types = properties(schema)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise InputError(f"--schema is not a JSON Schema: it has a malformed keyword or type ({error})") from error
+        self._validate = validate
         self.extra = list(self._types.items())
+        self._defaults = {}
+        for name, its in (schema.get("properties") or {}).items():
+            with suppress(LookupError, TypeError, ValueError):  # it has no default, or one of another type
+                converted(its["default"], self._types[name])
+                self._defaults[name] = its["default"]
 
     def checked(self, outcome: Outcome) -> Outcome:
         if outcome.error is not None:
             return outcome
         try:
-            self._check(as_text(outcome.answer))
+            self.values(answer := as_text(outcome.answer))
+            if self._validate:
+                self._validate(answer)
         except json.JSONDecodeError as error:
             cause = _CUT_SHORT if outcome.finish_reason == "length" else f"its answer is not JSON: {error}"
         except (ValueError, OverflowError, RecursionError) as error:
@@ -71,17 +73,8 @@ class Records(Form):
 
     def values(self, answer: str) -> Sequence[object]:
         found = json.loads(answer)
-        record = found if isinstance(found, dict) else {}
+        record = self._defaults | found if isinstance(found, dict) else {}
         return answer, *(converted(record.get(name), kind) for name, kind in self._types.items())
-
-    def _check(self, answer: str) -> None:
-        value = json.loads(answer)
-        with suppress(re.error):  # a pattern that only the server's dialect has, such as \p{L}; the server enforced it
-            for fault in self._validator.iter_errors(value):
-                raise ValueError(f"at {fault.json_path}, {fault.message}")
-        if self._validate:
-            self._validate(answer)
-        self.values(answer)
 
 
 class Vectors(Form):

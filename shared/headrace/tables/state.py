@@ -32,8 +32,8 @@ CREATE TABLE IF NOT EXISTS requests (row INTEGER PRIMARY KEY, digest BLOB NOT NU
 CREATE INDEX IF NOT EXISTS equal_requests ON requests (digest);
 CREATE TABLE IF NOT EXISTS earlier (digest, draw, answer, task, finish_reason, error, PRIMARY KEY (digest, draw));
 CREATE TEMP VIEW draws AS
-    SELECT row, digest, CASE WHEN repeatable THEN 1 ELSE row_number() OVER (PARTITION BY digest ORDER BY row) END AS draw
-    FROM requests;
+    SELECT row, digest, CASE WHEN repeatable THEN 1 ELSE row_number() OVER (PARTITION BY digest ORDER BY row) END
+    AS draw FROM requests;
 CREATE TEMP VIEW waiting AS
     SELECT row, repeatable AND row > (SELECT min(row) FROM requests WHERE digest = this.digest) AS is_copy
     FROM requests AS this WHERE NOT EXISTS (SELECT 1 FROM outcomes WHERE row = this.row);
@@ -54,7 +54,7 @@ class Part:
 
 
 class State:
-    """A run's outcomes by row index, its open batches, and named facts about it. Each write is one transaction."""
+    """A run's outcomes by row index, its open batches, and named facts about it."""
 
     def __init__(self, folder: Path, database: sqlite3.Connection) -> None:
         self.scratch, self.stack = folder / "scratch", folder / "stack"
@@ -97,7 +97,9 @@ class State:
         found = self._database.execute("SELECT length(answer) FROM outcomes WHERE error IS NULL LIMIT 1").fetchone()
         return int(found[0]) if found else 0
 
-    def store_requests(self, requests: Iterable[tuple[int, bytes, bool]]) -> None:
+    def store_plan(self, requests: Iterable[tuple[int, bytes, bool]], failures: Iterable[tuple[int, Outcome]]) -> None:
+        """Store rows' requests, each as a digest and whether it is repeatable, and the rows that have failed."""
+        self.store(failures)
         self._write("REPLACE INTO requests VALUES (?, ?, ?)", requests)
 
     def has_request(self, index: int) -> bool:

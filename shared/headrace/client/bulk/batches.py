@@ -23,11 +23,11 @@ class Batches:
     server: str = ""  # the gateways' URLs without their logins, where a run is tied to them
     part_rows: int = 250_000  # the most lines in one batch
 
-    def model(self, name: str | None, kind: str | None = None) -> str | None:
-        """Resolve a model's name on the server, unless it is still loading. Tries once, so a wrong URL fails fast."""
+    def model(self, name: str | None, kind: str | None = None, deadline: float = _ONCE) -> str | None:
+        """Resolve a model's name on the server, unless it is still loading. By default a wrong URL fails fast."""
         try:
             call = Call("GET", f"/v1/models/{quote(name or 'auto')}", query={"kind": kind} if kind else {})
-            return str(self.send(call, _ONCE)["id"])
+            return str(self.send(call, deadline)["id"])
         except ApiError as error:
             if error.code != "model_loading":
                 raise

@@ -119,9 +119,7 @@ class RequestBuilder:
             body.setdefault("messages", [{"role": "user", "content": body.pop("prompt")}])
         if question.system:
             body["messages"] = _with_system(body.get("messages"), question.system)
-        if (
-            question.model and question.remote and body.get("model") in (None, "auto")
-        ):  # the run's own stack has only one
+        if question.model and question.remote and body.get("model") in (None, "auto"):
             body["model"] = question.model
             if "messages" not in body and "task" not in body and isinstance(prompt, str):
                 body["task"] = route(prompt).task  # the gateway does not route a prompt that names a model

@@ -29,9 +29,7 @@ class EmbeddingBuilder:
         elif "{" in question.embed:
             self._text = Template(question.embed).bind(table)
         else:
-            raise table.source.error(
-                f"--embed names {question.embed!r}, which is none of its columns: {listing(table)}"
-            )
+            raise table.source.error(f"--embed names {question.embed!r}, which is no column; it has {listing(table)}")
 
     def build(self, row: Row) -> tuple[str, Json]:
         """Return the request for a row, or raise RowError."""

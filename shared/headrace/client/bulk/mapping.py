@@ -5,6 +5,7 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Coroutine, Mapping
+from math import inf
 from pathlib import Path
 from typing import Any, cast
 
@@ -65,7 +66,7 @@ def _answer(batches: Batches, frame: Any, question: Question, options: MapOption
         folder = folder_in_cache(question.settings(table, {"model": question.model}))
     with opened_in(folder) as state:
         run = Run(table, question, state, progress, lambda: batches)
-        settings = question.settings(table, {"model": batches.model(question.model)})
+        settings = question.settings(table, {"model": batches.model(question.model, deadline=inf)})
         is_repeat = state.fact("ended")
         run.update(settings)
         if is_repeat:

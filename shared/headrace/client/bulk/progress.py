@@ -118,15 +118,8 @@ class Summary:
             elif self._labels and (label := self._form.cells(outcome)[0]) in self._labels:
                 self._labels[label] += 1
             if self.rows <= self._previewed:
-                longest, answer = (
-                    max(map(as_text, row.cells.values()), key=len, default=""),
-                    self._form.cells(outcome)[0],
-                )
-                shown = (
-                    " ".join(f"{it:.4f}" for it in answer[:4]) + " ..." if isinstance(answer, list) else as_text(answer)
-                )
-                result = shown if outcome.error is None else f"failed: {outcome.error}"
-                self._preview.append((f"  {_shortened(longest, 48)}", _shortened(result, 200)))
+                longest = max(map(as_text, row.cells.values()), key=len, default="")
+                self._preview.append((f"  {_shortened(longest, 48)}", _shortened(self._shown(outcome), 200)))
             yield row, outcome
 
     def preview(self) -> list[Text]:
@@ -149,6 +142,12 @@ class Summary:
     def labels(self) -> Iterator[str]:
         if self._labels:
             yield "  " + ", ".join(f"{label} {count:,}" for label, count in self._labels.most_common(_PREVIEWED))
+
+    def _shown(self, outcome: Outcome) -> str:
+        if outcome.error is not None:
+            return f"failed: {outcome.error}"
+        answer = self._form.cells(outcome)[0]
+        return " ".join(f"{it:.4f}" for it in answer[:4]) + " ..." if isinstance(answer, list) else as_text(answer)
 
     def _count_failure(self, row: Row, error: str) -> None:
         self.failed += 1

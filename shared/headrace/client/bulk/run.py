@@ -43,15 +43,14 @@ class Run:
         return Runner(self._batches, self._state, self._progress, self.form)
 
     def update(self, settings: Settings) -> None:
-        """Set the stored run's answers aside, for the rows that make the same requests. An unfinished run carries on."""
+        """Set the stored run's answers aside for rows with the same requests, unless it is this run, unfinished."""
         state, before = self._state, self._state.fact("settings")
         if before is None or not (changes(before, settings) or state.fact("ended")):
             return
         if state.parts():
             asked = {name: before.get(name) for name in ("choices", "confidence", "schema", "embed")}
-            form = (
-                self.form if all(settings.get(name) == it for name, it in asked.items()) else Question(**asked).form()
-            )
+            is_same_form = asked.keys().isdisjoint(changes(before, settings))
+            form = self.form if is_same_form else Question(**asked).form()
             Runner(self._batches, state, self._progress, form).withdraw()
         if is_same_model(before, settings):
             state.set_aside()
@@ -59,7 +58,7 @@ class Run:
             state.forget_answers()
 
     def retry(self, cut_too: bool = False) -> None:
-        """Forget the failures, and with `cut_too` the answers that ran out of tokens, so that they are computed again."""
+        """Forget the failures, and with `cut_too` all answers that ran out of tokens, so that they run again."""
         if self._state.parts():
             with suppress(Cancelled):
                 self._runner.follow()
@@ -101,23 +100,21 @@ class Run:
         if state.fact("planned") != settings:
             state.forget_requests()
             state.record(planned=settings)
-        rows = ((index, row) for index, row in self._rows() if not state.has_request(index))
-        while True:
-            requests, failures = [], []
-            for index, row in islice(rows, _PLANNED_AT_ONCE):
-                known = state.outcome(index)
-                try:
-                    endpoint, body = self._builder.build(row)
-                except RowError as error:
-                    failures.append((index, known or Outcome.failure(str(error))))
-                    continue
+        requests, failures = [], []
+        for index, row in self._rows():
+            if state.has_request(index) or ((known := state.outcome(index)) and known.error is not None):
+                continue
+            if known and (checked := self.form.checked(known)) != known:  # an earlier release made no checks
+                failures.append((index, checked))
+            try:
+                endpoint, body = self._builder.build(row)
                 requests.append((index, _digest(endpoint, body), _is_repeatable(endpoint, body)))
-                if known and (checked := self.form.checked(known)) != known:  # an earlier release made no checks
-                    failures.append((index, checked))
-            if not (requests or failures):
-                return
-            state.store(failures)
-            state.store_requests(requests)
+            except RowError as error:
+                failures.append((index, known or Outcome.failure(str(error))))
+            if len(requests) + len(failures) >= _PLANNED_AT_ONCE:
+                state.store_plan(requests, failures)
+                requests, failures = [], []
+        state.store_plan(requests, failures)
 
     def _lines(self) -> Iterator[Line]:
         """Yield the request of each row that has no outcome, and will not get another row's."""
