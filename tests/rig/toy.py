@@ -13,6 +13,7 @@ from rig.scripted import TOKENIZER, ScriptedEngine
 MODEL = "scripted"
 TOY = {"model": MODEL, "task": "completion", "max_tokens": 40}
 POISON = "poison"  # a prompt that kills its worker
+SAY = "say: "  # what follows it in a prompt is the whole answer
 PROMPT = "once upon a time"
 FORECAST = "Will it rain?"  # a prompt that has this gets some words and a tool call
 CALLING = (
@@ -37,4 +38,6 @@ def _script(generation: Generation, choice: int) -> str:
     prompt = TOKENIZER.decode(generation.prompt)
     if prompt == POISON:
         os.kill(os.getpid(), signal.SIGKILL)
+    if SAY in prompt:
+        return prompt.partition(SAY)[2].removesuffix("[assistant]")
     return CALLING if FORECAST in prompt else toy_text(prompt, generation.sampling.max_tokens)

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from datetime import date
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import pytest
 from headrace.tables.cells import as_text
 from headrace.tables.errors import InputError
 from headrace.tables.formats import writer_for
+from headrace.tables.forms import Records
 from headrace.tables.table import Outcome, Results
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "- item"]
@@ -142,3 +143,30 @@ def test_a_parquet_column_takes_the_type_that_holds_all_its_values(load, write, 
     write(load("in.json", json.dumps(rows)), "out.parquet")
     types = pyarrow.parquet.read_schema(tmp_path / "out.parquet").types
     assert list(map(str, types[:4])) == ["int64", "double", "string", "string"]
+
+
+def test_a_schemas_properties_are_columns_of_their_own_types(load, tmp_path: Path) -> None:
+    types = {"n": "integer", "ok": "boolean", "share": "number", "error": "string"}
+    properties = {name: {"type": kind} for name, kind in types.items()}
+    properties |= {name: {"type": "string", "format": name} for name in ("date", "date-time")}
+    properties["tags"] = {"type": "array", "items": {"enum": ["a", "b"]}}
+    answer = {"n": -3.0, "ok": True, "share": 1, "error": "=1+1", "date": "2026-03-02"}
+    answer |= {"date-time": "2026-03-02T10:00:00+01:00", "tags": ["a"]}
+    table, form = load("in.csv", "n;prompt\n1;a\n2;b\n"), Records({"properties": properties})
+    outcomes = [Outcome(json.dumps(answer), "chat", "stop"), Outcome.failure("no")]
+
+    def written(suffix: str) -> list[object]:
+        path = tmp_path / f"out.{suffix}"
+        writer_for(path)(Results(table, zip(table.rows(), outcomes, strict=True), for_excel=True, form=form), path)
+        first, failed = load(path.name).rows()
+        names = ["n_2", "ok", "share", "error_2", "date", "date-time", "tags"]
+        assert failed.cells["error"] == "no" and not any(map(failed.cells.get, names))
+        return [first.cells[name] for name in names]
+
+    day, moment = date(2026, 3, 2), datetime(2026, 3, 2, 9, tzinfo=UTC)
+    assert written("parquet") == [-3, True, 1.0, "=1+1", day, moment, ["a"]]
+    assert written("xlsx") == [-3, True, 1, "=1+1", day, str(moment), '["a"]']
+    assert written("jsonl") == [-3, True, 1.0, "=1+1", str(day), str(moment), ["a"]]
+    assert written("csv") == ["-3", "true", "1,0", "'=1+1", str(day), str(moment), '["a"]']
+    schema = pyarrow.parquet.read_schema(tmp_path / "out.parquet")
+    assert [str(schema.field(name).type) for name in ("n_2", "share")] == ["int64", "double"]

@@ -1,8 +1,10 @@
 """The whole command, against a gateway with a toy model. Each of the model's tokens is on record."""
 
 import csv
+import gzip
 import json
 import os
+import random
 import signal
 import sqlite3
 import sys
@@ -24,7 +26,7 @@ from headrace_cli.main import main
 from headrace_cli.run import server as connection
 from rig.deployment import Deployment, Worker
 from rig.stack import HEADRACE, Stack, clean_environment, wait_for
-from rig.toy import MODEL, toy_text
+from rig.toy import MODEL, SAY, toy_text
 
 PLAIN = ("--task", "completion")
 LABEL = ("in.csv", "-o", "out.csv", "--template", "Label: {text}", "--max-tokens", "1", *PLAIN)
@@ -150,6 +152,84 @@ def test_failed_rows_are_reported_and_only_they_run_again(run) -> None:
     assert column("answer") == labels(mended)
 
 
+def test_an_update_computes_only_the_rows_that_changed(run, server: Server) -> None:
+    save(texts := [f"row {number}" for number in range(100)])
+    assert run(*LABEL, "--update")[::2] == (0, 100)
+    texts[:10] = [f"edited {number}" for number in range(10)]
+    texts += [f"added {number}" for number in range(5)]
+    random.Random(0).shuffle(texts)
+    save(texts)  # which gives them other ids too
+    assert "with --update" in run(*LABEL).said
+    assert run(*LABEL, "--update")[::2] == (0, 15)
+    assert (column("answer"), server.get("/v1/batches")[0]["request_counts"]["total"]) == (labels(texts), 15)
+
+    save(texts := texts[:3])
+    Path("out.csv").write_text("corrected")
+    assert "was edited" in run(*LABEL, "--update").said
+    assert (run(*LABEL, "--update", "--overwrite")[::2], column("answer")) == ((0, 0), labels(texts))
+    assert run(*LABEL, "--update", "--seed", "1")[::2] == (0, 3)
+
+
+def test_an_update_reuses_no_answer_of_another_model_or_of_a_run_that_kept_none(run, monkeypatch) -> None:
+    run(*LABEL)
+    monkeypatch.setattr(batches.Batches, "model", lambda *_: "newer")
+    assert run(*LABEL, "--update")[::2] == (0, 6)
+    (FOLDER / "state.sqlite").unlink()
+    assert "there are none; give --overwrite" in run(*LABEL, "--update").said
+
+
+@pytest.mark.parametrize(("flags", "tokens"), [([], 2), (["--seed", "1"], 2), (["--temperature", "1"], 5)])
+def test_equal_prompts_are_computed_once_unless_they_are_sampled(run, flags: list[str], tokens: int) -> None:
+    save(texts := ["b", "a", "b", "b", "a"])
+    flags = ["--temperature", "1"] * bool(flags) + flags
+    assert (run(*LABEL, *flags)[::2], column("answer")) == ((0, tokens), labels(texts))
+    save(["b", *texts])
+    assert run(*LABEL, *flags, "--update").tokens == (tokens == 5)
+
+
+def test_rows_that_begin_alike_are_sent_together_even_in_small_batches(run, monkeypatch: pytest.MonkeyPatch) -> None:
+    sent, upload = [], batches.Batches.upload
+
+    def record(self: batches.Batches, path: Path) -> str:
+        sent.append({json.loads(line)["body"]["prompt"].split()[1] for line in path.read_text().splitlines()})
+        return upload(self, path)
+
+    monkeypatch.setattr(batches.Batches, "upload", record)
+    monkeypatch.setattr(connection, "Batches", partial(batches.Batches, part_rows=3))
+    save(texts := [f"{document} {question}" for question in range(3) for document in ("mill", "weir")])
+    assert (run(*LABEL).code, sent, column("answer")) == (0, [{"mill"}, {"weir"}], labels(texts))
+
+
+def test_a_schema_gives_typed_columns_and_a_retry_gives_cut_json_more_tokens(run) -> None:
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}, "tags": {"type": "array"}}}
+    answers = [{"n": 1}, {"n": 2, "tags": ["long enough to be cut"]}]
+    Path("in.jsonl").write_text("".join(json.dumps(SAY + json.dumps(it)) + "\n" for it in answers))
+    command = ("in.jsonl", "-o", "out.jsonl", "--schema", json.dumps(schema), "--max-tokens")
+
+    def written() -> list[tuple]:
+        return [
+            (it["n"], it["tags"], it["error"]) for it in map(json.loads, Path("out.jsonl").read_text().splitlines())
+        ]
+
+    assert run(*command, "20").code == Exit.FAILED
+    assert written() == [(1, None, None), (None, None, "its answer was cut short; allow it more tokens")]
+    assert "--max-tokens has changed" in run(*command, "10", "--retry-failed").said
+    assert run(*command, "60", "--retry-failed")[::2] == (0, len(json.dumps(answers[1])) + 1)
+    assert written() == [(1, None, None), (2, answers[1]["tags"], None)]
+    assert run(*command, "60", "--update")[::2] == (0, 0)
+
+
+def test_a_gzipped_file_is_answered_on_standard_output_with_a_system_message(run, headrace, server: Server) -> None:
+    Path("in.csv.gz").write_bytes(packed := gzip.compress("id;text\n1;mill\n".encode("utf-16")))
+    command = ("in.csv.gz", "-o", "-", "--template", "{text}", "--system", "Be brief.", "--max-tokens", "2")
+    ran = headrace("run", *command, "--url", server.url, XDG_CACHE_HOME="cache")
+    answer = toy_text("[system]Be brief.[user]mill[assistant]", 2)
+    assert ran.out.splitlines() == ["id,text,answer,task,finish_reason,error", f"1,mill,{answer},chat,length,"]
+    assert "Wrote 1 row" in ran.err and not any(Path("cache/headrace/runs").iterdir())
+    Path("in.csv.gz").write_bytes(packed[:-5])
+    assert "in.csv.gz: it is damaged" in run(*command).said
+
+
 def test_no_file_is_replaced_but_the_runs_own(run) -> None:
     os.link("in.csv", "link.csv")
     assert "is the input" in run(*LABEL, "-o", "link.csv", "--overwrite").said
@@ -229,7 +309,7 @@ class Crash(BaseException):
 
 
 def test_a_crash_before_any_write_costs_no_row(run, server: Server, monkeypatch: pytest.MonkeyPatch) -> None:
-    steps = [(state.State, name) for name in ("record", "save_part", "store", "delete_part", "forget_rows")] + [
+    steps = [(state.State, name) for name in ("record", "save_part", "store", "delete_part", "_run")] + [
         (Path, "replace")
     ]
     for fatal in count():
@@ -287,6 +367,14 @@ def test_the_same_command_carries_on_after_a_signal(run, half_done, number: sign
     assert "Traceback" not in process.output and not Path("out.csv").exists()
     assert "--task has changed" in run("in.json", "-o", "out.csv").said
     assert finish() == 9
+
+
+def test_an_update_of_an_unfinished_run_keeps_what_its_batch_had_done(run, half_done) -> None:
+    half_done[0].kill()
+    Path("in.json").write_text(json.dumps([{"prompt": text, "max_tokens": 1} for text in ["new", *TEXTS[:3]]]))
+    ran = run("in.json", "-o", "out.csv", *PLAIN, "--update")
+    assert (ran.code, "Unchanged since the last run: 3 rows" in ran.said) == (0, True)
+    assert column("answer") == [toy_text(text, 1) for text in ["new", *TEXTS[:3]]]
 
 
 def test_cancelling_on_the_server_writes_what_is_done(half_done, server: Server) -> None:
