@@ -69,8 +69,8 @@ class StandIn(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        rows = re.findall(rb'"custom_id": "(\d+)"', body)
-        self.reply(f"{int(rows[0])}-{int(rows[-1])}" if rows else json.loads(body)["input_file_id"])
+        rows = [*map(int, re.findall(rb'"custom_id": "(\d+)"', body))]
+        self.reply(f"{min(rows)}-{max(rows)}" if rows else json.loads(body)["input_file_id"])
 
     def do_GET(self) -> None:
         id = self.path.split("/")[3]
