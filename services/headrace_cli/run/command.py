@@ -105,7 +105,7 @@ class _Command:
         answered = resuming.answered_digest(state, table) if failed else None
         state.record(ended=True, complete=not (options.limit or failed), answered=answered)
         state.tidy()
-        self._report(results, sys.stdout, "; --retry-failed runs only those again")
+        self._report(results, sys.stdout)
 
     def to_stdout(self) -> None:
         usual = {"": "jsonl", "\t": "tsv"}.get(self._table.delimiter, "csv")
@@ -139,19 +139,21 @@ class _Command:
         outcomes = self._summary.counting(self._run.outcomes())
         return Results(self._table, outcomes, for_excel=self._options.excel, form=self._run.form)
 
-    def _report(self, results: Results, file: TextIO, remedy: str = "") -> None:
+    def _report(self, results: Results, file: TextIO) -> None:
         summary, count = self._summary, self._table.count
         where = "standard output" if self._options.to_stdout else self._options.output
         lines = [f"Wrote {counted(summary.rows, 'row')} to {where}: {summary.totals()}.", *summary.labels()]
         lines += [*summary.failures(), *summary.details(*self._progress.computed), *results.notes.values()]
         if summary.cut:
-            lines.append(f"{counted(summary.cut, 'row')} ran out of tokens; raise --max-tokens{remedy}.")
+            how = "" if self._options.to_stdout else "--retry-failed with "
+            lines.append(f"{counted(summary.cut, 'row')} ran out of tokens; give {how}a higher --max-tokens.")
         if summary.rows < count:
             lines.append(f"This is a preview. Without --limit, all {count:,} rows are answered.")
         try:
             show(*summary.preview(), *lines, file=file)
         finally:  # the exit status must show failed rows even if stdout is closed
             if summary.failed:
+                remedy = "" if self._options.to_stdout else "; --retry-failed runs only those again"
                 raise Failure(f"{summary.failed:,} of {summary.rows:,} rows failed{remedy}")
 
 
