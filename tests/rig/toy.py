@@ -14,6 +14,7 @@ BRIEF = "brief"  # a prompt whose answer ends by itself
 MODEL = "scripted"
 TOY = {"model": MODEL, "task": "completion", "max_tokens": 40}
 POISON = "poison"  # a prompt that kills its worker
+SAY = "say: "  # what follows it in a prompt is the whole answer
 PROMPT = "once upon a time"
 FORECAST = "Will it rain?"  # a prompt that has this gets some words and a tool call
 CALLING = (
@@ -40,4 +41,6 @@ def _script(generation: Generation, choice: int) -> str:
         return toy_text(prompt, 4)
     if prompt == POISON:
         os.kill(os.getpid(), signal.SIGKILL)
+    if SAY in prompt:
+        return prompt.partition(SAY)[2].removesuffix("[assistant]")
     return CALLING if FORECAST in prompt else toy_text(prompt, generation.sampling.max_tokens)
