@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 NAME, ID = "$name", "$id"  # stand for a function's name and a call's id
 # A name has no character that ends it in some family's form, or that JSON escapes.
 PATTERNS = {NAME: r"[^\x00-\x20\x22$<>\[\\\]{}\x7f]{1,128}", ID: "[A-Za-z0-9]{9}"}
+NAME_RULE = "1 to 128 characters, with no space, control character, double quote, $, backslash or any of <>[]{}"
 PLACEHOLDER = re.compile(r"(\$name|\$id)")
 MARKER = re.compile(r"(<[^<>\s=]+>|\[/?[A-Z_]+\])")  # what a tokenizer may have one token for
 

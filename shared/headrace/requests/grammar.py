@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import llguidance
 
-from headrace.families import CALLS, DEFAULT_CALL, DEFAULT_THOUGHT, NAME, PATTERNS, THOUGHTS, ThoughtForm
+from headrace.families import CALLS, DEFAULT_CALL, DEFAULT_THOUGHT, NAME, NAME_RULE, PATTERNS, THOUGHTS, ThoughtForm
 from headrace.requests.arguments import Schema
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.lark import Rules, escaped, json_rule
@@ -37,8 +37,7 @@ def calling_of(request: ChatRequest, tokenizer: Tokenizer) -> Calling | None:
     for number, tool in enumerate(request.tools):
         if not re.fullmatch(PATTERNS[NAME], tool.name):
             param = f"{request.param('tools')}[{number}].{request.params.get('tool_name', 'name')}"
-            rule = "1 to 128 characters, with no space, control character, double quote, $, backslash or any of <>[]{}"
-            raise invalid(param, f"{param} is {shown(tool.name)}, but a tool's name has {rule}")
+            raise invalid(param, f"{param} is {shown(tool.name)}, but a tool's name has {NAME_RULE}")
     tools = {tool.name: tool for tool in request.tools}
     choice, param = request.tool_choice, request.param("tool_choice")
     if len(tools) < len(request.tools):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from headrace.families import NAME, PATTERNS
+from headrace.families import NAME, NAME_RULE, PATTERNS
 from headrace.protocols.openai.bodies import MAX_TOOLS
 from headrace.protocols.openai.responses.bodies import ResponseBody, ResponseTool, ResponseToolChoice
 from headrace.requests.errors import invalid, shown, unsupported
@@ -44,8 +44,9 @@ def neutral_tools(tools: Sequence[Json]) -> list[Tool]:
     found = []
     for name, _, function in functions_in(tools):
         if not (function["name"] and re.fullmatch(PATTERNS[NAME], name)):
-            rule = "1 to 128 letters, digits and _.:-"
-            raise invalid("tools", f"a function's name is {shown(name)}, but a name, with its namespace, is {rule}")
+            raise invalid(
+                "tools", f"a function's name is {shown(name)}, but with its namespace it must have {NAME_RULE}"
+            )
         found.append(Tool(name, function["description"], function["parameters"], function["strict"]))
     if len(found) > MAX_TOOLS:
         raise invalid("tools", f"tools has {len(found)} functions, and the limit is {MAX_TOOLS}")
