@@ -88,6 +88,12 @@ def test_the_other_kinds_come_back_as_they_went_in(client: Client, kind) -> None
     assert len(client.map(frame[:0], "{text}", schema=Order)) == 0
 
 
+def test_json_that_does_not_fit_the_schema_fails_its_row(client: Client) -> None:
+    schema = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 5}}}
+    good, bad = client.map(['{"n": 5}', '{"n": 6}'], SAY + "{text}", schema=schema)
+    assert (good["n"], bad["n"], bad["answer"]) == (5, None, '{"n": 6}') and "does not fit" in bad["error"]
+
+
 def test_labels_come_with_their_probabilities(client: Client) -> None:
     [row] = client.map([{"text": "no"}], SAY + "{text}", choices=numpy.array(["yes", "no"]), confidence=True)
     assert row["answer"] == "no" and row["confidence"] == row["p_no"] > row["p_yes"]
