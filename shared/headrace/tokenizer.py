@@ -77,8 +77,12 @@ class Tokenizer:
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """The chat template's text for `messages`, ending where the assistant's reply begins. It escapes nothing."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.vocabulary.special_tokens}
+        given = {**defaults, **variables, "messages": messages}
         try:
-            return self._template.render({**defaults, **variables, "messages": messages})
+            with suppress(TypeError):
+                return self._template.render(given)
+            # Most templates test whether these two are None, but one that is only meant for them just loops over them.
+            return self._template.render(given | {name: given[name] or [] for name in ("tools", "documents")})
         except (jinja2.TemplateError, TypeError) as error:
             raise TemplateError(f"the model's chat template refused the messages: {error}") from error
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from headrace.families import CALLS
-from headrace.protocols.openai.requests import parse
+from headrace.protocols.openai.requests import arguments_of, parse
 from headrace.requests.grammar import calling_of, grammar_of
 from rig.families import ARGUMENTS, FAMILIES, SpeakingEngine, allows, matcher_of, tokenizer_of
 from rig.schemas import REAL_SCHEMAS
@@ -120,3 +120,4 @@ async def test_half_of_a_surrogate_pair_becomes_a_replacement_character(deployme
     body = {"model": "scripted", "prompt": "\ud83d \\ud83d \ude00\ud83d\U0001f600\\\udc00"}
     assert (await client.post("/v1/completions", content=json.dumps(body))).status_code == 200
     assert engine.tokenizer.decode(engine.generations[-1].prompt) == "\ufffd \\ud83d \ufffd\ufffd\U0001f600\\\ufffd"
+    assert arguments_of(json.dumps({"text": "\\ud83d\ude00"})) == {"text": "\\ud83d\ufffd"}

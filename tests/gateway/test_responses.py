@@ -202,6 +202,8 @@ async def test_stored_input_counts_against_the_limits(deployment):
     small = await deployment.gateway(queue_max_bytes=1500)
     await small.ask(PATH, 429, input=padded)
     await small.ask(PATH, input=padded, store=False)
+    repeated = {"tools": [NOW | {"description": "x" * 1500}], "tool_choice": "none"}  # in the reply, and in no job
+    await small.ask(PATH, 429, input="Hi", store=False, **repeated)
 
 
 async def test_what_cannot_be_honoured_is_refused_by_name(deployment):
@@ -220,5 +222,8 @@ async def test_what_cannot_be_honoured_is_refused_by_name(deployment):
         ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, "text.format"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"n": 2}, "n"),
+        ({"confidence": True}, "confidence"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"metadata": {"k" * 65: ""}}, "metadata"),
     ):
         assert (await client.ask(PATH, 400, **{"input": "Hi"} | fields))["error"]["param"] == param

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from headrace.requests.errors import ApiError, invalid, shown
+from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.request import Json
 
 T = TypeVar("T")
@@ -20,6 +20,7 @@ REQUEST_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}"
 is_request_id = re.compile(REQUEST_ID).fullmatch
 _NOT_DIGESTED = ("stream", "stream_options", "request_id")  # a retry may attach to its request in another way
 _PATH_STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
+_VALIDATION_ERROR = re.compile(r"(?s)(.*) - at (`key` in )?`\$(.*)`")
 _LONE_SURROGATE = re.compile(rb"(?i)\\ud[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w)\\ud[c-f]\w\w")
 
 
@@ -39,15 +40,23 @@ def fields_of(data: bytes) -> Json:
     return {field: _int_if_whole(value) for field, value in fields.items() if value is not None}
 
 
+def refuse_fields(fields: Json, harmless: Json) -> None:
+    """Refuse each field that `harmless` lists, unless it has the value there, at which it changes nothing."""
+    for field, value in harmless.items():
+        if fields.get(field, value) != value:
+            raise unsupported(field, "on this route; leave it out")
+
+
 def decoded(data: bytes, decode: Callable[[bytes], Any] = msgspec.json.decode) -> Any:
     """Decode JSON, with U+FFFD for half of a surrogate pair. JavaScript leaves one where it cuts a text in an emoji."""
     try:
         return decode(data)
     except msgspec.DecodeError:
-        if not _LONE_SURROGATE.search(data):
+        # Escaped backslashes are respelled first, so that each backslash that is left begins an escape.
+        mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", data.replace(b"\\\\", b"\\u005c"))
+        if not count:
             raise
-    # Escaped backslashes are respelled first, so that each backslash that is left begins an escape.
-    return decode(_LONE_SURROGATE.sub(rb"\\ufffd", data.replace(b"\\\\", b"\\u005c")))
+    return decode(mended)
 
 
 def check_structure(texts: Sequence[bytes], what: str = "the body") -> None:
@@ -93,7 +102,8 @@ def typed(fields: Json, kind: type[T]) -> T:
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        reason, _, path = str(error).rpartition(" - at `$") if " - at `$" in str(error) else (str(error), "", "")
+        found = _VALIDATION_ERROR.fullmatch(str(error))
+        reason, in_key, path = found.groups() if found else (str(error), None, "")
     reason = (reason[0].lower() + reason[1:200]).replace("`", "")
     if not path:
         missing = reason.rpartition(" ")[2]
@@ -101,7 +111,9 @@ def typed(fields: Json, kind: type[T]) -> T:
     value: Any = fields
     for key, index in _PATH_STEP.findall(path):
         value = value[key or int(index)]
-    param = path.strip(".`").removesuffix("[...]")
+    param = path.strip(".").removesuffix("[...]")
+    if in_key:
+        raise invalid(param, f"a key of {param} is not valid: {reason}")
     if reason.startswith(("invalid enum value", "invalid value")) and (allowed := _allowed_values(kind, fields, path)):
         raise invalid(
             param, f"{param} is {shown(value)}, but must be {'one of ' * (len(allowed) > 1)}{', '.join(allowed)}"

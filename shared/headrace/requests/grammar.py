@@ -34,10 +34,10 @@ class Calling(NamedTuple):
 
 def calling_of(request: ChatRequest, tokenizer: Tokenizer) -> Calling | None:
     """Check the tool choice against the tools. None if the reply can call nothing. Call it on a thread."""
-    for number, tool in enumerate(request.tools):
+    for tool in request.tools:
         if not re.fullmatch(PATTERNS[NAME], tool.name):
-            param = f"{request.param('tools')}[{number}].{request.params.get('tool_name', 'name')}"
-            raise invalid(param, f"{param} is {shown(tool.name)}, but a tool's name has {NAME_RULE}")
+            param = tool.name_param
+            raise invalid(param, f"{param} names a tool {shown(tool.name)}, but a tool's name has {NAME_RULE}")
     tools = {tool.name: tool for tool in request.tools}
     choice, param = request.tool_choice, request.param("tool_choice")
     if len(tools) < len(request.tools):

@@ -90,6 +90,7 @@ class Tool(Struct):
     description: str | None = None
     parameters: Json | None = None  # a JSON Schema
     strict: bool | None = None  # True refuses a keyword that can only be checked afterwards
+    name_param: str = "tools"  # where its name is in the client's body
 
 
 class ToolChoice(Struct, frozen=True):

@@ -11,6 +11,7 @@ from headrace.settings.worker import WorkerSettings
 from headrace_cli.failure import Exit
 from headrace_cli.serve.config import apply_config
 from headrace_cli.serve.workers import Pool, plan_model_workers, plan_other_workers, pools_of
+from headrace_worker.engine.chat_template import read_template
 from headrace_worker.engine.loading import host
 from rig.stack import HEADRACE, PATIENCE, Served, clean_environment, free_port
 from rig.tiny import tiny_model
@@ -152,6 +153,12 @@ def test_a_bad_template_is_refused_before_any_model_is_looked_for(headrace, tmp_
         assert outcome.code == Exit.BAD_SETTING and "--chat-template" in outcome.err and words in outcome.err
     outcome = headrace("doctor", "--json", *given, **own)
     assert outcome.code == Exit.FAILED and words in outcome.out
+
+
+def test_a_template_may_loop_over_tools_and_documents_that_are_not_given(tmp_path):
+    template = "{% for it in tools %}{{ it }}{% endfor %}{{ documents | length }}" + TEMPLATE
+    (tmp_path / "t.jinja").write_text(template)
+    assert read_template(tmp_path / "t.jinja") == template
 
 
 def test_two_models_are_served_as_doctor_foresees(stack, headrace, tmp_path):

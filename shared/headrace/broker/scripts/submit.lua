@@ -18,8 +18,9 @@ while more() do
   table.insert(jobs, job)
   bytes = bytes + #job.payload
 end
--- The input counts against the queue's bounds for as long as the first job is open.
-jobs[1].size, bytes = #jobs[1].payload + #input, bytes + #input
+-- The input and the record, which can repeat much of a body, count against the bounds while the first job is open.
+local kept = #input + #record
+jobs[1].size, bytes = #jobs[1].payload + kept, bytes + kept
 local class = class_of(jobs[1].lane)
 local load = call('HMGET', P .. 'load', class .. ':jobs', class .. ':bytes')
 local open_jobs, open_bytes = tonumber(load[1] or 0), tonumber(load[2] or 0)

@@ -98,3 +98,4 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
 # Fields that would change the answer, each with the value at which it changes nothing.
 REFUSED: Json = {"container": None, "mcp_servers": [], "thread": None, "compaction": None, "resumption": None}
+REFUSED |= {"response_format": None, "reasoning_effort": None, "stop": [], "n": 1, "confidence": False}  # a chat's

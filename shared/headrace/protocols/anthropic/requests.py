@@ -6,9 +6,9 @@ from headrace.messages import Sampling
 from headrace.protocols.anthropic.bodies import REFUSED, CountTokensBody, MessagesBody, MessagesTool, MessagesToolChoice
 from headrace.protocols.anthropic.turns import messages_of
 from headrace.protocols.openai.requests import identify
-from headrace.protocols.parsing import fields_of, typed
+from headrace.protocols.parsing import fields_of, refuse_fields, typed
 from headrace.requests.chat_template import continue_last_message
-from headrace.requests.errors import invalid, unsupported
+from headrace.requests.errors import invalid
 from headrace.requests.request import ChatRequest, OutputFormat, Shape, Tool, ToolChoice
 
 _PARAMS = {
@@ -23,9 +23,7 @@ _LOW_BUDGET, _MEDIUM_BUDGET = 4096, 16_384  # tokens of thinking, below which th
 def parse_message(data: bytes, kind: type[CountTokensBody], idempotency_key: str | None = None) -> ChatRequest:
     """Read the body of a message to create, or of one to count."""
     fields = fields_of(data)
-    for field, harmless in REFUSED.items():
-        if fields.get(field, harmless) != harmless:
-            raise unsupported(field, "here; leave it out")
+    refuse_fields(fields, REFUSED)
     body = typed(fields, kind)
     messages, tools = messages_of(body), body.tools or []
     request = ChatRequest(
@@ -66,7 +64,7 @@ def _tool(tool: MessagesTool, param: str) -> Tool:
         raise invalid(f"{param}.input_schema", f"{param} needs the field input_schema", "missing_required_parameter")
     examples = [f"Example input: {json.dumps(it, ensure_ascii=False)}" for it in tool.input_examples or ()]
     description = "\n".join(filter(None, [tool.description, *examples])) or None
-    return Tool(tool.name, description, tool.input_schema, tool.strict)
+    return Tool(tool.name, description, tool.input_schema, tool.strict, f"{param}.name")
 
 
 def _tool_choice(choice: MessagesToolChoice) -> ToolChoice:

@@ -18,7 +18,15 @@ from headrace.protocols.openai.bodies import (
     SpeechBody,
     TranscriptionBody,
 )
-from headrace.protocols.parsing import check_structure, fields_of, name_and_digest, too_deep, typed
+from headrace.protocols.parsing import (
+    check_structure,
+    decoded,
+    fields_of,
+    name_and_digest,
+    refuse_fields,
+    too_deep,
+    typed,
+)
 from headrace.requests import request as neutral
 from headrace.requests.chat_template import continue_last_message
 from headrace.requests.errors import invalid, shown, unsupported
@@ -35,7 +43,7 @@ _ONLY_FOR_EMBEDDINGS = {*EmbeddingBody.__struct_fields__} - {*SpeechBody.__struc
 _ID_PREFIXES: dict[type[AnyBody], str] = {ChatBody: "chatcmpl-", EmbeddingBody: "embd-", RerankBody: "rerank-"}
 # OpenAI's names for the neutral request's fields, where they differ.
 _PARAMS = {"prompts": "prompt", "template_variables": "chat_template_kwargs", "recording": "file", "text": "input"}
-_PARAMS |= {"continues": "continue_final_message", "tool_name": "function.name"}
+_PARAMS |= {"continues": "continue_final_message"}
 _CHAT_PARAMS = _PARAMS | {"speech": "modalities", "voice": "audio.voice"}
 # How the names of OpenAI's own models begin, and those of Cohere's and Jina's rerankers.
 _EMBEDDING_MODELS = "text-embedding-"
@@ -85,9 +93,7 @@ def _form_value(name: str, text: str) -> object:
 
 
 def _request(fields: Json, kind: type[AnyBody], key: str | None, size: int, file: bytes | None = None) -> AnyRequest:
-    for field, harmless in bodies.REFUSED[kind].items():
-        if fields.get(field, harmless) != harmless:
-            raise unsupported(field, f"{'here' if field in bodies.NOT_OFFERED else 'on this route'}; leave it out")
+    refuse_fields(fields, bodies.REFUSED[kind])
     body: AnyBody = typed(fields, kind)
     request: AnyRequest
     match body:
@@ -175,7 +181,7 @@ def conversation_of(
     check_structure([it.encode() for it in arguments if isinstance(it, str)], "the text of the tool calls' arguments")
     request = neutral.ChatRequest(
         messages=[_message(message, f"messages[{number}]") for number, message in enumerate(body.messages or ())],
-        tools=[*map(_tool, body.tools or ())],
+        tools=[_tool(tool, f"tools[{number}]") for number, tool in enumerate(body.tools or ())],
         template_variables=body.chat_template_kwargs or {},
         params=params,
         **fields,
@@ -259,10 +265,10 @@ def _response_format(asked: bodies.ResponseFormat | None) -> neutral.OutputForma
     return None if asked.type == "text" else neutral.OutputFormat(param, schema, strict=named.strict or asked.strict)
 
 
-def _tool(tool: bodies.Tool) -> neutral.Tool:
+def _tool(tool: bodies.Tool, param: str) -> neutral.Tool:
     function = tool.function
     strict = tool.strict if function.strict is None else function.strict
-    return neutral.Tool(function.name, function.description, function.parameters, strict)
+    return neutral.Tool(function.name, function.description, function.parameters, strict, f"{param}.function.name")
 
 
 def _tool_choice(body: ChatBody) -> neutral.ToolChoice:
@@ -315,8 +321,8 @@ def arguments_of(given: str | Json) -> Json | str:
     arguments = given or "{}"
     if isinstance(arguments, str):
         with suppress(msgspec.DecodeError, RecursionError):
-            decoded = msgspec.json.decode(arguments, type=dict)
-            arguments = arguments if too_deep(decoded) else decoded
+            if isinstance(value := decoded(arguments.encode()), dict) and not too_deep(value):
+                return value
     return arguments
 
 

@@ -100,6 +100,12 @@ REFUSED: Json = NOT_OFFERED | {
     "messages": None,
     "response_format": None,
     "reasoning_effort": None,
+    "logprobs": False,
+    "confidence": False,
+    "continue_final_message": False,
+    "add_generation_prompt": True,
+    "modalities": ["text"],
+    "audio": None,
     "task": "chat",
     "n": 1,
 }

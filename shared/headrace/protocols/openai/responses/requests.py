@@ -10,7 +10,7 @@ from headrace.protocols.openai.requests import identify, text_fields
 from headrace.protocols.openai.responses.bodies import REFUSED, Item, ResponseBody, TextFormat
 from headrace.protocols.openai.responses.items import messages_of
 from headrace.protocols.openai.responses.tools import neutral_tools, standing, tool_choice_of
-from headrace.protocols.parsing import fields_of, typed
+from headrace.protocols.parsing import fields_of, refuse_fields, typed
 from headrace.requests.errors import ApiError, invalid, unsupported
 from headrace.requests.fitting import fit_to_model
 from headrace.requests.models import Models
@@ -53,16 +53,16 @@ async def parse_response(
         identify(request, body, fields | {"object": "response"}, idempotency_key, max(len(data), len(kept)), "resp_")
         return request
 
-    request = await computed(convert, long=len(data) > 16 * SMALL or bool(body.previous_response_id))
+    own = body.input if isinstance(body.input, list) else []
+    refers = bool(body.previous_response_id) or any(item.kind == "item_reference" for item in own)
+    request = await computed(convert, long=len(data) > 16 * SMALL or refers)
     await _fit_to_model(request, models)
     return request
 
 
 def _read(data: bytes) -> tuple[Json, ResponseBody]:
     fields = fields_of(data)
-    for field, harmless in REFUSED.items():
-        if fields.get(field, harmless) != harmless:
-            raise unsupported(field, "on this route; leave it out")
+    refuse_fields(fields, REFUSED)
     body = typed(fields, ResponseBody)
     if not (body.input or body.input == "" or body.previous_response_id or body.instructions):
         raise invalid("input", "the body needs input: a text, or some items", "missing_required_parameter")

@@ -1,9 +1,7 @@
 """A response's tools: which of them stand, and what the model calls them."""
 
-import re
 from collections.abc import Iterator, Sequence
 
-from headrace.families import NAME, NAME_RULE, PATTERNS
 from headrace.protocols.openai.bodies import MAX_TOOLS
 from headrace.protocols.openai.responses.bodies import ResponseBody, ResponseTool, ResponseToolChoice
 from headrace.requests.errors import invalid, shown, unsupported
@@ -43,10 +41,8 @@ def functions_in(tools: Sequence[Json]) -> Iterator[tuple[str, str | None, Json]
 def neutral_tools(tools: Sequence[Json]) -> list[Tool]:
     found = []
     for name, _, function in functions_in(tools):
-        if not (function["name"] and re.fullmatch(PATTERNS[NAME], name)):
-            raise invalid(
-                "tools", f"a function's name is {shown(name)}, but with its namespace it must have {NAME_RULE}"
-            )
+        if not function["name"]:
+            raise invalid("tools", "each function in tools needs a name", "missing_required_parameter")
         found.append(Tool(name, function["description"], function["parameters"], function["strict"]))
     if len(found) > MAX_TOOLS:
         raise invalid("tools", f"tools has {len(found)} functions, and the limit is {MAX_TOOLS}")
