@@ -92,9 +92,9 @@ function failures(batch, reasons) {
   return failed > 0 && list("Failures", shown.map(reason), others > 0 && h("p.sub", `The error file has ${plural(others, "more failure")}.`));
 }
 
-function answer({ id, text }) {
+function answer({ id, text, error }) {
   const shown = text.length > MOST_ANSWER_CHARACTERS ? `${text.slice(0, MOST_ANSWER_CHARACTERS).toWellFormed()}…` : text;
-  return h("li", h("p.sub.mono.prose", id), shown ? h("p.prose", shown) : h("p.dim", "No text"));
+  return h("li", h("p.sub.mono.prose", id), shown ? h("p.prose", shown) : h("p.dim", "No text"), error && notice("bad", sentence(error)));
 }
 
 function saveButton(batch, kind, label) {

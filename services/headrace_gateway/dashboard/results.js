@@ -28,19 +28,25 @@ async function* rowsOf(file) {
   }
 }
 
-/** The first rows of an output file, each as `{ id, text }`. */
+/** The first rows of an output file, each as `{ id, text, error }`. */
 export async function firstAnswers(file) {
   const answers = [];
   for await (const row of rowsOf(file)) {
-    if (answers.push({ id: row.custom_id, text: textOf(row.response.body) }) === FIRST_ANSWERS) break;
+    const { body } = row.response;
+    const error = body.choices?.[0]?.error ?? body.error?.message; // as when the reply misses its schema
+    if (answers.push({ id: row.custom_id, text: textOf(body), error }) === FIRST_ANSWERS) break;
   }
   return answers;
 }
 
-function textOf({ choices: [choice] = [], data, results }) {
+const callText = (call) => `${call.name}(${call.arguments})`;
+const itemText = (item) => (item.type === "function_call" ? callText(item) : item.type === "message" && item.content.map((part) => part.text).join(""));
+
+function textOf({ choices: [choice] = [], output, data, results }) {
+  if (output) return output.map(itemText).filter(Boolean).join("\n");
   if (!choice) return data ? `Vectors: ${data.length}` : `Documents ranked: ${results?.length}`;
   const { content = choice.text, tool_calls: calls = [] } = choice.message ?? {};
-  const text = content || calls.map(({ function: it }) => `${it.name}(${it.arguments})`).join("\n");
+  const text = content || calls.map((it) => callText(it.function)).join("\n");
   return choice.confidence === undefined ? text : `${text} (confidence ${choice.confidence.toFixed(2)})`;
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 from playwright.sync_api import Page, expect
 
 from rig.stack import wait_for
-from rig.toy import MODEL, toy_text
+from rig.toy import MODEL, SAY, toy_text
 
 SHORT = {"model": MODEL, "prompt": "row", "max_tokens": 2}
 
@@ -56,6 +56,16 @@ def test_a_cancelled_batch_stays_in_sight_and_tells_what_became_of_its_rows(
     expect(drawer.get_by_role("button", name="Download")).to_have_count(0)
     page.keyboard.press("Escape")
     expect(item).to_contain_text("6 of 20 rows answered · 3 failed · 11 cancelled")
+
+
+def test_the_first_answers_show_a_response_and_a_missed_schema(site: Any, visit: Callable[..., Page]) -> None:
+    missing = {"model": MODEL, "prompt": SAY + "13", "guided_json": {"type": "integer", "not": {"const": 13}}}
+    batches = {
+        site.batch(1, missing): "does not fit its schema",
+        site.batch(1, {"model": MODEL, "input": SAY + "a weir"}, endpoint="/v1/responses"): "a weir",
+    }
+    for batch, shown in batches.items():
+        expect(visit(site.ACME, f"#batch={batch}").get_by_role("region", name="First answers")).to_contain_text(shown)
 
 
 def test_by_its_id_an_operator_sees_the_counts_and_another_tenant_nothing(
