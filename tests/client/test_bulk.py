@@ -114,6 +114,7 @@ def test_a_checkpoint_computes_only_what_has_changed(client: Client, toy, tmp_pa
         ([{"txet": "a"}], {}, "template has {text}, which is no column; did you mean {txet}"),
         (["a"], {"confidence": True}, "so it needs choices"),
         (["a"], {"choices": "yes,no"}, "two or more labels"),
+        (["a"], {"choices": pandas.Series(["yes", "no", None]).unique()}, "empty or NaN"),
         (["a"], {"max_token": 1}, "takes no 'max_token'"),
         (polars.LazyFrame({"text": ["a"]}), {}, "collect"),
     ],

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, RootModel
 
 from headrace.tables.errors import InputError
-from headrace.tables.forms import Labels, Records
+from headrace.tables.forms import Labels, Probabilities, Records
 from headrace.tables.schemas import properties
 from headrace.tables.table import Outcome
 
@@ -57,7 +57,7 @@ def test_a_property_that_is_left_out_has_its_default_or_is_empty() -> None:
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        ('{"stars": 1', "is not JSON"),
+        ('{"stars": 1', "is not valid: Expecting"),
         ('{"stars": "1"}', 'cannot hold "1"'),
         ('{"stars": 99999999999999999999}', "cannot hold 9999"),
         ('{"price": 1e999}', "cannot hold"),
@@ -68,6 +68,16 @@ def test_an_answer_that_its_columns_cannot_hold_fails_and_keeps_its_text(answer:
     form = Records(Review.model_json_schema())
     text, stars, *_, error = form.cells(form.checked(Outcome(answer, "chat", "stop")))
     assert (text, stars, cause in error) == (answer, None, True)
+
+
+def test_json_that_ran_out_of_tokens_fails_even_if_it_can_be_read() -> None:
+    assert "cut short" in Records({"type": "integer"}).checked(Outcome("12", "chat", "length")).error
+
+
+def test_a_new_column_is_numbered_only_if_the_input_or_a_usual_column_has_its_name() -> None:
+    assert Probabilities(["-1", "1", "a", "A"]).names([])[2:6] == ["p_-1", "p_1", "p_a", "p_A"]
+    form = Records({"properties": {name: {} for name in ("n", "n_2", "answer", "", "column")}})
+    assert form.names(["N"])[:6] == ["answer", "n_3", "n_2", "answer_2", "column", "column_2"]
 
 
 def test_a_label_that_was_cut_short_fails() -> None:

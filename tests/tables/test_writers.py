@@ -145,6 +145,12 @@ def test_a_parquet_column_takes_the_type_that_holds_all_its_values(load, write, 
     assert list(map(str, types[:4])) == ["int64", "double", "string", "string"]
 
 
+def test_a_propertys_name_is_no_formula_in_a_csv(load, tmp_path: Path) -> None:
+    results = Results(load("in.csv", "prompt,-x\na,b\n"), [], form=Records({"properties": {"@type": {}}}))
+    writer_for(path := tmp_path / "out.csv")(results, path)
+    assert grid(path)[0][:4] == ["prompt", "-x", "answer", "'@type"]
+
+
 def test_a_schemas_properties_are_columns_of_their_own_types(load, tmp_path: Path) -> None:
     types = {"n": "integer", "ok": "boolean", "share": "number", "error": "string"}
     properties = {name: {"type": kind} for name, kind in types.items()}

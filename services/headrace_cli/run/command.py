@@ -117,7 +117,8 @@ class _Command:
         with draft.open("rb") as output, suppress(BrokenPipeError):  # a reader such as `head` has had enough
             shutil.copyfileobj(output, sys.stdout.buffer)
             sys.stdout.flush()
-        self._state.discard()
+        if self._run.is_finished:
+            self._state.discard()
         self._report(results, sys.stderr)
 
     def _connect(self) -> Batches:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,9 +10,13 @@ from typing import Any
 
 from headrace.client.bulk.question import SAMPLING, Question
 from headrace.registry import text_tasks
+from headrace.tables.cells import as_text
 from headrace.tables.errors import InputError
 from headrace.tables.table import InputFile
 from headrace_cli.arguments import encoding, flag, number, positive
+
+# Of text, or of numbers and booleans. Labels in brackets, such as `[1],[2]` or `[none],spam`, are not one.
+_JSON_ARRAY = re.compile(r'\s*\[(\s*".*|([-+\d\s.,eE]|true|false)*\]\s*)', re.DOTALL)
 
 
 class Options(Question):
@@ -39,8 +44,8 @@ class Options(Question):
 
 
 def _choices(text: str) -> list[str]:
-    choices = _json(text) if text.lstrip().startswith('["') else [each.strip() for each in text.split(",")]
-    if not all(isinstance(each, str) for each in choices) or len(set(choices) - {""}) < 2:
+    choices = list(map(as_text, _json(text) if _JSON_ARRAY.fullmatch(text) else map(str.strip, text.split(","))))
+    if len(set(choices) - {""}) < 2:
         raise ArgumentTypeError(f"{text!r} is not two or more answers, separated by commas")
     return list(dict.fromkeys(filter(None, choices)))
 

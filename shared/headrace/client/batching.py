@@ -10,8 +10,9 @@ from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import IO, Any, TypedDict
 from urllib.parse import quote
 
-from headrace.client.calls import Call, builtin
+from headrace.client.calls import Call
 from headrace.client.replies import HeadraceError, StillRunning
+from headrace.tables.cells import builtin
 
 Json = dict[str, Any]
 Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]  # lines or bare bodies, or the path of a JSONL file

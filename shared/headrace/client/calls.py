@@ -108,15 +108,6 @@ class Call:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
-def builtin(value: Any) -> Any:
-    """Replace NumPy's numbers and arrays, and others with a `tolist`, by Python's own, at any depth."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {builtin(name): builtin(each) for name, each in value.items()}
-    return [builtin(each) for each in value] if isinstance(value, list | tuple) else value
-
-
 def submit(prompt: Prompt, options: Options) -> Call:
     """Build a submission. It always has a request id, so that a retry finds the first attempt's request."""
     body: dict[str, Any] = {**options.get("extra", {}), **options}

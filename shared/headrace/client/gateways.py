@@ -11,8 +11,9 @@ from typing import Any
 
 import httpx
 
-from headrace.client.calls import Call, builtin
+from headrace.client.calls import Call
 from headrace.client.replies import ApiError, HeadraceError, Unreachable
+from headrace.tables.cells import builtin
 
 log = logging.getLogger("headrace.client")
 

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
 from itertools import count
@@ -57,6 +57,17 @@ def as_plain(value: object) -> Any:
             except UnicodeDecodeError:
                 return base64.b64encode(value).decode()
     return str(value)
+
+
+def builtin(value: Any) -> Any:
+    """Replace NumPy's numbers and arrays by Python's own, and pandas's missing values by None, at any depth."""
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name.tolist() if hasattr(name, "tolist") else name: builtin(each) for name, each in value.items()}
+    return [builtin(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def folded(name: str) -> str:

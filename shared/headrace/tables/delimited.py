@@ -131,7 +131,8 @@ def write(delimiter: str, results: Results, path: Path) -> None:
         delimiter = ";"  # the only one that Excel splits at, where a comma is the decimal sign
     with path.open("w", encoding="utf-8-sig" if results.for_excel else "utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter)
-        writer.writerow(map(copied, results.header))
+        titles, added = results.header[: len(columns)], results.added
+        writer.writerow([*map(copied, titles), *map(escaped, added)])
         for row, outcome in results.rows:
             given = (copied(row.cells.get(name)) for name in columns)
             writer.writerow([*given, *map(escaped, results.form.cells(outcome))])

@@ -39,7 +39,8 @@ class Probabilities(Form):
 class Records(Form):
     """Each answer is JSON, and each top-level property of its schema has a column.
 
-    The server holds a finished answer to the schema. What is checked here is that it is whole and fits the columns.
+    The server checks a finished answer against the schema, and a miss arrives as an error. It does not check one that
+    ran out of tokens, so that fails here even if it reads as JSON, as `12` of `1234` would.
     """
 
     def __init__(self, schema: Schema, validate: Callable[[str], object] | None = None) -> None:
@@ -59,17 +60,16 @@ class Records(Form):
     def checked(self, outcome: Outcome) -> Outcome:
         if outcome.error is not None:
             return outcome
+        if outcome.finish_reason == "length":
+            return outcome._replace(error=_CUT_SHORT)
         try:
             self.values(answer := as_text(outcome.answer))
             if self._validate:
                 self._validate(answer)
-        except json.JSONDecodeError as error:
-            cause = _CUT_SHORT if outcome.finish_reason == "length" else f"its answer is not JSON: {error}"
         except (ValueError, OverflowError, RecursionError) as error:
-            cause = f"its answer does not fit the schema: {' '.join(str(error).split())[:300]}"
-        else:
-            return outcome
-        return outcome._replace(error=as_text(cause))
+            cause = " ".join(as_text(str(error)).split())[:300]
+            return outcome._replace(error=f"its answer is not valid: {cause}")
+        return outcome
 
     def values(self, answer: str) -> Sequence[object]:
         found = json.loads(answer)

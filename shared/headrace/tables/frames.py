@@ -7,7 +7,7 @@ from typing import Any
 
 import narwhals as nw
 
-from headrace.tables.cells import distinct, folded
+from headrace.tables.cells import builtin, distinct, folded
 from headrace.tables.schemas import ColumnType, columnar
 from headrace.tables.table import Form, InputFile, Row, Table
 
@@ -55,7 +55,7 @@ class Dicts:
 
         def rows() -> Iterator[Row]:
             for at, row in enumerate(self._rows):
-                yield Row(at, {str(name): _plain(value) for name, value in row.items() if str(name) not in unread})
+                yield Row(at, {str(name): builtin(value) for name, value in row.items() if str(name) not in unread})
 
         return Table(self._source, "json", rows, {name: name for name in self._names()}, index=range(self.count))
 
@@ -108,18 +108,7 @@ def _dtype(kind: ColumnType) -> Any:
 
 
 def _values(column: nw.Series[Any]) -> list[Any]:
-    values = [_plain(value) for value in column.to_list()]
+    values = [builtin(value) for value in column.to_list()]
     if column.dtype == nw.Float32:  # so that 0.1 does not become 0.10000000149
         return [value and float(f"{value:.7g}") for value in values]
     return values
-
-
-def _plain(value: Any) -> Any:
-    """Replace NumPy's values by Python's, and pandas's missing ones by None."""
-    if type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {name: _plain(each) for name, each in value.items()}
-    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value

@@ -129,11 +129,20 @@ class Form:
         return [answer, *[None] * len(self.extra), *rest]
 
     def names(self, taken: Iterable[str]) -> list[str]:
-        """Name the columns, with a number where a name is taken. The extra columns give way to the usual ones."""
-        used, names = list(taken), [name or "column" for name, _ in self.columns]
-        for at in sorted(range(len(names)), key=lambda at: 0 < at <= len(self.extra)):
-            names[at] = unused(as_text(names[at]), used)
-            used.append(names[at])
+        """Name the columns, with a number where a name is taken.
+
+        The extra columns give way to the input's and the usual ones. Among themselves any difference counts, so that
+        the labels -1 and 1 get `p_-1` and `p_1`.
+        """
+        used, names = list(taken), [as_text(name) or "column" for name, _ in self.columns]
+        extra = range(1, 1 + len(self.extra))
+        for at, name in enumerate(names):
+            if at not in extra:
+                names[at] = unused(name, used)
+                used.append(names[at])
+        for at in extra:
+            if unused(names[at], used) != names[at] or names[at] in names[:at]:
+                names[at] = unused(names[at], [*used, *names])
         return names
 
 

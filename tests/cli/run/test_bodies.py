@@ -105,3 +105,11 @@ def test_a_bare_prompt_is_routed_whatever_the_model_unless_it_is_constrained(req
     assert request_for(["Hello"], "--model", "m")[1] == {"prompt": "Hello", "model": "m", "task": "infobench"}
     endpoint, body = request_for(["Hello"], "--schema", '{"type": "object"}')
     assert (endpoint, body["temperature"]) == (CHAT, 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "labels"),
+    [("[-1, 0.5, true]", ["-1", "0.5", "true"]), ('[ "a,b", 1]', ["a,b", "1"]), ("[1], [2]", ["[1]", "[2]"])],
+)
+def test_choices_may_be_a_json_array(load, given: str, labels: list[str]) -> None:
+    assert load("in.txt", "a", "--choices", given)[1].choices == labels

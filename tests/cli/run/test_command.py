@@ -219,6 +219,14 @@ def test_a_schema_gives_typed_columns_and_a_retry_gives_cut_json_more_tokens(run
     assert run(*command, "60", "--update")[::2] == (0, 0)
 
 
+def test_a_reply_that_misses_its_schema_fails_with_the_servers_reason(run) -> None:
+    save(["7", "13"])
+    schema = json.dumps({"type": "integer", "not": {"const": 13}})
+    ran = run("in.csv", "-o", "out.csv", "--template", SAY + "{text}", "--schema", schema, "--max-tokens", "9")
+    assert (ran.code, column("answer"), column("finish_reason")) == (Exit.FAILED, ["7", "13"], ["stop", "error"])
+    assert "line 3: the reply does not fit its schema" in ran.said
+
+
 def test_a_gzipped_file_is_answered_on_standard_output_with_a_system_message(run, headrace, server: Server) -> None:
     Path("in.csv.gz").write_bytes(packed := gzip.compress("id;text\n1;mill\n".encode("utf-16")))
     command = ("in.csv.gz", "-o", "-", "--template", "{text}", "--system", "Be brief.", "--max-tokens", "2")
@@ -384,6 +392,21 @@ def test_cancelling_on_the_server_writes_what_is_done(half_done, server: Server)
     assert ["cancelled" in error for error in column("error")] == [False] * 3 + [True] * 3
     finish()
     assert server.get("/v1/batches")[0]["request_counts"]["total"] == 3
+
+
+def test_a_run_to_standard_output_carries_on_after_a_cancelled_batch(run, server: Server, monkeypatch) -> None:
+    def cancelled(self: batches.Batches, file: str) -> dict:
+        self.cancel((batch := create(self, file))["id"])
+        return batch
+
+    save(["", "mill"])
+    os.environ["XDG_CACHE_HOME"], create = "cache", batches.Batches.create
+    server.worker.gate.hold(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(batches.Batches, "create", cancelled)
+        assert "its batch was cancelled" in run(*LABEL, "-o", "-").said
+    server.worker.gate.open()
+    assert "Carrying on" in run(*LABEL, "-o", "-").said
 
 
 def test_a_batch_that_the_server_lost_is_sent_again_but_never_to_another_server(run) -> None:

@@ -14,9 +14,10 @@ from headrace.client.bulk.batches import Batches, Send
 from headrace.client.bulk.progress import Progress, Summary
 from headrace.client.bulk.question import SAMPLING, Question
 from headrace.client.bulk.run import Run
-from headrace.client.calls import Call, Frame, MapOptions, builtin
+from headrace.client.calls import Call, Frame, MapOptions
 from headrace.client.replies import HeadraceError
 from headrace.tables import frames
+from headrace.tables.cells import builtin, is_blank
 from headrace.tables.errors import InputError, StateError
 from headrace.tables.state import folder_in_cache, opened_in
 
@@ -77,7 +78,7 @@ def _answer(batches: Batches, frame: Any, question: Question, options: MapOption
         if checkpoint:
             state.record(ended=True)
             state.tidy()
-        elif state.count(table.count)[0] == table.count:  # or else a batch was cancelled, and the call can carry on
+        elif run.is_finished:
             state.discard()
     for line in summary.details(*progress.computed):
         progress.say(line)
@@ -94,11 +95,7 @@ def _question(template: str | None, options: MapOptions) -> Question:
     question.task, question.model = given.get("task"), given.get("model")
     question.sampling = {name: given[name] for name in (*SAMPLING, "reasoning_effort") if given.get(name) is not None}
     if (choices := given.get("choices")) is not None:
-        # A set's order changes with each process, and a later one has to find this run.
-        labels = [choices] if isinstance(choices, str) else sorted(choices) if isinstance(choices, set) else choices
-        question.choices = list(dict.fromkeys(str(getattr(it, "value", it)) for it in labels))
-        if len(question.choices) < 2 or "" in question.choices:
-            raise ValueError(f"choices is {choices!r}, but must be a list of two or more labels, none of them empty")
+        question.choices = _labels(choices)
     schema: Any = options.get("schema")
     if hasattr(schema, "model_json_schema"):
         question.schema, question.validate = schema.model_json_schema(), schema.model_validate_json
@@ -108,3 +105,13 @@ def _question(template: str | None, options: MapOptions) -> Question:
         raise TypeError(f"schema is {schema!r}, but must be a Pydantic model, or a JSON Schema as a dict")
     question.check()
     return question
+
+
+def _labels(choices: Any) -> list[str]:
+    """Read the labels from a collection of text or numbers, or from an Enum."""
+    values = [getattr(it, "value", it) for it in ([choices] if isinstance(choices, str) else choices)]
+    labels = list(dict.fromkeys(map(str, values)))
+    if len(labels) < 2 or any(map(is_blank, values)):
+        raise ValueError(f"choices is {choices!r}, but must be a list of two or more labels, none of them empty or NaN")
+    # A set's order changes with each process, and a later one has to find this run.
+    return sorted(labels) if isinstance(choices, set | frozenset) else labels

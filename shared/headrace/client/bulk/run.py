@@ -42,6 +42,12 @@ class Run:
     def _runner(self) -> Runner:
         return Runner(self._batches, self._state, self._progress, self.form)
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether every row has an outcome. After a cancelled batch some have none, and the same run can carry on."""
+        total = self._progress.total
+        return not self._state.parts() and self._state.count(total)[0] == total
+
     def update(self, settings: Settings) -> None:
         """Set the stored run's answers aside for rows with the same requests, unless it is this run, unfinished."""
         state, before = self._state, self._state.fact("settings")
@@ -74,7 +80,7 @@ class Run:
         if reused := state.reuse():
             progress.say(f"Unchanged since the last run: {counted(reused, 'row')}.")
         state.share()
-        if not state.parts() and state.count(progress.total)[0] == progress.total:
+        if self.is_finished:
             return
         if copies := state.count_copies(progress.total):
             progress.say(f"Equal prompts are computed once, which saves {counted(copies, 'row')}.")
