@@ -42,7 +42,7 @@ T = TypeVar("T")
 
 def load_engine(config: EngineConfig) -> Engine:
     """Only the chosen engine is imported, since a worker may be installed without the others' dependencies."""
-    if config.engine != "remote":
+    if ENGINES[config.engine] == ENGINES["auto"]:  # any other finds its model in its own way
         from headrace_worker.engine.pooling.plan import pooling_kind
 
         if kind := pooling_kind(config):

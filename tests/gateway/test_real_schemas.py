@@ -29,6 +29,13 @@ def test_real_schemas_make_a_grammar_in_each_syntax_of_arguments(name):
     assert {"qwen": "arguments", "qwen-xml": "<parameter=value>", "gemma": '"value:"'}[name] in grammar
 
 
+@pytest.mark.parametrize(("kind", "status"), [(None, 200), (["object", "null"], 200), (["array"], 400), ("x", 400)])
+async def test_a_tools_parameters_need_only_allow_an_object(deployment, kind, status):
+    client = await deployment.whole(ScriptedEngine(saying(["Hello."])))
+    tools = [tool("now", {"type": kind, "properties": {"zone": {"type": "string"}}})]
+    assert (await client.post("/v1/chat/completions", json=ASKED | {"tools": tools})).status_code == status
+
+
 async def test_real_schemas_are_accepted_as_formats(deployment):
     client = await deployment.whole()
     for schema in REAL_SCHEMAS:

@@ -159,7 +159,7 @@ def _reply(calling: Calling, formatted: bool, thought: ThoughtForm | None, rules
 
 
 def _parameters(tool: Tool) -> Json:
-    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    schema = tool.schema if tool.parameters else tool.schema | {"properties": {}}
     listed, required = schema.get("properties"), schema.get("required", [])
     simple = schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"))
     if simple and isinstance(listed, dict) and isinstance(required, list) and all(str(it) in listed for it in required):

@@ -90,6 +90,12 @@ class Tool(Struct):
     description: str | None = None
     parameters: Json | None = None  # a JSON Schema
     strict: bool | None = None  # True refuses a keyword that can only be checked afterwards
+
+    @property
+    def schema(self) -> Json:
+        """The schema of its arguments, which are an object whatever other types `parameters` allows."""
+        return (self.parameters or {}) | {"type": "object"}
+
     name_param: str = "tools"  # where its name is in the client's body
 
 

@@ -40,16 +40,16 @@ def check_of(request: TextRequest) -> Check | None:
     tools = request.tools if isinstance(request, ChatRequest) and shape.calls != "never" else []
     if schema is None and not tools:
         return None
-    schemas = {tool.name: {"type": "object", **(tool.parameters or {})} for tool in tools}
+    schemas = {tool.name: tool.schema for tool in tools}
     reader = {"thinking": shape.thinking, "calls": shape.calls, "forms": msgspec.to_builtins(shape.forms)}
     return Check(schema, schemas, reader)
 
 
 def _parameters(tool: Tool, param: str) -> Json:
-    schema = {"type": "object", **(tool.parameters or {})}
-    if schema["type"] != "object":
+    stated = (tool.parameters or {}).get("type") or "object"
+    if "object" not in (stated if isinstance(stated, list) else [stated]):
         raise invalid(param, f"the parameters of the tool {tool.name} must be a schema of type object")
-    return schema
+    return tool.schema
 
 
 def _accepted(found: Nearest | str, strict: bool | None, param: str, what: str) -> Json:

@@ -63,6 +63,8 @@ def builtin(value: Any) -> Any:
     """Replace NumPy's numbers and arrays by Python's own, and pandas's missing values by None, at any depth."""
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
+    if str(getattr(value, "dtype", "")) == "datetime64[ns]":  # finer than Python's times, it would become a number
+        value = value.astype("datetime64[us]")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
