@@ -78,8 +78,11 @@ async def test_an_operator_sees_every_batch_but_not_its_webhook_or_files(deploym
         assert (await client.post("/v1/batches", json=order, headers=key)).json()["webhook"]
     batches = (await client.get("/v1/batches?tenant=*", headers=ROOT)).json()["data"]
     assert [(it["tenant"], it["webhook"]) for it in batches] == [("bob", None), ("ann", None)]
-    for path in (f"files/{batches[0]['input_file_id']}/content", f"batches/{batches[0]['id']}"):
-        assert (await client.get(f"/v1/{path}?tenant=bob", headers=ROOT)).status_code == 404
+    file, batch = f"/v1/files/{batches[0]['input_file_id']}/content", f"/v1/batches/{batches[0]['id']}"
+    assert (await client.get(f"{batch}?tenant=bob", headers=ROOT)).json() == batches[0]
+    assert (await client.get(f"{batch}?tenant=bob", headers=ANN)).status_code == 403
+    for path in (f"{file}?tenant=bob", batch):
+        assert (await client.get(path, headers=ROOT)).status_code == 404
 
 
 async def test_the_dashboards_files_are_public_and_under_a_strict_policy(deployment):
