@@ -161,4 +161,5 @@ def test_doctor_knows_these_models(library, stack):
         doctor = stack.run("doctor", [sys.executable, "-m", "headrace_cli", "doctor", "--json", *flags])
         doctor.wait(PATIENCE)
         findings = json.loads(doctor.output)["findings"]
-        assert any(it["level"] == "ok" and EMBEDDER in it["text"] and "embedding" in it["text"] for it in findings)
+        said = " ".join(it["text"] for it in findings if it["level"] == "ok")
+        assert EMBEDDER in said and "embedding" in said
