@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
+UNSERVED = "dead" * 10
 
 
 class Hub(ThreadingHTTPServer):
@@ -28,6 +29,8 @@ class _Handler(BaseHTTPRequestHandler):
         folder = self.server.root / name
         if not folder.is_dir():
             return self.send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if UNSERVED in self.path:
+            return self.send(404, b"", {})
         if not api:
             return self.send_file(folder / rest)
         files = {it.relative_to(folder).as_posix(): it for it in folder.rglob("*") if it.is_file()}
@@ -37,7 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
         listed = [
             {"type": "file", "path": path, "size": it.stat().st_size, "oid": _tag(it)} for path, it in files.items()
         ]
-        about = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
+        # As some mirrors do, it names a commit here that is not the one of its files.
+        about = {"id": name, "sha": UNSERVED, "siblings": [{"rfilename": path} for path in files]}
         return self.send(200, json.dumps(listed if verb in ("tree", "paths-info") else about).encode(), {})
 
     do_GET = do_HEAD = do_POST = answer

@@ -227,6 +227,9 @@ def test_a_model_that_is_refused_costs_no_download_of_weights(loaded, copy, hub_
     (copy / "model.safetensors").unlink()
     asked = []
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **how: asked.append(how) or str(copy))
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, file, **__: asked.append({"allow_patterns": [file]})
+    )
     assert "by novel" in refusal(loaded, "someone/model")
     assert asked and not any("model.safetensors" in it["allow_patterns"] for it in asked)
 

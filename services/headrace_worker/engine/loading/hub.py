@@ -82,8 +82,13 @@ def cached(repository: str, revision: str | None) -> Snapshot:
 def fetch(repository: str, revision: str | None, patterns: Sequence[str]) -> Snapshot:
     """Ask which commit a revision is, and download its top-level files that match."""
     with asking(repository, revision):
+        # Asking for a file records the commit, even if there is no such file. That is how transformers finds it, and
+        # a mirror may answer a question about the whole repository with another commit, which it cannot serve.
+        with suppress(errors.EntryNotFoundError):
+            huggingface_hub.hf_hub_download(repository, "config.json", revision=revision)
+        commit = cached(repository, revision).commit
         folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+            repository, revision=commit, allow_patterns=list(patterns), ignore_patterns="*/*"
         )
     return Snapshot(repository, Path(folder))
 

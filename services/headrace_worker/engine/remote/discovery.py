@@ -210,6 +210,7 @@ def _folder(name: str, revision: str | None) -> Path:
     cached = huggingface_hub.try_to_load_from_cache(name, _TOKENIZER, revision=revision)
     if isinstance(cached, str):
         return Path(cached).parent
-    others = [_CONFIG, _TEMPLATE, GENERATION_CONFIG]
-    folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=others))
-    return Path(huggingface_hub.hf_hub_download(name, _TOKENIZER, revision=folder.name)).parent
+    for other in huggingface_hub.list_repo_files(name, revision=revision):
+        if other in (_CONFIG, _TEMPLATE, GENERATION_CONFIG):
+            huggingface_hub.hf_hub_download(name, other, revision=revision)
+    return Path(huggingface_hub.hf_hub_download(name, _TOKENIZER, revision=revision)).parent
