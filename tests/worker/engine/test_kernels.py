@@ -12,10 +12,12 @@ from safetensors.torch import load_file, save_file
 from headrace_worker.engine.backends.cpu.compiler import Compiled, _compile
 from headrace_worker.engine.backends.cpu.forward import KernelLogits
 from headrace_worker.engine.backends.cpu.kernels.ir import Code
+from headrace_worker.engine.backends.cpu.kernels.linear import Ending
+from headrace_worker.engine.backends.cpu.kernels.ops import Batch
 from headrace_worker.engine.backends.cpu.kernels.target import targets
 from headrace_worker.engine.backends.cpu.runner import CpuRunner
 from headrace_worker.engine.backends.cpu.team import Program, team_for
-from headrace_worker.engine.backends.cpu.weights import Axis, Packed, Rows, embedding_op
+from headrace_worker.engine.backends.cpu.weights import Axis, Packed, Projection, Rows, embedding_op
 from headrace_worker.engine.backends.parity import disagreement
 from headrace_worker.engine.interface import LoadError
 from headrace_worker.engine.models.config import LlamaShape
@@ -79,6 +81,27 @@ def test_the_bits_depend_on_neither_chunks_threads_nor_instruction_set(logits_of
     assert expected.std() > 0.1
     for chunk in (1, 2, 5, 11, 17):
         assert np.array_equal(logits_of(chunk=chunk, threads=3, target=target, **held), expected)
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_a_wide_product_of_many_rows_has_the_same_bits_on_every_instruction_set(tmp_path, cache_dir, bits):
+    """Its sizes span several of AMX's chunks of columns and calls of rows, and end in the middle of a tile."""
+    rows, width, outputs, chance = 275, 1600, 96, np.random.default_rng(0)
+    matrix, source = chance.normal(size=(outputs, width)).astype(np.float32), Rows(rows, width)
+    source.floats[:] = chance.normal(size=source.floats.shape)
+    save_file({"layer.weight": torch.from_numpy(matrix)}, tmp_path / "layer.safetensors")
+    products = []
+    for target in targets():
+        team, out = team_for(target, 2, cache_dir), Rows(rows, outputs)
+        packed = Packed(WeightFiles([tmp_path / "layer.safetensors"]), team, Precision(bits), matrix.nbytes, width)
+        weights, projection = (
+            packed._matrix(Axis(width), ("layer", Axis(outputs))),
+            Projection(rows, width, packed.ones),
+        )
+        team.run(Program(team, projection.ops(Batch.ROWS, source.at(), weights, Ending.STORE, out.at())), rows)
+        products.append(out.floats[:, :outputs].copy())
+    assert all(np.array_equal(it, products[0]) for it in products)
+    assert error(products[0], source.floats[:, :width] @ matrix.T) < {16: 0.001, 8: 0.01, 4: 0.1}[bits]
 
 
 def error(found, expected):

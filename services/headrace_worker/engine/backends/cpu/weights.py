@@ -221,7 +221,7 @@ class Projection:
     """A linear layer's buffers, for up to `rows` rows of `widest` columns. `ones` is the address of so many ones."""
 
     def __init__(self, rows: int, widest: int, ones: int, norm_size: int = 0, norm_eps: float = 0) -> None:
-        self._integers, self._units = Block((rows + 1) * widest * 2), Block(rows * 4)
+        self._integers, self._units = Block((rows + 16) * widest * 2), Block(rows * 4)  # AMX reads whole tiles
         self._ones, self._norm_size, self._norm_eps = ones, norm_size, float(norm_eps)
 
     def ops(self, rows: Batch, source: Place, matrix: Matrix, ending: Ending, out: Place, gains: int = 0) -> list[Op]:

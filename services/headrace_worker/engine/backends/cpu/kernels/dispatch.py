@@ -50,7 +50,7 @@ def _wait_while(code: Code, target: Target, condition: Callable[[Value], Value])
     spins = code.variable(0)
     with code.loop(lambda: condition(spins.value - _SPINS)):
         spins.value += 1
-        code.assembly("pause" if target.features else "isb", "")
+        code.effect("pause" if target.features else "isb")
         with code.when(spins.value > _SPINS):
             code.call("usleep", INT, code.constant(INT, 1))
 

@@ -21,6 +21,7 @@ from headrace_worker.engine.backends.cpu.kernels.ir import (
     SHORT,
     SHORTS,
     Code,
+    Operand,
     Value,
     nearest,
     vector,
@@ -31,6 +32,7 @@ from headrace_worker.engine.models.weights import StorageFormat
 
 GROUP = 32  # columns; every width is padded to a multiple
 GROUP_BYTES = {bits: int(size * GROUP * LANES) for bits, size in BYTES_PER_WEIGHT.items()}  # of a strip
+PAIRS, _SMALL_PAIRS = vector(SHORT, 2 * LANES), vector(BYTE, 2 * LANES)
 _LENGTH = 46_340
 
 
@@ -49,6 +51,19 @@ def read_floats(code: Code, source: Value, stored: Value, at: Value) -> Value:
     with code.when(stored.equals(StorageFormat.F32)):
         values.value = code.load(FLOATS, source + at * 4)
     return values.value
+
+
+def read_pair(code: Code, group: Value, bits: int) -> Callable[[Operand], Value]:
+    """Return a function that loads the nth pair of columns, as 16-bit integers, from a strip's group."""
+    if bits == 16:
+        return lambda pair: code.load(PAIRS, group + pair * 64)
+    factors = code.load(_SMALL_PAIRS, group).to(PAIRS, signed=False)
+    return lambda pair: code.load(_SMALL_PAIRS, group + (pair + 1) * 32).to(PAIRS) * factors
+
+
+def split_bytes(first: Value, second: Value) -> tuple[Value, Value]:
+    """Return the low bytes of two vectors of 16-bit integers, taken in turn, and then their high bytes."""
+    return (first & 255) | (second << 8), (first >> 8) | (second & -256)
 
 
 def inverse_rms(code: Code, source: Value, width: Value, norm: Value, eps: Value) -> Value:
@@ -94,6 +109,12 @@ def quantise(
     for column in code.range(0, width, LANES):
         place = (column // GROUP) * pitch_of(task.count) + (row * GROUP + column % GROUP) * 2
         code.store(out + place, nearest(read(column) * scale).to(SHORTS))
+    if task.target.has_amx:
+        with code.when(task.target.uses_amx(task.count, width // GROUP)):
+            for group in code.range(0, width // GROUP, 2):
+                places = [out + (group + at) * pitch_of(task.count) + row * GROUP * 2 for at in (0, 1)]
+                for place, plane in zip(places, split_bytes(*(code.load(PAIRS, it) for it in places)), strict=True):
+                    code.store(place, plane)
     code.store(units + row * 4, inverse_rms(code, source, width, norm, eps) / scale)
 
 

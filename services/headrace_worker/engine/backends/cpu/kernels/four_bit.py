@@ -22,6 +22,7 @@ from headrace_worker.engine.backends.cpu.kernels.ir import (
     INTS,
     LANES,
     Code,
+    Operand,
     Value,
     nearest,
     vector,
@@ -67,6 +68,24 @@ def quantise_groups(
     code.store(units + row * 4, inverse_rms(code, source, width, norm, eps))
 
 
+def read_codes(code: Code, group: Value, quad: Operand, half: int) -> Value:
+    """Load four columns' codes for each row of a strip's group, as bytes."""
+    return (code.load(_QUADS, group + _CODES + quad * 64) >> 4 * half) & 15
+
+
+def read_grid(code: Code, group: Value) -> tuple[Value, Value]:
+    """Load the steps and the zeros of a strip's group."""
+    zeros = code.load(_BYTES, group + _ZEROS).to(INTS, signed=False)
+    return code.load(HALVES, group).to(FLOATS), zeros.to(FLOATS)
+
+
+def add_group(total: Value, products: Value, grid: tuple[Value, Value], activations: Value) -> Value:
+    """Scale a group's sums of codes times activations, and add them to `total`."""
+    code, (step, zero) = total.code, grid
+    scale, offset = (code.load(FLOAT, activations + GROUP + at) for at in (0, 4))
+    return code.math("fma", code.math("fma", products.to(FLOATS), scale, zero * offset), step, total)
+
+
 def tile(code: Code, target: Target, rows: int) -> None:
     """Emit a tile of `linear.py` for 4-bit weights."""
     weights, apart, groups, inputs, pitch, out, fetch, fetch_step = code.arguments
@@ -84,21 +103,17 @@ def tile(code: Code, target: Target, rows: int) -> None:
             for strip in strips:
                 code.prefetch(fetching.value + apart * strip)
             for half in (0, 1):
-                codes = [(code.load(_QUADS, start + _CODES + quad * 64) >> 4 * half) & 15 for start in starts]
+                codes = [read_codes(code, start, quad, half) for start in starts]
                 for row, start in enumerate(activations):
                     four = code.load(INT, start + half * LANES + quad * 4).spread().view(_QUADS)
                     for total, column in zip(sums[row], codes, strict=True):
                         total.value = target.add_byte_products(code, total.value, column, four)
         fetching.value += fetch_step * 4
         for strip, start in enumerate(starts):
-            step = code.load(HALVES, start).to(FLOATS)
-            zero = code.load(_BYTES, start + _ZEROS).to(INTS, signed=False).to(FLOATS)
+            grid = read_grid(code, start)
             for row, place in enumerate(activations):
-                products = target.gather_bytes(code, sums[row][strip].value).to(FLOATS)
-                steps = code.math(
-                    "fma", products, code.load(FLOAT, place + GROUP), zero * code.load(FLOAT, place + GROUP + 4)
-                )
-                totals[row][strip].value = code.math("fma", steps, step, totals[row][strip].value)
+                products = target.gather_bytes(code, sums[row][strip].value)
+                totals[row][strip].value = add_group(totals[row][strip].value, products, grid, place)
     for row in range(rows):
         for strip in strips:
             code.store(out + (row * 2 + strip) * 64, totals[row][strip].value)

@@ -194,9 +194,14 @@ class Code:
         return Value(self, self.builder.call(function, [value.raw for value in values]))
 
     def assembly(self, text: str, constraints: str, *arguments: Value) -> Value:
-        """Emit inline assembly. Its result has its first argument's type; with none, it is kept for its side effect."""
-        signature = ir.FunctionType(arguments[0].type if arguments else VOID, [it.type for it in arguments])
-        return Value(self, self.builder.asm(signature, text, constraints, [it.raw for it in arguments], not arguments))
+        """Emit inline assembly whose result has its first argument's type."""
+        signature = ir.FunctionType(arguments[0].type, [it.type for it in arguments])
+        return Value(self, self.builder.asm(signature, text, constraints, [it.raw for it in arguments], False))
+
+    def effect(self, text: str, *arguments: Operand) -> None:
+        """Emit inline assembly that takes integers, may read and write memory, and stays where it is written."""
+        signature, constraints = ir.FunctionType(VOID, [LONG] * len(arguments)), "r," * len(arguments) + "~{memory}"
+        self.builder.asm(signature, text, constraints, [it.raw for it in self.alike(*arguments)], True)
 
     def math(self, name: str, *operands: Operand) -> Value:
         """Call one of LLVM's intrinsics: fma, sqrt, fabs, ceil, smin and so on."""

@@ -4,25 +4,20 @@ import math
 from enum import IntEnum
 from typing import Any
 
-from headrace_worker.engine.backends.cpu.kernels import four_bit
-from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pitch_of
+from headrace_worker.engine.backends.cpu.kernels import amx, four_bit
+from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, PAIRS, pitch_of, read_pair
 from headrace_worker.engine.backends.cpu.kernels.ir import (
-    BYTE,
     FLOAT,
     FLOATS,
     INT,
-    LANES,
-    SHORT,
     VOID,
     Code,
     Value,
     exp,
-    vector,
 )
 from headrace_worker.engine.backends.cpu.kernels.ops import Kernel, Task
 from headrace_worker.engine.backends.cpu.kernels.target import Target
 
-_PAIRS, _SMALL_PAIRS = vector(SHORT, 2 * LANES), vector(BYTE, 2 * LANES)
 _AHEAD = 2048  # bytes to prefetch ahead, where one tile reads the weights only once
 
 # A minimax fit of (Phi(x) - 1/2) / x, in powers of 2 (x / reach)^2 - 1 from the highest. GELU's error is under 5e-6.
@@ -46,30 +41,27 @@ class Ending(IntEnum):
 def emit_tiles(module: Any, target: Target) -> None:
     for rows in range(1, target.rows + 1):
         for bits in (16, 8):
-            _tile(Code(module, f"tile_{bits}_{rows}", 8), target, bits == 8, rows)
+            _tile(Code(module, f"tile_{bits}_{rows}", 8), target, bits, rows)
         four_bit.tile(Code(module, f"tile_4_{rows}", 8), target, rows)
+    if target.has_amx:
+        amx.emit_tiles(module)
 
 
-def _tile(code: Code, target: Target, eight_bit: bool, rows: int) -> None:
+def _tile(code: Code, target: Target, bits: int, rows: int) -> None:
     """Emit the sums of `rows` rows by the target's number of strips, `apart` bytes apart. It prefetches as it goes."""
     weights, apart, groups, inputs, pitch, out, fetch, fetch_step = code.arguments
     strips = range(target.vectors)
     sums = [[code.variable(0, target.sums) for _ in strips] for _ in range(rows)]
     fetching = code.variable(fetch)
     for group in code.range(0, groups):
-        starts = [weights + apart * strip + group * GROUP_BYTES[8 if eight_bit else 16] for strip in strips]
-        factors = [code.load(_SMALL_PAIRS, start).to(_PAIRS, signed=False) for start in starts]
+        readers = [read_pair(code, weights + apart * strip + group * GROUP_BYTES[bits], bits) for strip in strips]
         for pair in code.range(0, GROUP // 2):
             for strip in strips:
                 code.prefetch(fetching.value + apart * strip)
             fetching.value += fetch_step
-            if eight_bit:
-                small = [code.load(_SMALL_PAIRS, start + (pair + 1) * 32) for start in starts]
-                columns = [values.to(_PAIRS) * factor for values, factor in zip(small, factors, strict=True)]
-            else:
-                columns = [code.load(_PAIRS, start + pair * 64) for start in starts]
+            columns = [read(pair) for read in readers]
             for row in range(rows):
-                both = code.load(INT, inputs + group * pitch + pair * 4 + row * GROUP * 2).spread().view(_PAIRS)
+                both = code.load(INT, inputs + group * pitch + pair * 4 + row * GROUP * 2).spread().view(PAIRS)
                 for total, column in zip(sums[row], columns, strict=True):
                     total.value = target.add_products(code, total.value, column, both)
     for row in range(rows):
@@ -97,21 +89,29 @@ def linear(
     strip_bytes = groups * group_bytes
     weights += task.number * strip_bytes
     columns = [task.number * 64, (task.number + half) * 64]
-    sums = code.stack(target.rows * 128)
-    tiles = (rows + (target.rows - 1)) // target.rows
+    sums = code.stack((amx.ROWS if target.has_amx else target.rows) * 128)
+    on_amx = target.uses_amx(rows, groups)
+    most = code.choose(on_amx, amx.ROWS if target.has_amx else target.rows, target.rows)
+    tiles = (rows + most - 1) // most
     # With several tiles, each fetches its share of the strips that this thread will most likely take next.
     fetch_step = (group_bytes // (GROUP // 2) + tiles - 1) // tiles
     least, longer = rows // tiles, rows % tiles
     for tile in code.range(0, tiles):
         first, size = tile * least + code.smaller(tile, longer), code.choose(tile < longer, least + 1, least)
         ahead = code.choose(tiles > 1, strip_bytes + tile * fetch_step * groups * (GROUP // 2), _AHEAD)
-        for side in code.range(0, 2, target.vectors):
-            start = weights + side * half * strip_bytes
-            where = (start, half * strip_bytes, groups, inputs + first * (GROUP * 2), pitch_of(rows), sums + side * 64)
-            for bits, size_of_group in GROUP_BYTES.items():
-                with code.when(group_bytes.equals(size_of_group)):
+        activations = (groups, inputs + first * (GROUP * 2), pitch_of(rows))
+        for bits, size_of_group in GROUP_BYTES.items():
+            with code.when(group_bytes.equals(size_of_group) & most.equals(target.rows)):
+                for side in code.range(0, 2, target.vectors):
+                    start = weights + side * half * strip_bytes
+                    where = (start, half * strip_bytes, *activations, sums + side * 64)
                     for case in code.cases(size, target.rows):
                         code.call(f"tile_{bits}_{case}", VOID, *where, start + ahead, fetch_step)
+            if target.has_amx:
+                with code.when(group_bytes.equals(size_of_group) & on_amx):
+                    strips = (weights, weights + half * strip_bytes, weights + strip_bytes)
+                    for side in (0, 1):
+                        code.call(f"amx_{bits}", VOID, *strips[side : side + 2], *activations, sums + side * 64, size)
 
         units = [code.load(FLOATS, weight_units + column) for column in columns]
         biases = [code.load(FLOATS, bias + column) for column in columns]

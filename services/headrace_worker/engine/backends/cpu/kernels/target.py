@@ -1,5 +1,7 @@
 """What differs between processors: the size of the register tiles, and the instruction for integer products."""
 
+import ctypes
+import sys
 from dataclasses import dataclass
 
 from llvmlite import binding
@@ -10,6 +12,7 @@ from headrace_worker.engine.interface import LoadError
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _AVX512_PAIRS = "llvm.x86.avx512.pmaddw.d.512", "llvm.x86.avx512.pmaddubs.w.512"
+_FEWEST_AMX_ROWS = 33
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,14 @@ class Target:
     pairs: str = ""  # the intrinsic that multiplies 16-bit integers and adds neighbours
     byte_pairs: str = ""  # the same for unsigned bytes by signed ones
     pair_lanes: int = LANES
+
+    @property
+    def has_amx(self) -> bool:
+        return "amx-int8" in self.features
+
+    def uses_amx(self, rows: Value, groups: Value) -> Value:
+        """Whether a product is AMX's. It takes groups in twos, and few rows do not repay its splitting of weights."""
+        return (rows >= _FEWEST_AMX_ROWS) & (groups % 2).equals(0)
 
     @property
     def sums(self) -> Type:
@@ -68,12 +79,19 @@ class Target:
 
 
 _X86 = (
+    Target("amx", (*_AVX512, "avx512vnni", "amx-tile", "amx-int8"), 12, 2, *_AVX512_PAIRS),
     Target("avx512-vnni", (*_AVX512, "avx512vnni"), 12, 2, *_AVX512_PAIRS),
     Target("avx512", _AVX512, 12, 2, *_AVX512_PAIRS),
     Target("avx2", _AVX2, 5, 1, "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx2.pmadd.ub.sw", 8),
     Target("generic", _AVX2, 3, 1),  # the code that Arm runs, so that it is tested here too
 )
 _ARM = (Target("generic", (), 3, 1),)
+
+
+def _permit_amx() -> bool:
+    """Ask Linux to save this process's tile registers. Until it agrees, an AMX instruction is illegal."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def targets() -> list[Target]:
@@ -83,6 +101,7 @@ def targets() -> list[Target]:
     if machine == "x86_64":
         features = binding.get_host_cpu_features()
         found = [target for target in _X86 if all(map(features.get, target.features))]
+        found = [target for target in found if not target.has_amx or _permit_amx()]
     if not found:
         raise LoadError("the CPU kernels need an x86-64 processor with AVX2, or a 64-bit Arm one")
     return found
