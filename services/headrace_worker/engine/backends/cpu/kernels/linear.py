@@ -2,6 +2,7 @@
 
 import math
 from enum import IntEnum
+from itertools import pairwise
 from typing import Any
 
 from headrace_worker.engine.backends.cpu.kernels import amx, four_bit
@@ -110,8 +111,8 @@ def linear(
             if target.has_amx:
                 with code.when(group_bytes.equals(size_of_group) & on_amx):
                     strips = (weights, weights + half * strip_bytes, weights + strip_bytes)
-                    for side in (0, 1):
-                        code.call(f"amx_{bits}", VOID, *strips[side : side + 2], *activations, sums + side * 64, size)
+                    for at, (strip, following) in enumerate(pairwise(strips)):
+                        code.call(f"amx_{bits}", VOID, strip, following, *activations, sums + at * 64, size)
 
         units = [code.load(FLOATS, weight_units + column) for column in columns]
         biases = [code.load(FLOATS, bias + column) for column in columns]

@@ -91,7 +91,7 @@ _ARM = (Target("generic", (), 3, 1),)
 def _permit_amx() -> bool:
     """Ask Linux to save this process's tile registers. Until it agrees, an AMX instruction is illegal."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 def targets() -> list[Target]:
