@@ -238,7 +238,7 @@ def test_the_kernels_compile_for_arm(monkeypatch):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     monkeypatch.setattr(binding, "get_process_triple", lambda: triple)
-    monkeypatch.setattr(Code, "assembly", lambda *_: None)  # llvmlite has only the host's assembler
+    monkeypatch.setattr(Code, "effect", lambda *_: None)  # llvmlite has only the host's assembler
     machine = binding.Target.from_triple(triple).create_target_machine(opt=3, jit=True)
     code = _compile(targets()[0], machine)
     assert code[:4] == b"\x7fELF" and code[18] == 183  # EM_AARCH64
