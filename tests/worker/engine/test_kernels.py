@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -81,6 +82,18 @@ def test_the_bits_depend_on_neither_chunks_threads_nor_instruction_set(logits_of
     assert expected.std() > 0.1
     for chunk in (1, 2, 5, 11, 17):
         assert np.array_equal(logits_of(chunk=chunk, threads=3, target=target, **held), expected)
+
+
+@pytest.mark.parametrize(("bits", "digest"), [(16, "4dffb28bcff38807"), (8, "c168c1732d4f1573")])
+def test_the_bits_are_those_of_the_first_release(weights, logits_of, tmp_path, bits, digest):
+    """A float product in another order passes every tolerance, yet changes an odd answer when users upgrade."""
+    chance = random.Random(0)  # torch may change what a seed gives, and Python does not
+    tensors = {
+        name: torch.tensor([chance.random() - 0.5 for _ in range(like.numel())]).view(like.shape)
+        for name, like in sorted(load_file(weights).items())
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert sha256(logits_of(tmp_path / "model.safetensors", bits=bits)).hexdigest()[:16] == digest
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4])

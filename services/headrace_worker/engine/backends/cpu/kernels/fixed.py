@@ -66,13 +66,13 @@ def split_bytes(first: Value, second: Value) -> tuple[Value, Value]:
     return (first & 255) | (second << 8), (first >> 8) | (second & -256)
 
 
-def inverse_rms(code: Code, source: Value, width: Value, norm: Value, eps: Value) -> Value:
-    """Return the factor by which an RMSNorm over `norm` numbers multiplies a row, or 1 if `norm` is 0."""
+def rms(code: Code, source: Value, width: Value, norm: Value, eps: Value) -> Value:
+    """Return what an RMSNorm over `norm` numbers divides a row by, or 1 if `norm` is 0."""
     squares = code.variable(0, FLOATS)
     for column in code.range(0, code.choose(norm > 0, width, 0), LANES):
         values = code.load(FLOATS, source + column * 4)
         squares.value = code.math("fma", values, values, squares.value)
-    return code.choose(norm > 0, 1 / code.math("sqrt", squares.value.total() / norm.to(FLOAT) + as_float(eps)), 1)
+    return code.choose(norm > 0, code.math("sqrt", squares.value.total() / norm.to(FLOAT) + as_float(eps)), 1)
 
 
 def _scale_for(code: Code, width: Value, read: Callable[[Value], Value], headroom: Value | float = 1.0) -> Value:
@@ -115,7 +115,7 @@ def quantise(
                 places = [out + (group + at) * pitch_of(task.count) + row * GROUP * 2 for at in (0, 1)]
                 for place, plane in zip(places, split_bytes(*(code.load(PAIRS, it) for it in places)), strict=True):
                     code.store(place, plane)
-    code.store(units + row * 4, inverse_rms(code, source, width, norm, eps) / scale)
+    code.store(units + row * 4, 1 / (scale * rms(code, source, width, norm, eps)))
 
 
 @Kernel

@@ -11,7 +11,7 @@ Vector `n` has four bytes for each row. Their low halves are columns `4n` to `4n
 
 from collections.abc import Callable
 
-from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, inverse_rms, pitch_of, read_floats
+from headrace_worker.engine.backends.cpu.kernels.fixed import GROUP, GROUP_BYTES, pitch_of, read_floats, rms
 from headrace_worker.engine.backends.cpu.kernels.ir import (
     BYTE,
     FLOAT,
@@ -65,7 +65,7 @@ def quantise_groups(
         code.store(start, low.pick(range(GROUP), high))
         code.store(start + GROUP, scale)
         code.store(start + GROUP + 4, (low.to(INTS) + high.to(INTS)).total().to(FLOAT) * scale * (-1 / _ZERO_PARTS))
-    code.store(units + row * 4, inverse_rms(code, source, width, norm, eps))
+    code.store(units + row * 4, 1 / rms(code, source, width, norm, eps))
 
 
 def read_codes(code: Code, group: Value, quad: Operand, half: int) -> Value:
