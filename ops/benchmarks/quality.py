@@ -49,8 +49,8 @@ def perplexity_beside_llama_cpp(url: str, rows: list[dict], passages: int, gguf:
     prompts = [tokens[at * _CHUNK : (at + 1) * _CHUNK] for at in range(passages)]
     reply = complete(url, prompt=prompts, task="completion", echo=True, logprobs=0, max_tokens=0)
     scores = [score for it in reply["choices"] for score in it["logprobs"]["token_logprobs"][_CHUNK // 2 + 1 :]]
-    command = ["llama-perplexity", "-m", gguf, "-c", str(_CHUNK), "--chunks", str(passages), "--no-escape", "-p", text]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    command = ["llama-perplexity", "-m", gguf, "-c", str(_CHUNK), "--chunks", str(passages), "--no-escape", "-f"]
+    printed = subprocess.check_output([*command, "/dev/stdin"], input=text, stderr=subprocess.STDOUT, text=True)
     ours, theirs = math.exp(-statistics.fmean(scores)), float(printed.rpartition("PPL = ")[2].split()[0])
     print(f"perplexity over {len(scores)} tokens: {ours:.4f}, llama.cpp {theirs:.4f}, ratio {ours / theirs:.4f}")
 
