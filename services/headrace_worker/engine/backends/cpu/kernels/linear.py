@@ -90,9 +90,10 @@ def linear(
     strip_bytes = groups * group_bytes
     weights += task.number * strip_bytes
     columns = [task.number * 64, (task.number + half) * 64]
-    sums = code.stack((amx.ROWS if target.has_amx else target.rows) * 128)
+    tallest = amx.ROWS if target.has_amx else target.rows
+    sums = code.stack(tallest * 128)
     on_amx = target.uses_amx(rows, groups)
-    most = code.choose(on_amx, amx.ROWS if target.has_amx else target.rows, target.rows)
+    most = code.choose(on_amx, tallest, target.rows)  # rows in a tile
     tiles = (rows + most - 1) // most
     # With several tiles, each fetches its share of the strips that this thread will most likely take next.
     fetch_step = (group_bytes // (GROUP // 2) + tiles - 1) // tiles
@@ -102,7 +103,7 @@ def linear(
         ahead = code.choose(tiles > 1, strip_bytes + tile * fetch_step * groups * (GROUP // 2), _AHEAD)
         activations = (groups, inputs + first * (GROUP * 2), pitch_of(rows))
         for bits, size_of_group in GROUP_BYTES.items():
-            with code.when(group_bytes.equals(size_of_group) & most.equals(target.rows)):
+            with code.when(group_bytes.equals(size_of_group) & most.equals(target.rows)):  # not on AMX
                 for side in code.range(0, 2, target.vectors):
                     start = weights + side * half * strip_bytes
                     where = (start, half * strip_bytes, *activations, sums + side * 64)
