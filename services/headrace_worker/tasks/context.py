@@ -114,7 +114,7 @@ class TaskContext:
         self._calls += 1
         return Call(cast(Generator, self._engine), self._journal, generation, visible, self._operation)
 
-    async def complete(
+    async def sample(
         self,
         prompt: Sequence[int],
         sampling: Sampling,

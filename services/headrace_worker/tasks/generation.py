@@ -28,7 +28,7 @@ async def _classify(job: Job, context: TaskContext) -> Result:
 
 
 async def completion(job: Job, context: TaskContext, task: str = "completion") -> Result:
-    samples = await context.complete(job.tokens, job.sampling, visible=True)
+    samples = await context.sample(job.tokens, job.sampling, visible=True)
     choices = [
         Choice(
             index=job.first_choice + number,

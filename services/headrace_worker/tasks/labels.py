@@ -44,11 +44,11 @@ async def score_labels(context: TaskContext, prompt: list[int], spellings: Seque
     if longest == 1 and len(rests) <= _MOST_ALTERNATIVES:  # the prompt's last logits have them all
         allowed = tuple(token for (token,) in rests)
         sampling = Sampling(max_tokens=1, temperature=0, allowed=allowed, logprobs=len(allowed), ignore_eos=True)
-        samples = await context.complete(prompt + start, sampling)
+        samples = await context.sample(prompt + start, sampling)
         logprobs = {(token,): logprob for token, logprob in samples[0].logprobs[0].top}
     else:
         sampling = Sampling(max_tokens=longest, n=len(rests), temperature=0, forced=rests, logprobs=0, ignore_eos=True)
-        samples = await context.complete(prompt + start, sampling)
+        samples = await context.sample(prompt + start, sampling)
         logprobs = {tuple(it.tokens): sum(each.logprob for each in it.logprobs) for it in samples}
     shares = _normalised(logprobs)
     return Scores([shares[rest] for rest in rests], min(samples[0].received.cached_tokens, len(prompt)))

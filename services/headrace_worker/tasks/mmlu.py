@@ -63,7 +63,7 @@ async def _make_choose(question: Question, job: Job, context: TaskContext, sampl
         lead = f"\n{thinking.form_of(context.tokenizer).end}\n{lead}"
     if "allowed" in context.card.unsupported:  # it cannot be held to the labels, and so may still name none
         prompt = job.tokens + thinking.tokens_of(sample.text + lead, context.tokenizer)
-        [verdict] = await context.complete(prompt, Sampling(max_tokens=_VERDICT_TOKENS, temperature=0, stop=("\n",)))
+        [verdict] = await context.sample(prompt, Sampling(max_tokens=_VERDICT_TOKENS, temperature=0, stop=("\n",)))
         option = question.named_in(verdict.text if LEAD in verdict.text else LEAD + verdict.text)
         return option, verdict.usage.completion_tokens
     said = [token for token in sample.tokens if token not in context.card.eos_tokens]

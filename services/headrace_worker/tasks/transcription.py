@@ -95,7 +95,7 @@ class _Listener:
         for temperature in (first, *(it for it in _TEMPERATURES if it > first)):
             length = context.card.context // 2
             sampling = replace(self._job.sampling, max_tokens=length, temperature=temperature, allowed=language)
-            (sample,) = await context.complete(self._prompt, sampling, attachments=[stretch])
+            (sample,) = await context.sample(self._prompt, sampling, attachments=[stretch])
             self.usage += sample.usage
             text = self._text(sample.tokens).strip().encode()
             written = [it.logprob for it in sample.logprobs if not self._end < it.token < self._zero]
