@@ -87,6 +87,52 @@ def test_other_lists_are_not_questions(prompt: str) -> None:
 
 
 @pytest.mark.parametrize(
+    "form",
+    [
+        "Which is largest?\nA. {}\nB. {}\nC. {}\nAnswer:",
+        "**Which** is largest?\r\n**A.** {}\r\n**B.** {}\r\n**C.** {}\r\nReply with (A), (B) or (C).",
+        "Which is largest: (a) {}, (b) {}, or (c) {}?",
+        "Which is largest?\n- {}\n- {}\n- {}\nThanks!",
+        "Which is largest?\nChoices: ['{}', '{}', '{}']\nAnswer:",
+        "Q: Which is red?\n(A) coal\n(B) blood\nA: (B)\n\nQ: Which is largest?\n(A) {}\n(B) {}\n(C) {}\nA:",
+        "Much comes first. " * 2_000 + "Which is largest?\n1. {}\n2. {}\n3. {}",
+    ],
+    ids=lambda form: form[:40],
+)
+def test_reordering_moves_the_texts_and_nothing_else(form: str) -> None:
+    prompt = form.format("x**2", "the sum", "7")
+    moved, question = read_question(prompt).reordered([2, 0, 1])
+    assert moved == form.format("7", "x**2", "the sum")
+    assert question == read_question(moved)
+    assert question.reordered([1, 2, 0])[0] == prompt
+
+
+@pytest.mark.parametrize(
+    ("stem", "last"),
+    [
+        ("Which is a metal?", "All of the above"),
+        ("Which is a metal?", "None of these"),
+        ("Which is a metal?", "Both A and B"),
+        ("Which is a metal?", "(a) or (b)"),
+        ("Which is a metal?", "B only"),
+        ("Which is a metal?", "Neither"),
+        ("Which is Python?", "**kwargs"),
+        ("Which is a metal?", "a long option that\ngoes on\nAnswer:"),
+        ("I ruled out option B. Which is a metal?", "lead"),
+        ("If (A) melts first, which melts last?", "lead"),
+        ("Which is heavier than the first option?", "lead"),
+    ],
+)
+def test_options_that_depend_on_their_places_stay(stem: str, last: str) -> None:
+    assert read_question(f"{stem}\nA. tin\nB. iron\nC. {last}").reordered([1, 2, 0]) is None
+
+
+def test_an_order_has_each_option_once() -> None:
+    with pytest.raises(ValueError, match="no order of 4 options"):
+        METALS.reordered([0, 0, 1, 2])
+
+
+@pytest.mark.parametrize(
     ("reply", "index"),
     [
         ("The answer is (D)", 3),

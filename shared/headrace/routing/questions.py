@@ -1,7 +1,8 @@
 """Finds the multiple-choice question that a prompt ends with, and the option that a reply names."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 MAX_OPTIONS = 10
@@ -24,6 +25,7 @@ _ARRAY = re.compile(r"\b(?:choices|options)\"?\s*+[:=]\s*+\[([^\[\]]{3,5000}+)\]
 _STRING = re.compile(r"\"([^\"]++)\"|'([^']++)'")
 # A last line's "reply with (A), (B) or (C)" asks for a letter, and is no list of its own.
 _LETTERS_ASKED = re.compile(r"\(?\bA\)?(?:(?:,? or |, ?|/)\(?[B-J]\b\)?)++")
+_MARKUP = re.compile(r"\*\*|\r")
 _SIGN_OFF = re.compile(r"\n\W*+(?:thanks|thank you)(?: in advance)?\W*+\Z", re.IGNORECASE)
 _BULLET = re.compile(r"[ \t]*+(?:[-*•○☐]|\[ \])[ \t]++(?:\[ \] )?(.+)")
 _CUE = re.compile(
@@ -76,6 +78,16 @@ _ALTERNATIVE = re.compile(rf"[)\]]?\s*+(?:,|/|or\b|and\b)\s*+(?:or |and )?{_NAME
 _LISTED = re.compile(r"(?<!\S)[(\[]?([A-J]|[a-j](?=\))|10|[1-9])[.)\]:](?!\d)|\b[Oo]ption ([A-J]|10|[1-9])\b")
 _WORD_NEXT = re.compile(r" (?!is\b|because\b|since\b)\w")
 _DENIAL = re.compile(r"\b(?:not|incorrect|wrong|isn't)\b", re.IGNORECASE)
+_BY_POSITION = re.compile(
+    r"\b(?:all|none|both|neither|either|any|each|one|two|three|some) (?:of )?(?:the )?(?:\w++ )?(?:above|below|these|"
+    r"them|those|foregoing|preceding|previous|listed|mentioned|options|choices|answers)\b|^\W*+(?:all|both|neither)\W*+$"
+    r"|^(?:all|both|none|neither)(?: \w++)? (?:is|are) (?:correct|true|right|false|wrong)|\b(?:as|the) above\b",
+    re.IGNORECASE,
+)
+_ORDINAL = re.compile(
+    r"\b(?:first|second|third|fourth|last|final|previous|next)(?: \w++)? (?:option|choice)s?\b", re.IGNORECASE
+)
+_WORKED_ANSWER = re.compile(r"(?is)\A.*\n[ \t]*+(?:answer|A):[^\n]*+\n\s*+(?=question\b|Q:)")
 _WORDS = re.compile(r"-?\d++(?:[.,]\d++)*+|\w++|[+=<>%/^]")
 
 
@@ -85,8 +97,56 @@ def _words(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """A question's options and their labels. `spans` are the options' places in `prompt`."""
+
     labels: tuple[str, ...]
     options: tuple[str, ...]
+    prompt: str = field(default="", compare=False, repr=False)
+    spans: tuple[tuple[int, int], ...] = field(default=(), compare=False, repr=False)
+
+    def reordered(self, order: Sequence[int]) -> "tuple[str, Question] | None":
+        """Return the prompt with option `order[i]` under label `i`, and its question.
+
+        Return None if moving the options could change their meaning, as it would for "both A and B".
+        """
+        if sorted(order) != list(range(len(self.options))):
+            raise ValueError(f"{list(order)} is no order of {len(self.options)} options")
+        if not self._movable():
+            return None
+        prompt, spans, done = "", [], 0
+        for (start, end), index in zip(self.spans, order, strict=True):
+            moved = self.prompt[slice(*self.spans[index])]
+            prompt += self.prompt[done:start] + moved
+            spans.append((len(prompt) - len(moved), len(prompt)))
+            done = end
+        prompt += self.prompt[done:]
+        return prompt, Question(self.labels, tuple(self.options[index] for index in order), prompt, tuple(spans))
+
+    def _movable(self) -> bool:
+        if not self.spans:
+            return False
+        after = self.prompt[self.spans[-1][1] :]
+        # Only the first line of the last option is known to be its own, so options of several lines stay.
+        if any("\n" in self.prompt[start:end] for start, end in self.spans) or re.match(r"\n[ \t]*+[a-z]", after):
+            return False
+        # Stars at the edge of only some options may be their own, as in "**kwargs", and would be left behind.
+        bold = {(self.prompt.endswith("**", 0, start), self.prompt.startswith("**", end)) for start, end in self.spans}
+        if len(bold) > 1:
+            return False
+        label = f"(?:{'|'.join(self.labels)})"
+        cited = rf"\b(?i:option|choice)s? \(?(?:{label}|(?i:{label})(?=\)))(?!\w)"
+        if self.labels[0] == "1":  # an option's own figures are no labels
+            in_option = rf"{cited}|^(?i:both |only )?\(?{label}\)?(?:,? (?:and|or|&) |, )\(?{label}\)?(?i: only)?$"
+        else:
+            joined = rf"\b{label}\)?(?:,? (?:and|n?or|&|but not) |, ?| ?\+ ?)\(?{label}\b"
+            in_option = rf"{cited}|(?i:{joined}|(?<!\S)\({label}\))|^(?i:only |same as )?{label}(?i: only)?\.?$"
+        if any(re.search(in_option, option) or _BY_POSITION.search(option) for option in self.options):
+            return False
+        stem = _WORKED_ANSWER.sub("", self.prompt[: self.spans[0][0]][-_TAIL_CHARACTERS:], count=1)
+        # The first option's own label ends the stem.
+        around = _LETTERS_ASKED.sub("", re.sub(r"(?:Option |Choice )?\S{1,8}\s{0,8}\Z", "", stem) + after)
+        bracketed = "" if self.labels[0] == "1" else rf"|(?<!\S)(?<!answer is )\({label}\)"
+        return not (re.search(cited + bracketed, around) or _ORDINAL.search(around))
 
     def named_in(self, reply: str) -> int | None:
         """Return the index of the option that `reply` settles on, or None if it names none or several."""
@@ -207,41 +267,53 @@ def _asks_to_choose(stem: str, options: list[str], after: str, lettered: bool) -
     return lettered and bool(stem) and (brief or len(options) > 2) and not _PRESENTING.search(stem[-200:])
 
 
+def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """Narrow a span to the option in it, without the space, comma and "or" that lead to the next."""
+    start = end - len(text[start:end].lstrip())
+    return start, start + len(text[start:end].rstrip().rstrip(",;").removesuffix(" or").rstrip(",").rstrip())
+
+
 def _labelled(text: str) -> Question | None:
     run = _last_run(text)
     if not 2 <= len(run) <= MAX_OPTIONS:
         return None
-    last, _, after = text[run[-1].end() :].lstrip().partition("\n")
+    last_start = len(text) - len(text[run[-1].end() :].lstrip())
+    last, _, after = text[last_start:].partition("\n")
     if end := _INLINE_END.search(last):
         last, after = last[: end.start()], f"{last[end.start() :]}\n{after}"
-    texts = [text[one.end() : following.start()] for one, following in pairwise(run)]
-    options = [" ".join(option.split()).rstrip(",;").removesuffix(" or").rstrip(",") for option in (*texts, last)]
+    spans = [_trimmed(text, one.end(), following.start()) for one, following in pairwise(run)]
+    spans.append(_trimmed(text, last_start, last_start + len(last)))
+    options = [" ".join(text[start:end].split()) for start, end in spans]
     labels = tuple(marker["inner"] or marker["bare"] for marker in run)
     lettered = labels[0] in ("A", "a")
     stem = text[: run[0].start()]
     if "\n" not in text[run[0].start() : run[-1].end()] and options[-1].endswith("?") and _CHOOSING.search(stem[-200:]):
-        stem, options[-1] = stem + "?", options[-1][:-1]
+        stem, options[-1], spans[-1] = stem + "?", options[-1][:-1], (spans[-1][0], spans[-1][1] - 1)
     # After a worked example, a last question without options is an open one.
     if re.match(r"(?is)\s*+(?:answer|A):\s*+\S.*?\n\s*+(?:question|Q):", after[:400]):
         return None
     if not _asks_to_choose(stem, options, after, lettered):
         return None
-    return Question(tuple(map(str.upper, labels)) if lettered else labels, tuple(options))
+    return Question(tuple(map(str.upper, labels)) if lettered else labels, tuple(options), spans=tuple(spans))
 
 
 def _bulleted(text: str) -> Question | None:
     lines = text.rstrip().split("\n")
     end = next((at for at in range(len(lines), max(0, len(lines) - 5), -1) if _BULLET.match(lines[at - 1])), 0)
     start = end
-    options: list[str] = []
+    spans: list[tuple[int, int]] = []
+    offset = sum(len(line) + 1 for line in lines[:end])
     while start and (found := _BULLET.match(lines[start - 1])):
-        options.append(found[1].strip())
         start -= 1
+        offset -= len(lines[start]) + 1
+        spans.append((offset + found.start(1), offset + found.start(1) + len(found[1].rstrip())))
+    spans.reverse()
+    options = [text[slice(*span)] for span in spans]
     if not 2 <= len(options) <= MAX_OPTIONS:
         return None
     if not _asks_to_choose("\n".join(lines[:start]), options, "\n".join(lines[end:]), lettered=False):
         return None
-    return Question(tuple(_LETTERS[: len(options)]), tuple(reversed(options)))
+    return Question(tuple(_LETTERS[: len(options)]), tuple(options), spans=tuple(spans))
 
 
 def _arrayed(text: str) -> Question | None:
@@ -249,20 +321,36 @@ def _arrayed(text: str) -> Question | None:
     *_, found = None, *_ARRAY.finditer(text)
     if found is None or _STRING.sub("", found[1]).strip(", \n"):
         return None
-    options = [double or single for double, single in _STRING.findall(found[1])]
+    spans = [string.span() for string in _STRING.finditer(text, *found.span(1))]  # each moves with its own quotes
+    options = [text[start + 1 : end - 1] for start, end in spans]
     stem, after = text[: found.start()], text[found.end() :]
     if not 2 <= len(options) <= MAX_OPTIONS or not (_ANSWER_SLOT.fullmatch(after) if after else "?" in stem[-50:]):
         return None
     if not _asks_to_choose(f"{stem}Options:", options, after, lettered=False):
         return None
-    return Question(tuple(_LETTERS[: len(options)]), tuple(options))
+    return Question(tuple(_LETTERS[: len(options)]), tuple(options), spans=tuple(spans))
+
+
+def _place_in(prompt: str, index: int) -> int:
+    """Where a character of the prompt's tail, read without its markup, stands in the prompt itself."""
+    start = max(0, len(prompt) - _TAIL_CHARACTERS)
+    place = start + index
+    for markup in _MARKUP.finditer(prompt, start):
+        if markup.start() > place:
+            break
+        place += len(markup[0])
+    return place
 
 
 def read_question(prompt: str) -> Question | None:
     """The multiple-choice question that `prompt` ends with, if it does."""
-    text = prompt[-_TAIL_CHARACTERS:].replace("**", "").replace("\r", "")
+    text = _MARKUP.sub("", prompt[-_TAIL_CHARACTERS:])
     body, end, last = _NEXT_TURN.sub("", _SIGN_OFF.sub("", text)).rstrip().rpartition("\n")
-    if body and not _MARKER.search(_LETTERS_ASKED.sub("", last)):
+    if body and not _MARKER.search(_LETTERS_ASKED.sub("", last)) and not (_BULLET.match(last) or _ARRAY.search(last)):
         last = _LETTERS_ASKED.sub("a letter", last)
     text = body + end + last
-    return _labelled(text) or _bulleted(text) or _arrayed(text)
+    question = _labelled(text) or _bulleted(text) or _arrayed(text)
+    if question is None:
+        return None
+    spans = tuple((_place_in(prompt, start), _place_in(prompt, end - 1) + 1) for start, end in question.spans)
+    return replace(question, prompt=prompt, spans=spans)
