@@ -1,3 +1,5 @@
+from string import ascii_lowercase, ascii_uppercase
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,9 +12,9 @@ METALS = Question(("A", "B", "C", "D"), ("Iron", "Cast iron", "Mercury", "A tin 
 
 @QUICK
 @given(
-    st.lists(st.sampled_from(["iron", "12.5", "Vitamin D", "none at all", "x + 1"]), min_size=2, max_size=10),
+    st.lists(st.sampled_from(["iron", "12.5", "Vitamin D", "none at all", "x + 1"]), min_size=2, max_size=26),
     st.sampled_from(["{}.", "{})", "({})", "[{}]", "{}:", "**{}.**", "- {})"]),
-    st.sampled_from(["ABCDEFGHIJ", "abcdefghij", [str(number) for number in range(1, 11)]]),
+    st.sampled_from([ascii_uppercase, ascii_lowercase, [str(number) for number in range(1, 27)]]),
     st.sampled_from(["\n", " ", "\n\n  "]),
     st.sampled_from(["", "\nAnswer:"]),
 )
@@ -39,6 +41,17 @@ def test_a_stem_need_not_be_a_question(stem: str) -> None:
         "What is 2 + 2?\nA. 3\nB. 4\nC. 5\n\n### Response:\n",
         "What is 2 + 2?\nA. 3\nB. 4\nC. 5\nReply with A, B, or C.",
         "What is 2 + 2?\n(A) 3\n(B) 4\n(C) 5\nAnswer with (A), (B) or (C).",
+        "Write a test of 2 + 2. What does it expect?\nOptions:\nA. 3\nB. 4\nC. 5\nAnswer:",
+        "Sam needs 2 days to write a quiz. How long do two take?\nA. 3\nB. 4\nC. 5",
+        "Multiple choice.\nDescribe twice two:\nA) 3\nB) 4\nC) 5",
+        "Write the answer to this multiple-choice question. List twice two:\nA) 3\nB) 4\nC) 5",
+        "Convert IV:\nOptions:\n- 3\n- 4\n- 5\nAnswer: Let's think step by step.",
+        "Q: Convert IV. Answer Choices: (a) 3 (b) 4 (c) 5\nA: Let's think step by step.",
+        "What is 2 + 2?\nOptions: ['A)3', 'B)4', 'C)5']\nAnswer:",
+        "Is 2 + 2 (A) 3, (B) 4 or (C) 5? Reply with one lower case letter.",
+        "A. 3\nB. 4\nC. 5\nWhich one is even?",
+        "What is 2 + 2?\na ) 3 , b ) 4 , c ) 5",
+        "Answer from the following paragraph.\nTom has two pairs. How many shoes has he?\nA. 3\nB. 4\nC. 5",
         "Twice two is\nA. 3\nB. 4\nC. 5\nGive your answer and a short explanation.",
     ],
 )
@@ -50,6 +63,19 @@ def test_letters_within_an_option_are_not_labels() -> None:
     options = ("C. S. Lewis", "A. A. Milne", "B. Potter", "A or B")
     listed = "".join(f"\n{label}. {option}" for label, option in zip("ABCD", options, strict=True))
     assert read_question(f"Who wrote it?{listed}") == Question(tuple("ABCD"), options)
+
+
+def test_brackets_within_an_option_are_not_labels() -> None:
+    assert read_question("Which point is highest? (1) (0, 1) (2) (1, 2) (3) (2, 3)") == Question(
+        ("1", "2", "3"), ("(0, 1)", "(1, 2)", "(2, 3)")
+    )
+
+
+@pytest.mark.parametrize("labels", [tuple("abcdefghijk"), ("i", "ii", "iii", "iv", "v"), ("I", "II", "III", "IV")])
+def test_numerals_and_letters_are_told_apart(labels: tuple[str, ...]) -> None:
+    question = read_question("Which fits?" + "".join(f"\n({label}) thing" for label in labels))
+    assert question.labels == (tuple("ABCDEFGHIJK") if labels[0] == "a" else labels)
+    assert [question.named_in(f"The answer is ({label})") for label in labels] == list(range(len(labels)))
 
 
 def test_bullets_get_letters() -> None:
@@ -78,7 +104,30 @@ def test_the_last_question_counts() -> None:
         "Can you sort my errands?\n1. bank\n2. baker",
         "I have two queries.\na) What is a lease?\nb) Who holds it?",
         "Create a multiple-choice question like this:\nWhich is wet?\nA. rain\nB. dust",
-        "Which fits?\n" + "\n".join(f"{label}. thing" for label in "ABCDEFGHIJK"),
+        "Which fits?\n" + "\n".join(f"{label}. thing" for label in [*ascii_uppercase, "AA"]),
+        "Which fits?\n" + "\n".join(f"{number}. thing" for number in range(1, 28)),
+        "The edges are (0, 1) (1, 2) (2, 3).\nQ: Is there a cycle?\nA:",
+        "Which of these points are on one line? (0, 1) (1, 2) (2, 3)\nAnswer:",
+        "Node 0 leads to node 1. Node 1 leads to node 2. Which is the root?\nAnswer:",
+        "Edges: A -> B: 1, B -> C: 1.\nQ: How far is C?\nA: 2.\n\nEdges: C -> B: 6.\nQ: How far is B?\nA:",
+        "A: B (3), C (1)\nB: C (2)\nC: A (4)\nWhat is the longest cycle?\nAnswer:",
+        "Tides follow the moon [1] and the sun [2]. Which matters more?\nAnswer:",
+        "Tides follow the moon. [1] The sun helps. [2] Which matters more?\nAnswer:",
+        "[1] Tides follow the moon.\n[2] The sun helps.\nQuestion: What makes tides?\nAnswer:",
+        "What makes tides?\nSources:\n[1] Lee, 2020\n[2] Roy, 2021\nAnswer:",
+        "What is f(3), if f(1) = 2 and f(2) = 5?\nAnswer:",
+        "What is g (3), if g (1) = 2, g (2) = 5?\nAnswer:",
+        "x + y = 3 (1)\nx - y = 1 (2)\nFind x.\nAnswer:",
+        "Solve the system:\n(1) x + y = 3\n(2) x - y = 1\nAnswer:",
+        "Which of equations (1) or (2) is linear?",
+        "What do you know of (a) its size and (b) its age?",
+        "Which suits a cafe: (A) the bean, or (B) the cup? Your reply must have three paragraphs.",
+        "Which should I learn?\nA. Go\nB. Rust\nExplain your choice in at least 300 words.",
+        "Which should I learn?\nA. Go\nB. Rust\nGive a two-paragraph answer.",
+        "Answer with a poem. Which is the better pet?\n(A) a cat\n(B) a dog",
+        "Pick one of these and write a story about it:\nA. a storm\nB. a rescue",
+        "Discuss multiple-choice exams, with these headings:\n1. cost\n2. fairness",
+        "You will get multiple-choice questions. Follow these rules:\n1. Be brief\n2. Be right",
         "Which fits?\nA. this",
     ],
 )
@@ -156,6 +205,30 @@ def test_an_order_has_each_option_once() -> None:
 )
 def test_named_in(reply: str, index: int | None) -> None:
     assert METALS.named_in(reply) == index
+
+
+@pytest.mark.parametrize(
+    ("reply", "label"),
+    [
+        ("I", "I"),
+        ("I is correct.", "I"),
+        ("The answer is (Z)", "Z"),
+        ("Answer: x", "X"),
+        ("I think it is (Q).", "Q"),
+        ("I, for one, would say (Q).", "Q"),
+        ("I'm not sure.", None),
+        ("A guess would be option W.", "W"),
+        ("It was World War I.", "A"),
+        ("It was John F. Kennedy.", "B"),
+        ("T cells do that.", "C"),
+        ("U.S. law", "D"),
+        ("The answer is x = 3", "E"),
+        ("The answer is I, J or K.", None),
+    ],
+)
+def test_words_are_not_labels_among_26_options(reply: str, label: str | None) -> None:
+    options = ("World War I", "John F. Kennedy", "T cells", "U.S. law", "x = 3", *(f"thing{n}" for n in range(21)))
+    assert Question(tuple(ascii_uppercase), options).named_in(reply) == (label and ascii_uppercase.index(label))
 
 
 @QUICK

@@ -33,7 +33,7 @@ def test_a_forced_task_beats_the_label() -> None:
 
 @pytest.mark.parametrize(
     ("prompt", "task", "message"),
-    [(f"{GRAPH} Avoid node 1.", "graph", "Avoid"), (OPEN, "mmlu", "2 to 10 options"), (OPEN, "poem", "poem")],
+    [(f"{GRAPH} Avoid node 1.", "graph", "Avoid"), (OPEN, "mmlu", "2 to 26 options"), (OPEN, "poem", "poem")],
 )
 def test_a_forced_task_says_what_it_cannot_take(prompt: str, task: str, message: str) -> None:
     with pytest.raises(Unroutable, match=message):

@@ -17,7 +17,7 @@ _VERDICT_TOKENS = 12
 async def run(job: Job, context: TaskContext) -> Result:
     question = read_question(job.text)
     if question is None:
-        raise TaskError("the prompt is not a multiple-choice question with 2 to 10 options")
+        raise TaskError("the prompt is not a multiple-choice question with 2 to 26 options")
     details: dict[str, object]
     if job.options.get("method") == "score":
         scores = await _score(question, context, job.tokens, LEAD)

@@ -4,69 +4,48 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from string import ascii_uppercase
 
-MAX_OPTIONS = 10
+from headrace.routing.intent import ANSWER_SLOT, CHOOSING, UNFINISHED, asks_to_choose
+
+MAX_OPTIONS = 26
 _TAIL_CHARACTERS = 30_000  # a question is looked for at the end of its prompt
-_LETTERS = "ABCDEFGHIJK"
+_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
+# Each series has one label too many, so that a longer list is refused rather than cut short.
+_LETTERS = (*ascii_uppercase, "AA")
+_NUMERALS = tuple("x" * (number // 10) + _UNITS[number % 10] for number in range(1, MAX_OPTIONS + 2))
 _SERIES = (
-    list(_LETTERS),
-    list(_LETTERS.lower()),
-    [str(number) for number in range(1, 12)],
-    ["i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix", "x", "xi"],
+    _LETTERS,
+    tuple(map(str.lower, _LETTERS)),
+    tuple(map(str, range(1, MAX_OPTIONS + 2))),
+    _NUMERALS,
+    tuple(map(str.upper, _NUMERALS)),
 )
 
-_LABEL = r"(?:[A-Ka-k]|1[01]|[1-9]|i{2,3}|iv|vi{0,3}|i?x)"
+_LABEL = r"(?:[ivx]{2,5}|[IVX]{2,5}|AA|aa|[A-Za-z]|[12]\d|[1-9])"
 _MARKER = re.compile(
-    rf"(?<![^\s:?])(?:[-*•] ++)?(?:Option |Choice )?(?:(?P<open>[(\[])(?P<inner>{_LABEL})[)\]][.:]?"
-    rf"|(?P<bare>{_LABEL})(?P<close>\.\)|\)|[.:](?=\s|[A-Z][a-z])|(?<=\n[A-K])[.:]|(?<=[A-K])\.(?=\d)"
-    r"| [-\u2013] ))"
+    r"(?<![^\s:?])(?<!-> )(?<!→ )(?:[-*•] ++)?(?:Option |Choice )?"
+    rf"(?:(?P<open>[(\[])(?P<inner>{_LABEL})[)\]][.:]?"
+    rf"|(?P<bare>{_LABEL})(?P<close>[. ]?\)|[.:](?=\s|[A-Z][a-z])|(?<=\n[A-Z])[.:]|(?<=[A-Z])\.(?=\d)"
+    r"| [-\u2013] (?!\(?\w{1,2}\))))"
 )
+_UNCLOSED = re.compile(r"\([^()\]\n]*+\Z")
 _ARRAY = re.compile(r"\b(?:choices|options)\"?\s*+[:=]\s*+\[([^\[\]]{3,5000}+)\]\s*+\}?", re.IGNORECASE)
 _STRING = re.compile(r"\"([^\"]++)\"|'([^']++)'")
 # A last line's "reply with (A), (B) or (C)" asks for a letter, and is no list of its own.
-_LETTERS_ASKED = re.compile(r"\(?\bA\)?(?:(?:,? or |, ?|/)\(?[B-J]\b\)?)++")
+_LETTERS_ASKED = re.compile(r"\(?\bA\)?(?:(?:,? or |, ?|/)\(?[B-Z]\b\)?)++")
 _MARKUP = re.compile(r"\*\*|\r")
-_SIGN_OFF = re.compile(r"\n\W*+(?:thanks|thank you)(?: in advance)?\W*+\Z", re.IGNORECASE)
+_SIGN_OFF = re.compile(r"\n\W{0,20}+(?:thanks|thank you)(?: in advance)?\W*+\Z", re.IGNORECASE)
 _BULLET = re.compile(r"[ \t]*+(?:[-*•○☐]|\[ \])[ \t]++(?:\[ \] )?(.+)")
-_CUE = re.compile(
-    r"multiple[- ]choice|the answer is|\b(?:options|choices|answers)\s*+:|\b(?:which|one|all|none) of (?:the following"
-    r"|these)|\b(?:choose|select|pick) (?:one\b|from\b|the (?:best|correct|right|most))|\bcorrect (?:answer|option|"
-    r"choice)|\btrue or false\b|\b(?:the|a|one|single) (?:option )?letter\b(?! to| of [^t]| for| from)",
-    re.IGNORECASE,
-)
-_ANSWER_SLOT = re.compile(
-    r"[\s#]*+(?:(?:the |final |correct |your )*+answer(?: is)?|A)\s*+[:?]?\s*+\(?\s*+", re.IGNORECASE
-)
 _NEXT_TURN = re.compile(r"\n[#\s]{0,8}+(?:response|assistant|output):\s*+\Z", re.IGNORECASE)
 _INLINE_END = re.compile(r"\s(?:Answer|ANSWER)\b")
-_ORDER = re.compile(
-    r"(?:^|[.:!?\n]\s)\s{0,4}(?:please |(?:can|could|would) you (?:please )?)?(?:write|compose|draft|create|generate|"
-    r"make|design|summari[sz]e|translate|rewrite|edit|extract|explain|describe|discuss|compare|list|rank|sort|"
-    r"order|rate|evaluate|analy[sz]e|proofread|implement|develop|plan|suggest|outline|improve|fix|convert|"
-    r"define|cover|brainstorm|(?:give me|provide) (?:an?|some)(?! answer)|tell me (?:an?|about)|"
-    r"help|answer (?:these|each|all|both|the following questions))\b"
-    r"|\b(?:each of (?:these|the following)(?! (?:is|are)\b)|pros and cons|differences? between|in common)\b"
-    r"|\btrade-?offs (?:of|between) these\b|\bwith these\?",
-    re.IGNORECASE,
-)
-_AUTHORING = re.compile(
-    r"\b(?:write|create|generate|make|compose|design|draft|translate|rewrite|proofread)\b[^.\n]{0,40}"
-    r"\b(?:questions?|quiz|exam|test|survey)\b",
-    re.IGNORECASE,
-)
-_PRESENTING = re.compile(
-    r"\b(?:here (?:are|is)|(?:following|these) (?:\w++ )?(?:data|sentences|texts|steps|points|items|rules|tasks)|steps:"
-    r"|"
-    r"requirements|agenda|my|I (?:have|need|want)|include|output|format)\b",
-    re.IGNORECASE,
-)
-_CHOOSING = re.compile(r"\b(?:which|what|who|whom|where|when|how (?:many|much|long|far|old))\b", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"(?:\?|(?<=\w{3})\.|(?<=\d)\.)(?= ++[A-Z])")
 
 _REPLY_CHARACTERS = 2_000  # an answer is looked for at the start of a reply
 
 _NAMED = (
-    r"(?:\b(?i:option|choice|letter)\s)?[(\[]?(?P<label>[A-Ja-j]|10|[1-9]|[ivx]{2,4}|[vx])"
-    r"(?![\w'\u2019]|[.,]\d|-\w)"
+    r"(?:\b(?i:option|choice|letter)\s)?[(\[]?(?P<label>[A-Za-z]|[12]\d|[1-9]|[ivx]{2,5}|[IVX]{2,5})"
+    r"(?![\w'\u2019]|[.,]\d|-\w|\.\w\.)"
 )
 _VERDICT = re.compile(
     r"\b(?:(?:answer|option|choice)(?: to (?:this|the) question)?(?: is| would be| should be)\s*+:?|answer\s*+[:=]"
@@ -75,8 +54,11 @@ _VERDICT = re.compile(
 )
 _LEADING = re.compile(_NAMED)
 _ALTERNATIVE = re.compile(rf"[)\]]?\s*+(?:,|/|or\b|and\b)\s*+(?:or |and )?{_NAMED}(?=[)\].,]|\s*+$| (?:or|and|are)\b)")
-_LISTED = re.compile(r"(?<!\S)[(\[]?([A-J]|[a-j](?=\))|10|[1-9])[.)\]:](?!\d)|\b[Oo]ption ([A-J]|10|[1-9])\b")
-_WORD_NEXT = re.compile(r" (?!is\b|because\b|since\b)\w")
+_LISTED = re.compile(
+    r"(?<!\S)[(\[]?([A-Z]|[IVX]{2,5}|(?:[a-z]|[ivx]{2,5})(?=\))|[12]\d|[1-9])[.)\]:](?!\d|\w\.)"
+    r"|\b[Oo]ption ([A-Z]|[IVX]{2,5}|[12]\d|[1-9])\b"
+)
+_WORD_NEXT = re.compile(r" (?!is\b|because\b|since\b)\w|(?<=I), (?![A-Z]\b|because\b|since\b)| ?[=+^<>]")
 _DENIAL = re.compile(r"\b(?:not|incorrect|wrong|isn't)\b", re.IGNORECASE)
 _BY_POSITION = re.compile(
     r"\b(?:all|none|both|neither|either|any|each|one|two|three|some) (?:of )?(?:the )?(?:\w++ )?(?:above|below|these|"
@@ -155,7 +137,8 @@ class Question:
         if settled := [named for named in verdicts if named]:
             named = set().union(*settled)
             return named.pop() if len(named) == 1 else None
-        listed = {index for found in _LISTED.finditer(reply) for index in self._index(found[1] or found[2])}
+        labels = (found[1] or found[2] for found in _LISTED.finditer(reply) if not self._within_option(found))
+        listed = {index for label in labels for index in self._index(label)}
         if opening := self._opening(reply, by_prefix=False):
             named = opening | listed
         elif _DENIAL.search(reply) and not any(map(_DENIAL.search, self.options)):
@@ -163,6 +146,11 @@ class Question:
         else:
             named = listed | self._quoted(reply)
         return named.pop() if len(named) == 1 else None
+
+    def _within_option(self, found: re.Match[str]) -> bool:
+        """Whether what looks like a label is part of an option's text, as in "World War I." or "John F. Kennedy"."""
+        previous = re.search(r"\w++ \Z", found.string[max(0, found.start() - 30) : found.start()])
+        return previous is not None and _words(previous[0] + found[0]) in "|".join(map(_words, self.options))
 
     def _index(self, label: str) -> set[int]:
         return {index for index, own in enumerate(self.labels) if own.lower() == label.lower()}
@@ -177,7 +165,12 @@ class Question:
             if bare and exact and found["label"].isdigit():
                 return exact
             # "A patient", "I think" and "2 apples" start with no label, unless the option's own text follows.
-            wordlike = bare and found["label"] not in "BCDEFGHJ" and _WORD_NEXT.match(line, found.end())
+            # Other capitals are words only where an option starts in the same way, as "T cells" does.
+            start = _words(" ".join(line.split()[:2]))
+            letter = re.fullmatch("[B-HJ-Z]", found["label"]) and not any(
+                _words(option).startswith(start) for option in self.options
+            )
+            wordlike = bare and not letter and _WORD_NEXT.match(line, found.end())
             if not wordlike or _words(line[found.end() :]) == _words(self.options[min(named)]):
                 if other := _ALTERNATIVE.match(line, found.end()):
                     return named | self._index(other["label"])
@@ -210,6 +203,8 @@ def _last_run(text: str) -> list[re.Match[str]]:
         starts_line = (
             marker.start() == 0 or text[max(0, marker.start() - 9) : marker.start()].rstrip(" \t")[-1:] == "\n"
         )
+        if marker["close"] in (")", " )") and _UNCLOSED.search(text, max(0, marker.start() - 80), marker.start()):
+            continue  # the end of a bracket, as in "(0, 1)"
         initial = marker.start() == option_start and not starts_line  # as in "C. A. A. Milne"
         option_start = marker.end() + 1 if starts_line or initial else -1
         for number, series in enumerate(() if initial else _SERIES):
@@ -223,48 +218,12 @@ def _last_run(text: str) -> list[re.Match[str]]:
                     inside = bool(best) and best[-1].end() <= run[0].start() and not starts_line
                     nested = (
                         inside
-                        and "\n" not in text[best[-1].end() : marker.start()][:400]
-                        and "?" not in (text[best[-1].end() : run[0].start()][:400])
+                        and text.find("\n", best[-1].end(), marker.start()) < 0
+                        and text.find("?", best[-1].end(), run[0].start()) < 0
                     )
                     if not nested and not (best and best[-1] is marker and len(best) >= len(run)):
                         best = run
     return best
-
-
-def _asks_to_choose(stem: str, options: list[str], after: str, lettered: bool) -> bool:
-    """Whether a list is offered to choose from, rather than being the matter or the steps of an instruction."""
-    stem = stem[-1_500:].strip()
-    if not all(options) or len(after) > 400 or _AUTHORING.search(stem):
-        return False
-    slot = bool(_ANSWER_SLOT.fullmatch(after.rstrip().rpartition("\n")[2]))
-    if sum(option.endswith("?") for option in options) > 1 and not (lettered and _CUE.search(stem)):
-        return False
-    if lettered and slot and "?" not in options[-1] and max(map(len, options)) <= 40:
-        return True
-    ordered = bool(_ORDER.search(stem, max(0, len(stem) - 400)))
-    if lettered and re.search(r"(?i)(?:^|[.:!?\n]\s)which\b[^.?\n]*+\?$", stem[-400:]):
-        ordered = False  # "Explain your reasoning. Which...?"
-    # "Evaluate 3 + 4." has its own matter, so bare figures after it are answers.
-    figures = len(options) > 2 and not any(re.search(r"[A-Za-z]{3}", option) for option in options)
-    if lettered and figures and re.search(r"\d[^:\n]*\.$", stem[-200:]):
-        return True
-    if _CUE.search(stem) or _CUE.search(after):
-        return not ordered or (lettered and (slot or "?" in stem[-400:] or "answer is" in stem))
-    if ordered or (sum(bool(_ORDER.match(option)) for option in options) > 1 and not stem.endswith("?")):
-        return False
-    if slot:
-        return True
-    if after.strip() and not (lettered and re.search(r"(?i)\byour answer\b", after)):
-        asked = stem.endswith("?") and re.search(r"(?i)\b(?:answer|explain|reason|think)", after)
-        return lettered and bool(asked or re.match(r"(?i)\s*+which\b", after))
-    if stem.endswith("?"):
-        return lettered or bool(_CHOOSING.search(re.split(r"[.\n] ?", stem[-300:])[-1]))
-    unfinished = "__" in stem or re.search(r"(?:\b(?:is|are|was|were|by|of|in|to|as|called|the)|=):?$|\.\.\.$", stem)
-    if unfinished or "?" in stem[-100:]:
-        return lettered
-    # Otherwise a stem that the options complete, unless it presents them as material.
-    brief = max(map(len, options)) <= 40
-    return lettered and bool(stem) and (brief or len(options) > 2) and not _PRESENTING.search(stem[-200:])
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
@@ -273,26 +232,48 @@ def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     return start, start + len(text[start:end].rstrip().rstrip(",;").removesuffix(" or").rstrip(",").rstrip())
 
 
+def _is_running_text(stem: str, run: list[re.Match[str]], options: list[str]) -> bool:
+    """Whether markers that start in the middle of a line are citations, figures or the parts of a sentence."""
+    if not stem.rstrip(" \t").rpartition("\n")[2]:
+        return False
+    stem = stem[-200:].rstrip()
+    before_last = run[-1].string[run[-2].end() : run[-1].start()].split()[-1:]
+    if not stem.endswith((":", "?")) and (before_last == ["and"] or options[0] in ("or", "to", "vs", "vs.")):
+        return True
+    if (run[0]["inner"] or run[0]["bare"]) != "1" or stem.endswith((":", "?")):
+        return False
+    # A number after a word or a full stop is more often a reference: "as Lee showed [1]", "go to node 1."
+    rounded = run[0][0].endswith(")")
+    return not (rounded and (before_last == ["or"] or stem.endswith(".") or UNFINISHED.search(stem)))
+
+
 def _labelled(text: str) -> Question | None:
     run = _last_run(text)
     if not 2 <= len(run) <= MAX_OPTIONS:
         return None
-    last_start = len(text) - len(text[run[-1].end() :].lstrip())
-    last, _, after = text[last_start:].partition("\n")
-    if end := _INLINE_END.search(last):
-        last, after = last[: end.start()], f"{last[end.start() :]}\n{after}"
     spans = [_trimmed(text, one.end(), following.start()) for one, following in pairwise(run)]
+    listing = text[run[0].start() : run[-1].end()]
+    inline = "\n" not in listing
+    last_start = len(text) - len(text[run[-1].end() :].lstrip())
+    last = text[last_start:].partition("\n")[0]
+    if end := _INLINE_END.search(last):
+        last = last[: end.start()]
+    # Where the other options are phrases, the last ends with its sentence, and what follows is an instruction.
+    if inline and not any(text[end - 1] in ".?" or _SENTENCE_END.search(text, start, end) for start, end in spans):
+        last = last[: end.end()] if (end := _SENTENCE_END.search(last)) else last
     spans.append(_trimmed(text, last_start, last_start + len(last)))
     options = [" ".join(text[start:end].split()) for start, end in spans]
     labels = tuple(marker["inner"] or marker["bare"] for marker in run)
     lettered = labels[0] in ("A", "a")
-    stem = text[: run[0].start()]
-    if "\n" not in text[run[0].start() : run[-1].end()] and options[-1].endswith("?") and _CHOOSING.search(stem[-200:]):
+    stem, after = text[: run[0].start()], text[last_start + len(last) :].lstrip()
+    if _is_running_text(stem, run, options):
+        return None
+    if inline and options[-1].endswith("?") and (CHOOSING.search(stem[-200:]) or " or " in listing):
         stem, options[-1], spans[-1] = stem + "?", options[-1][:-1], (spans[-1][0], spans[-1][1] - 1)
     # After a worked example, a last question without options is an open one.
     if re.match(r"(?is)\s*+(?:answer|A):\s*+\S.*?\n\s*+(?:question|Q):", after[:400]):
         return None
-    if not _asks_to_choose(stem, options, after, lettered):
+    if not asks_to_choose(stem, options, after, lettered):
         return None
     return Question(tuple(map(str.upper, labels)) if lettered else labels, tuple(options), spans=tuple(spans))
 
@@ -311,9 +292,9 @@ def _bulleted(text: str) -> Question | None:
     options = [text[slice(*span)] for span in spans]
     if not 2 <= len(options) <= MAX_OPTIONS:
         return None
-    if not _asks_to_choose("\n".join(lines[:start]), options, "\n".join(lines[end:]), lettered=False):
+    if not asks_to_choose("\n".join(lines[:start]), options, "\n".join(lines[end:]), lettered=False):
         return None
-    return Question(tuple(_LETTERS[: len(options)]), tuple(options), spans=tuple(spans))
+    return Question(_LETTERS[: len(options)], tuple(options), spans=tuple(spans))
 
 
 def _arrayed(text: str) -> Question | None:
@@ -323,12 +304,16 @@ def _arrayed(text: str) -> Question | None:
         return None
     spans = [string.span() for string in _STRING.finditer(text, *found.span(1))]  # each moves with its own quotes
     options = [text[start + 1 : end - 1] for start, end in spans]
+    own = [re.match(rf"\(?{label}[.)] *+", option) for label, option in zip(_LETTERS, options, strict=False)]
+    if all(own):  # they carry their labels, as in ['A)21', 'B)24']
+        spans = [(start + 1 + label.end(), end - 1) for (start, end), label in zip(spans, own, strict=False) if label]
+        options = [text[start:end] for start, end in spans]
     stem, after = text[: found.start()], text[found.end() :]
-    if not 2 <= len(options) <= MAX_OPTIONS or not (_ANSWER_SLOT.fullmatch(after) if after else "?" in stem[-50:]):
+    if not 2 <= len(options) <= MAX_OPTIONS or not (ANSWER_SLOT.fullmatch(after) if after else "?" in stem[-50:]):
         return None
-    if not _asks_to_choose(f"{stem}Options:", options, after, lettered=False):
+    if not asks_to_choose(f"{stem}Options:", options, after, lettered=False):
         return None
-    return Question(tuple(_LETTERS[: len(options)]), tuple(options), spans=tuple(spans))
+    return Question(_LETTERS[: len(options)], tuple(options), spans=tuple(spans))
 
 
 def _place_in(prompt: str, index: int) -> int:
