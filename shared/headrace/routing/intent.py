@@ -18,7 +18,8 @@ _CUE = re.compile(
 _OPTIONS_HEADING = re.compile(r"\b(?:options|choices)(?: are)?\s*+:\Z", re.IGNORECASE)
 _MATERIAL_HEADING = re.compile(
     r"\b(?:references|sources|citations|documents|passages|context|results|steps|rules|requirements|constraints|"
-    r"conditions|instructions|facts|premises|clues|hints|notes|examples|edges|adjacency list|system|equations)\s*+:\Z",
+    r"conditions|instructions|facts|premises|clues|hints|notes|examples|edges|adjacency list|system|equations)"
+    r"(?: are)?(?: as follows)?\s*+:\Z",
     re.IGNORECASE,
 )
 _MULTIPLE_CHOICE = re.compile(r"multiple[- ]choice", re.IGNORECASE)
@@ -77,11 +78,11 @@ def _called_multiple_choice(text: str) -> bool:
 def _is_material(stem: str, options: list[str], after: str, lettered: bool) -> bool:
     """Whether the list is what the prompt works from: it is headed as such, or another question follows it."""
     heading = _last_sentence(stem)
-    if _MATERIAL_HEADING.search(heading) and not _CUE.search(heading) and not (lettered and " " in heading):
+    if _MATERIAL_HEADING.search(heading) and not _CUE.search(heading) and not (lettered and heading.count(" ") > 1):
         return True
     if sum(option.endswith("?") for option in options) > 1 and not (lettered and _CUE.search(stem)):
         return True
-    asked = re.search(r"(?im)^[^\n]*\?|^(?:Q|question):.*", after)
+    asked = re.search(r"(?im)^[^\n]*\?|^(?:Q:|question:|#++ question$)\s*+[^.\n]*+", after)
     return bool(asked and not _ABOUT_THE_LIST.search(asked[0]))
 
 

@@ -24,7 +24,7 @@ _SERIES = (
 
 _LABEL = r"(?:[ivx]{2,5}|[IVX]{2,5}|AA|aa|[A-Za-z]|[12]\d|[1-9])"
 _MARKER = re.compile(
-    r"(?<![^\s:?])(?<!-> )(?<!→ )(?:[-*•] ++)?(?:Option |Choice )?"
+    r"(?<![^\s:?])(?<!-[->] )(?<!→ )(?:[-*•] ++)?(?:Option |Choice )?"
     rf"(?:(?P<open>[(\[])(?P<inner>{_LABEL})[)\]][.:]?"
     rf"|(?P<bare>{_LABEL})(?P<close>[. ]?\)|[.:](?=\s|[A-Z][a-z])|(?<=\n[A-Z])[.:]|(?<=[A-Z])\.(?=\d)"
     r"| [-\u2013] (?!\(?\w{1,2}\))))"
@@ -39,6 +39,7 @@ _SIGN_OFF = re.compile(r"\n\W{0,20}+(?:thanks|thank you)(?: in advance)?\W*+\Z",
 _BULLET = re.compile(r"[ \t]*+(?:[-*•○☐]|\[ \])[ \t]++(?:\[ \] )?(.+)")
 _NEXT_TURN = re.compile(r"\n[#\s]{0,8}+(?:response|assistant|output):\s*+\Z", re.IGNORECASE)
 _INLINE_END = re.compile(r"\s(?:Answer|ANSWER)\b")
+_CUT_SHORT = re.compile(r"\w\. \w|\w (?:to|and|from|of|at|via|through|with|is|node|vertex|point)$|^(?:\S++ ){8}")
 _SENTENCE_END = re.compile(r"(?:\?|(?<=\w{3})\.|(?<=\d)\.)(?= ++[A-Z])")
 
 _REPLY_CHARACTERS = 2_000  # an answer is looked for at the start of a reply
@@ -193,6 +194,11 @@ class Question:
         return named or {index for index, option in enumerate(options) if len(start) > 30 and option.startswith(start)}
 
 
+def _starts_line(marker: re.Match[str]) -> bool:
+    start = marker.start()
+    return start == 0 or marker.string[max(0, start - 9) : start].rstrip(" \t")[-1:] == "\n"
+
+
 def _last_run(text: str) -> list[re.Match[str]]:
     """Find the markers of the list that ends last: A, B, C... in one style, each on its own line or all inline."""
     runs: dict[tuple[object, ...], list[re.Match[str]]] = {}
@@ -200,9 +206,7 @@ def _last_run(text: str) -> list[re.Match[str]]:
     option_start = -1
     for marker in _MARKER.finditer(text):
         label = marker["inner"] or marker["bare"]
-        starts_line = (
-            marker.start() == 0 or text[max(0, marker.start() - 9) : marker.start()].rstrip(" \t")[-1:] == "\n"
-        )
+        starts_line = _starts_line(marker)
         if marker["close"] in (")", " )") and _UNCLOSED.search(text, max(0, marker.start() - 80), marker.start()):
             continue  # the end of a bracket, as in "(0, 1)"
         initial = marker.start() == option_start and not starts_line  # as in "C. A. A. Milne"
@@ -240,6 +244,9 @@ def _is_running_text(stem: str, run: list[re.Match[str]], options: list[str]) ->
     before_last = run[-1].string[run[-2].end() : run[-1].start()].split()[-1:]
     if not stem.endswith((":", "?")) and (before_last == ["and"] or options[0] in ("or", "to", "vs", "vs.")):
         return True
+    # In "go from C to A. Then go to B." the letters only end their sentences.
+    if run[0]["close"] == "." and stem[-1:].isalnum() and not all(map(_starts_line, run[1:])):
+        return run[0]["bare"] == "1" or any(_CUT_SHORT.search(option) for option in options[:-1])
     if (run[0]["inner"] or run[0]["bare"]) != "1" or stem.endswith((":", "?")):
         return False
     # A number after a word or a full stop is more often a reference: "as Lee showed [1]", "go to node 1."
