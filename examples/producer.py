@@ -3,7 +3,8 @@
     python examples/producer.py examples/mixed.jsonl [--url URL]
 
 Each line is a JSON object: "prompt", and any other request fields. A request is named after the file's content and its
-line, so after an interruption the same command collects the answers and computes none of them again.
+line, so after an interruption the same command collects the answers and computes none of them again. A line with
+"webhook_url" and "webhook_secret" is also reported there when it ends, with its "metadata".
 """
 
 import argparse

@@ -20,7 +20,7 @@ from headrace.settings.common import AggregatorSettings, listed
 from headrace_aggregator.archiver import Archiver
 from headrace_aggregator.background import BackgroundJob, BackgroundJobs, Reschedule
 from headrace_aggregator.batches.driver import Driver
-from headrace_aggregator.batches.webhook import send_webhook
+from headrace_aggregator.webhooks import WebhookSender, queue_batch_callback
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Aggregator:
         self._broker = broker
         self._background = BackgroundJobs(broker, batch_jobs(settings, broker))
         self._archiver = Archiver(settings, broker)
+        self._webhooks = WebhookSender(broker, listed(settings.webhook_hosts))
         member = Member(id=new_id(), service="aggregator", name=default_name())
         self._heartbeat = Heartbeat(broker, lambda: member)
 
@@ -78,7 +79,8 @@ class Aggregator:
     async def _serve(self) -> None:
         await check_redis(self._broker)
         try:
-            await together(self._keep_settling(), self._keep_sweeping(), self._background.run(), self._archiver.run())
+            others = self._background.run(), self._archiver.run(), self._webhooks.run()
+            await together(self._keep_settling(), self._keep_sweeping(), *others)
         finally:
             await self._heartbeat.leave()
 
@@ -179,7 +181,7 @@ def batch_jobs(settings: AggregatorSettings, broker: Broker) -> dict[str, Backgr
         "forget_batch": driver.forget,
         "discard_file": discard_file,
         "discard_media": discard_media,
-        "send_webhook": partial(send_webhook, broker.batch_store, listed(settings.webhook_hosts)),
+        "send_webhook": partial(queue_batch_callback, broker),
     }
 
 

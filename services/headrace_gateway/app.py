@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace.files import StoreError
 from headrace.protocols.anthropic import reply as anthropic
 from headrace.protocols.openai import reply as openai
+from headrace.protocols.parsing import REQUEST_ID_RULE
 from headrace.requests.errors import EXPECTED, RETRY_SOON, ApiError, as_api_error, invalid, shown
 from headrace.settings.common import listed
 from headrace_gateway.gateway import Gateway
@@ -41,7 +42,7 @@ ROUTERS = [
 _FORMS = {
     "tenant": "a tenant's name has 1 to 64 letters, digits and _.-",
     "after": "it must be the `next` of an earlier page",
-    "idempotency-key": "a key has 1 to 128 letters, digits and _.-, and does not begin with a dot",
+    "idempotency-key": f"a key has {REQUEST_ID_RULE}",
 }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from headrace.batches import content_of
@@ -20,10 +21,12 @@ from headrace.requests.models import Models
 from headrace.requests.request import AnyRequest
 from headrace.service import Heartbeat, check_redis, default_name, new_id, together
 from headrace.settings.gateway import GatewaySettings
+from headrace.webhooks import Callback
 from headrace_gateway.access import Access
 from headrace_gateway.no_worker import NoWorkerMonitor
 from headrace_gateway.observed import accepted
 from headrace_gateway.relay import Relay
+from headrace_gateway.webhooks import checked_webhook
 
 _STORE_ID_SECONDS = 2
 _BODIES = 4  # of the largest size, that one tenant may have in memory
@@ -63,8 +66,16 @@ class Gateway:
 
     async def prepare(self, request: AnyRequest, tenant: str) -> Submission:
         """Make a request's jobs. Requests take turns, or none of a burst would reach Redis until all were tokenized."""
+        webhook = checked_webhook(request.shape.webhook_url, request.webhook_secret, self.settings)
         await self._gate.enter(PRIORITIES.index(request.priority))
-        return await prepare(request, tenant, self.settings, self.models, self.media)
+        submission = await prepare(request, tenant, self.settings, self.models, self.media)
+        if webhook is None:
+            return submission
+        uid, id, metadata = submission.request.uid, submission.request.id, request.shape.metadata
+        callback = Callback(
+            webhook=webhook, event_id=f"evt_{uid}", tenant=tenant, kind="request", id=id, metadata=metadata
+        )
+        return replace(submission, callback=callback)
 
     async def submit(self, submission: Submission, named: bool) -> str:
         """The uid that the request's id now names."""

@@ -9,6 +9,7 @@ from fastapi.openapi.utils import get_openapi
 from headrace.messages import ModelKind, Status
 from headrace.observability.metrics.counts import Distribution
 from headrace.registry import text_tasks
+from headrace.webhooks import WebhookState
 
 Json = dict[str, Any]
 
@@ -145,7 +146,12 @@ class Receipt(TypedDict):
 _RESULTS = {"anyOf": [*(_schema(it) for it in (Completion, Embeddings, Ranking)), {"type": "null"}]}
 
 
-class Outcome(Receipt):
+class Accepted(Receipt):
+    metadata: NotRequired[Json]
+
+
+class Outcome(Accepted):
+    webhook: NotRequired[WebhookState]
     result: Annotated[Completion | None, msgspec.Meta(extra_json_schema=_RESULTS)]
 
 

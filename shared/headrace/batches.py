@@ -1,7 +1,5 @@
 """The records of files and batches. They are stored, so their fields are a format, like those in `messages`."""
 
-import base64
-import hmac
 import secrets
 import time
 from typing import Any, Literal
@@ -9,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from headrace.messages import FORMAT, Trace
+from headrace.webhooks import Webhook, WebhookStatus
 
 Endpoint = Literal[
     "/v1/completions",
@@ -24,7 +23,6 @@ BatchStatus = Literal["validating", "in_progress", "finalizing", "cancelling"] |
 
 MAX_ROWS = 1_000_000
 FILE_ID, BATCH_ID = "file-", "batch_"
-_ENCODED = "whsec_"  # begins a webhook secret that is in base64
 
 
 def in_full(endpoint: str) -> str:
@@ -53,24 +51,6 @@ class File(Struct, frozen=True, kw_only=True):
     created: float
     expires: float
     format: int = FORMAT
-
-
-class Webhook(Struct, frozen=True):
-    """Where to report a batch's end. It is signed by the Standard Webhooks scheme, as OpenAI's are."""
-
-    url: str
-    secret: str
-
-    def key(self) -> bytes:
-        """Return the signing key. Raises ValueError for a secret whose base64 is not valid."""
-        if self.secret.startswith(_ENCODED):
-            return base64.b64decode(self.secret.removeprefix(_ENCODED), validate=True)
-        return self.secret.encode()
-
-    def headers(self, id: str, time: int, body: bytes) -> dict[str, str]:
-        """Sign one attempt to deliver `body`."""
-        signature = base64.b64encode(hmac.digest(self.key(), f"{id}.{time}.".encode() + body, "sha256")).decode()
-        return {"webhook-id": id, "webhook-timestamp": str(time), "webhook-signature": f"v1,{signature}"}
 
 
 class Batch(Struct, frozen=True, kw_only=True):
@@ -133,7 +113,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     cached_tokens: int = 0
     output: str = ""  # file ids
     errors: str = ""
-    webhook: Literal["pending", "delivered", "failed"] = "pending"
+    webhook: WebhookStatus = "pending"
     webhook_attempts: int = 0
     webhook_error: str = ""
     in_progress_at: int | None = None

@@ -33,7 +33,7 @@ from headrace_gateway.app import ROUTERS
 from headrace_gateway.openapi import document
 
 PINNED = Path(__file__).with_name("surface.json")
-_STORED = ("headrace.messages", "headrace.batches", "headrace.messages", "headrace.requests.request")
+_STORED = ("headrace.messages", "headrace.batches", "headrace.webhooks", "headrace.requests.request")
 _PINNED_AS = {"VisionConfig": "Sight", "AudioConfig": "Hearing"}  # a record does not store the name of its class
 
 Names = Iterator[tuple[str, str]]  # each behind what it belongs to

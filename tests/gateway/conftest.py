@@ -82,8 +82,8 @@ class Deployment:
         settings = WorkerSettings(redis_url=self.redis_url, batch_window_ms=0, **fields)
         return self._start(Worker(settings, self._broker(settings), load).run())
 
-    def aggregator(self) -> None:
-        settings = AggregatorSettings(redis_url=self.redis_url)
+    def aggregator(self, **fields: Any) -> None:
+        settings = AggregatorSettings(redis_url=self.redis_url, **fields)
         self._start(Aggregator(settings, self._broker(settings)).run())
 
     async def close(self) -> None:

@@ -40,7 +40,7 @@ REFUSED = [
     (PLAIN | {"suffix": "b"}, "suffix", "not supported"),
     (PLAIN | {"best_of": 2}, "best_of", "not supported"),
     (PLAIN | {"tools": [TOOL]}, "tools", "on this route"),
-    (PLAIN | {"request_id": "a:b"}, "request_id", "letters, digits"),
+    (PLAIN | {"request_id": "a/b"}, "request_id", "letters, digits"),
     (PLAIN | {"request_id": "a\n"}, "request_id", "letters, digits"),
     (PLAIN | {"guided_regex": "("}, "guided_regex", "unclosed group"),
     (PLAIN | {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "both"),

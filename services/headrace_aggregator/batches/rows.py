@@ -23,7 +23,7 @@ from headrace.protocols.openai.bodies import (
 )
 from headrace.protocols.openai.requests import parse
 from headrace.protocols.openai.responses.requests import parse_response
-from headrace.requests.errors import ApiError, invalid, shown
+from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.jobs import prepare
 from headrace.requests.media import MediaStore
 from headrace.requests.models import Models
@@ -96,6 +96,10 @@ async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Mo
         parsed = await computed(lambda: parse(data, _KINDS[url]), long=len(data) > 16 * SMALL)
     else:
         parsed = await parse_response(data, models, None, settings.max_body_bytes)
+    if parsed.shape.webhook_url is not None or parsed.webhook_secret is not None:
+        field = "webhook_secret" if parsed.shape.webhook_url is None else "webhook_url"
+        raise unsupported(field, "in a batch's row; give it to the batch, or send the row to /v1/requests")
+    parsed.shape.metadata = None  # no route reads a row as a request, so it would only take room
     parsed.priority, parsed.name = "low", None  # a row is identified by its line, and not by a name
     if parsed.seed is None:
         parsed.seed = derived_seed(batch.seed, row.line)

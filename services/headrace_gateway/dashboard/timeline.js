@@ -27,7 +27,7 @@ const MISHAPS = ["moved", "returned", "retried", "dead"];
 const AT_ONCE_SECONDS = 0.02;
 const MOST_TENANTS_SEARCHED = 50;
 const SEARCH_CUT = `only ${MOST_TENANTS_SEARCHED} tenants were searched, so add &tenant=NAME to the address`;
-const REQUEST_ID = /^[\w-][\w.-]{0,127}$/;
+const REQUEST_ID = /^[\w:-][\w.:-]{0,127}$/;
 const NO_ID = "that is no request’s id, which has up to 128 letters, digits, dashes, underscores and dots, and no dot first";
 
 const current = keptForAddress(); // the `timeline`, several tenants' `namesakes`, or why it is `missing`; `aborting`; the abort's `failure`

@@ -11,24 +11,25 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from headrace.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, Webhook, in_full, ordered_id
+from headrace.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, in_full, ordered_id
 from headrace.broker.batch_store import BatchState
 from headrace.observability import tracing
+from headrace.protocols.openai.bodies import WebhookSecret, WebhookUrl
 from headrace.protocols.parsing import REQUEST_ID
 from headrace.requests.errors import NO_RETRY, ApiError, invalid, shown
-from headrace.settings.common import listed, refusal_reason
 from headrace.settings.gateway import FOR_ROWS
+from headrace.webhooks import WebhookState
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import Json, described
 from headrace_gateway.routes.context import Tenants, admit, oversee, read_as
 from headrace_gateway.routes.files import Identified, Listing, found_file, listing, no_file
+from headrace_gateway.webhooks import checked_webhook
 from headrace_gateway.wire import json_response
 
 router = APIRouter(tags=["batches"])
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _LONGEST_DAYS = 365
-_SHORTEST_KEY = 16
 
 Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
@@ -46,21 +47,14 @@ class BatchBody(Struct):
     output_expires_after: ExpiresAfter | None = None
 
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    webhook_url: Annotated[str, Meta(max_length=2048)] | None = None
-    webhook_secret: Annotated[str, Meta(extra_json_schema={"writeOnly": True})] | None = None
+    webhook_url: WebhookUrl | None = None
+    webhook_secret: WebhookSecret | None = None
 
 
 class RequestCounts(Struct):
     total: int
     completed: int
     failed: int
-
-
-class WebhookState(Struct):
-    url: str
-    status: Literal["pending", "delivered", "failed"]
-    attempts: int
-    error: str | None
 
 
 class BatchObject(Identified, kw_only=True):
@@ -229,7 +223,7 @@ async def _batch(gateway: Gateway, tenant: str, body: BatchBody) -> Batch:
         completion_window=body.completion_window,
         retention_seconds=retention,
         metadata=body.metadata,
-        webhook=_webhook(body, listed(gateway.settings.webhook_hosts)),
+        webhook=checked_webhook(body.webhook_url, body.webhook_secret, gateway.settings),
         trace=tracing.current(),
     )
 
@@ -240,18 +234,3 @@ def _seconds(window: str) -> int:
         return seconds
     message = f"completion_window is {shown(window)}, but must be like 90m, 24h or 7d, up to {_LONGEST_DAYS}d"
     raise invalid("completion_window", message)
-
-
-def _webhook(body: BatchBody, hosts: list[str]) -> Webhook | None:
-    if body.webhook_url is None:
-        if body.webhook_secret is not None:
-            raise invalid("webhook_url", "webhook_secret needs a webhook_url", "missing_required_parameter")
-        return None
-    if reason := refusal_reason(body.webhook_url, hosts):
-        raise invalid("webhook_url", f"webhook_url cannot be used: {reason}", "webhook_not_allowed")
-    webhook = Webhook(body.webhook_url, body.webhook_secret or "")
-    with suppress(ValueError):
-        if _SHORTEST_KEY <= len(webhook.key()) <= 256:
-            return webhook
-    message = f"a webhook needs a webhook_secret of {_SHORTEST_KEY} to 256 bytes: plain text, or whsec_ and base64"
-    raise invalid("webhook_secret", message)

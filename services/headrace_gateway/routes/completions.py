@@ -31,7 +31,7 @@ from headrace.requests.models import Models
 from headrace.requests.request import AnyRequest
 from headrace_gateway.delivery import deliver_stream, deliver_whole
 from headrace_gateway.gateway import Gateway
-from headrace_gateway.openapi import Completion, Embeddings, Ranking, Receipt, Transcript, described
+from headrace_gateway.openapi import Accepted, Completion, Embeddings, Json, Ranking, Transcript, described
 from headrace_gateway.relay import Follower
 from headrace_gateway.routes.context import admit, gateway_of, make_room, read, with_stall_limit
 from headrace_gateway.upload import boundary_of, read_form
@@ -82,7 +82,7 @@ async def rerank(request: Request) -> Response:
     return await _exchange(request, RerankBody)
 
 
-@router.post("/v1/requests", **described(Receipt, *get_args(AnyBody), status=202))
+@router.post("/v1/requests", **described(Accepted, *get_args(AnyBody), status=202))
 async def submit(request: Request) -> Response:
     """Queue any kind of body, and answer as soon as it is stored."""
     gateway, tenant = admit(request)
@@ -96,7 +96,9 @@ async def submit(request: Request) -> Response:
             warning = await gateway.no_worker.on(lane for lane, _ in submission.jobs)
             await gateway.submit(submission, named=parsed.name is not None)
             id, status = submission.request.id, "queued"
-    receipt = {"id": id, "status": status} | ({"warning": warning} if warning else {})
+    receipt: Json = {"id": id, "status": status} | ({"warning": warning} if warning else {})
+    if parsed.shape.metadata is not None:
+        receipt["metadata"] = parsed.shape.metadata
     return json_response(receipt, 202, {"X-Request-Id": id, "Location": f"/v1/requests/{id}"})
 
 

@@ -17,6 +17,7 @@ from headrace.protocols.openai.reply import CompletionReply, usage
 from headrace.protocols.parsing import is_request_id
 from headrace.requests.errors import NO_RETRY, ApiError, shown, unsupported
 from headrace.requests.request import shape_of
+from headrace.webhooks import WebhookState
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import Json, Outcome, Page, Receipt, described
@@ -105,7 +106,7 @@ async def get_request(
 
     async def outcome(record: Record, status: Status, answer: Result | None) -> Response:
         result = answer and msgspec.Raw(await (await CompletionReply.of(record, gateway.models)).whole(answer))
-        fields = {"id": id, "status": status, "result": result}
+        fields = {"id": id, "status": status, "result": result} | await _own_fields(gateway, record, bool(answer))
         warning = None if answer else await gateway.no_worker.of([record.uid])
         return json_response(fields | {"warning": warning} if warning else fields)
 
@@ -186,6 +187,16 @@ async def abort(request: Request) -> Response:
     gateway, tenant = admit(request)
     body = await read_as(request, gateway.settings.max_body_bytes, AbortBody)
     return await _abort(gateway, tenant, body.request_id)
+
+
+async def _own_fields(gateway: Gateway, record: Record, settled: bool) -> Json:
+    """Give the request's `metadata` and the state of its `webhook`, for those that it has."""
+    shape = shape_of(record)
+    fields: Json = {} if shape.metadata is None else {"metadata": shape.metadata}
+    if url := shape.webhook_url:
+        waiting = WebhookState(url, "pending", 0, None)
+        fields["webhook"] = await gateway.broker.callbacks.state(record.uid, url) if settled else waiting
+    return fields
 
 
 async def _abort(gateway: Gateway, tenant: str, id: str) -> Response:

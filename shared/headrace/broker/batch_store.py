@@ -193,9 +193,6 @@ class BatchStore:
     async def note_problem(self, id: str, problem: Problem | None) -> None:
         await self._run("note", id, "problem", encode(problem) if problem else "")
 
-    async def note_webhook(self, id: str, status: str, attempts: int, error: str) -> None:
-        await self._run("note", id, "webhook", status, "webhook_attempts", attempts, "webhook_error", error)
-
     async def forget(self, id: str) -> None:
         await self._run("forget", id)
 

@@ -11,6 +11,7 @@ from headrace.broker import replies
 from headrace.broker.affinity import prefix_names
 from headrace.broker.archive import Archive
 from headrace.broker.batch_store import BatchStore
+from headrace.broker.callbacks import Callbacks
 from headrace.broker.control import Control
 from headrace.broker.readings import Readings
 from headrace.broker.records import (
@@ -62,6 +63,7 @@ class Broker:
         self.client = RedisClient(settings.redis_url, f"headrace:{{{settings.namespace}}}:", settings.redis_replicas)
         self.batch_store = BatchStore(self.client)
         self.archive = Archive(self.client)
+        self.callbacks = Callbacks(self.client)
         self.control = Control(self.client)
         self.readings = Readings(self.client)
         self.lease_seconds = settings.lease_seconds
@@ -86,6 +88,7 @@ class Broker:
             max(1, round(submission.deadline_seconds * 1000)) if submission.deadline_seconds else 0,
             *(bounds.jobs, bounds.bytes, submission.input),
             " ".join(prefix_names(lane.name, job.tokens)) if len(submission.jobs) == 1 else "",  # a list is no turn
+            *((it.receiver, encode(it), bounds.callback_bytes) if (it := submission.callback) else ("", "", 0)),
         ]
         for lane, job in submission.jobs:
             arguments += (lane.name, encode(job), job.places)
@@ -102,6 +105,8 @@ class Broker:
             return await self.submit(submission, bounds)  # it has been deleted since
         if verdict == b"conflict":
             raise Conflict(request.id)
+        if verdict == b"owing":
+            raise Full(f"this webhook's host has yet to take {details[0]} callbacks, which is all that may wait for it")
         if verdict == b"full":
             unit, held, wanted = details[0].decode(), details[1], details[2]
             raise Full(f"the queue holds {held} of at most {getattr(bounds, unit)} {unit}, and this adds {wanted}")

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from headrace.lanes import Lane, Waiting
 from headrace.messages import Entry, Job, Order, Request, Result, Stage, Status
+from headrace.webhooks import Callback
 
 # A gateway that is waiting hears only that a request settled; one that is reading hears its text too.
 Watch = Literal["waiting", "reading"]
@@ -27,6 +28,7 @@ class Submission:
     abort_on_disconnect: bool = False  # aborted when the gateway dies
     deadline_seconds: float | None = None
     input: bytes = b""  # kept beside the record, so that reading the request's state does not carry it
+    callback: Callback | None = None  # queued when the request settles
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Bounds:
 
     jobs: int = 100_000
     bytes: int = 1 << 30
+
+    @property
+    def callback_bytes(self) -> int:
+        """The bound on the callbacks that wait for one receiver."""
+        return self.bytes // 16
 
 
 @dataclass(frozen=True)

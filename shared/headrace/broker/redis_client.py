@@ -242,6 +242,7 @@ def _script(name: str, real: bool) -> tuple[str, str]:
         "prelude",
         "common/history",
         "common/affinity",
+        "common/webhooks",
         "common/queue",
         *([f"{group}/prelude"] if group else []),
         name,

@@ -79,6 +79,9 @@ class Options(Routing, Sampling, total=False):
     refine: bool
     modalities: Sequence[Literal["text", "audio"]]
     audio: Mapping[str, str]  # voice and format
+    metadata: Mapping[str, Any]  # any JSON object, which the answer and the callback give back
+    webhook_url: str
+    webhook_secret: str
     extra: Mapping[str, Any]  # any other fields, sent as they are
 
 

@@ -69,6 +69,7 @@ class Answer:
     choices: tuple[Choice, ...] = ()
     usage: Usage = Usage()
     raw: Json = field(default_factory=dict, repr=False, compare=False)
+    metadata: Json = field(default_factory=dict, hash=False)  # as it was submitted
 
     @property
     def finished(self) -> bool:
@@ -143,7 +144,7 @@ def read_answer(reply: Json) -> Answer:
         for raw in result.get("choices", ())
     )
     counts = Usage(usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0))
-    return Answer(reply["id"], reply["status"], choices, counts, result)
+    return Answer(reply["id"], reply["status"], choices, counts, result, reply.get("metadata", {}))
 
 
 def read_transcript(answer: Answer) -> Transcript:

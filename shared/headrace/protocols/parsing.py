@@ -16,7 +16,9 @@ T = TypeVar("T")
 MAX_NESTING = 64
 MAX_STRUCTURE = 250_000  # arrays, objects and keys. Decoding holds the GIL, and each takes 30 times its bytes
 _BLOCK = 1 << 16
-REQUEST_ID = r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}"
+MAX_METADATA_BYTES = 65_536  # of compact JSON
+REQUEST_ID = r"[A-Za-z0-9_:-][A-Za-z0-9_.:-]{0,127}"
+REQUEST_ID_RULE = "1 to 128 letters, digits and _.:-, and does not begin with a dot"
 is_request_id = re.compile(REQUEST_ID).fullmatch
 _NOT_DIGESTED = ("stream", "stream_options", "request_id")  # a retry may attach to its request in another way
 _PATH_STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
@@ -141,6 +143,13 @@ def _alternatives(kind: inspect.Type) -> list[inspect.Type]:
     return [each for it in kind.types for each in _alternatives(it)] if isinstance(kind, inspect.UnionType) else [kind]
 
 
+def checked_metadata(metadata: Json | None) -> Json | None:
+    """Return a body's metadata, or raise a 400 if it is too large."""
+    if metadata and (size := len(msgspec.json.encode(metadata))) > MAX_METADATA_BYTES:
+        raise invalid("metadata", f"metadata takes {size:,} bytes as JSON, and the limit is {MAX_METADATA_BYTES:,}")
+    return metadata
+
+
 def name_and_digest(fields: Json, request_id: str | None, idempotency_key: str | None) -> tuple[str | None, str]:
     """The id that the client chose, if any, and the digest that tells a retry from another request with that id."""
     name = request_id if idempotency_key is None else idempotency_key
@@ -149,7 +158,6 @@ def name_and_digest(fields: Json, request_id: str | None, idempotency_key: str |
     if request_id not in (None, name):
         raise invalid("request_id", "request_id and the Idempotency-Key header differ; send only one of them")
     if not is_request_id(name):
-        rule = "1 to 128 letters, digits and _.-, and does not begin with a dot"
-        raise invalid("request_id", f"the request's id is {shown(name)}, but an id is {rule}")
+        raise invalid("request_id", f"the request's id is {shown(name)}, but an id has {REQUEST_ID_RULE}")
     digested = {field: value for field, value in fields.items() if field not in _NOT_DIGESTED}
     return name, hashlib.sha256(msgspec.json.encode(digested, order="sorted")).hexdigest()

@@ -52,6 +52,8 @@ class Shape(Struct, omit_defaults=True, kw_only=True):
     skipped_tools: list[str] = []  # the names of those that only a hosted service has
     response: Json = {}  # where the reply is one of the Responses API: the settings that it repeats
     reasoning_tokenizer: str = ""  # its digest, where the usage counts the tokens of reasoning
+    metadata: Json | None = None  # the client's own, to be given back
+    webhook_url: str | None = None
 
     @property
     def is_pooled(self) -> bool:
@@ -128,6 +130,7 @@ class BaseRequest(Struct, kw_only=True):
     seed: int | None = None
     priority: Priority = "normal"
     deadline_seconds: float | None = None
+    webhook_secret: str | None = None  # apart from the URL in `shape`, because no record may hold it
     stream: bool = False
     name: str | None = None  # the id that the client chose
     digest: str = ""  # of a named request's body

@@ -153,7 +153,7 @@ class StoreSettings(CommonSettings):
 
 
 class FileSettings(StoreSettings):
-    """The settings for batches, on which gateways and aggregators must agree."""
+    """The settings for batches and webhooks, on which gateways and aggregators must agree."""
 
     webhook_hosts: str = Field(
         "", description="HOST or HOST:PORT entries that webhooks may go to, separated by commas."

@@ -1,37 +1,28 @@
-import base64
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import openai
 import pytest
 
 from headrace.settings.common import host_list, refusal_reason
-from rig.batching import graph_row
-
-SECRET = "whsec_" + base64.b64encode(b"twenty-four random bytes").decode()
+from rig.batching import graph_row, ids_of
+from rig.receiver import SECRET, Receiver
 
 
 def test_a_webhook_is_signed_follows_no_redirect_and_is_sent_until_it_is_taken(shared, api):
-    received = []
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append((self.path, self.rfile.read(int(self.headers["Content-Length"])), dict(self.headers)))
-            self.send_response(307 if len(received) == 1 else 204)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", shared.webhook_port), Receiver) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        url = f"http://127.0.0.1:{shared.webhook_port}/hook?job=1"
-        id = api.start([graph_row(0)], extra_body={"webhook_url": url, "webhook_secret": SECRET})
+    with Receiver(307, port=shared.webhook_port) as receiver:
+        hooked = graph_row(1)
+        hooked["body"] |= receiver.hook
+        id = api.start([graph_row(0), hooked], metadata={"job": "nightly"}, extra_body=receiver.hook)
         batch = api.when(id, lambda it: it.webhook["status"] != "pending", "the webhook")
-        server.shutdown()
 
-    assert batch.webhook == {"url": url, "status": "delivered", "attempts": 2, "error": None}
-    assert [path for path, _, _ in received] == ["/hook?job=1"] * 2
-    first, second = (api.webhooks.unwrap(body, headers, secret=SECRET) for _, body, headers in received)
-    assert (first, first.type, first.data.id) == (second, "batch.completed", id)
+    assert batch.webhook == {"url": receiver.url, "status": "delivered", "attempts": 2, "error": None}
+    assert [path for path, _, _ in receiver.received] == ["/hook?job=1"] * 2
+    first, second = receiver.events()
+    assert (first, first["type"]) == (second, "batch.completed")
+    assert first["data"] == {"id": id, "status": "completed", "metadata": {"job": "nightly"}}
+    assert shared.deployment.keys("webhook*") == []
+
+    output, [refused] = api.results(id)  # a row's own webhook is refused, and not dropped
+    assert ids_of(output) == ["graph-0"]
+    assert (refused["error"]["code"], refused["error"]["param"]) == ("unsupported_parameter", "webhook_url")
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def button(within: Page | Locator, name: str) -> Locator:
 
 
 def test_a_key_is_asked_for_and_a_tenant_sees_only_its_own(site: Any, visit: Visit) -> None:
-    site.wait(site.submit(request_id="of-acme"))
+    site.wait(site.submit(request_id="of:acme"))
     page = visit(None)
     expect(page.get_by_label("API key")).to_be_focused()
     page.keyboard.type("not-the-key-at-all\n")
@@ -34,7 +34,7 @@ def test_a_key_is_asked_for_and_a_tenant_sees_only_its_own(site: Any, visit: Vis
 
     page.get_by_label("API key").fill(site.ACME)
     button(page, "Sign in").click()
-    expect(panel(page, "Requests")).to_contain_text("of-acme")
+    expect(panel(page, "Requests")).to_contain_text("of:acme")
     expect(panel(page, "Workers")).to_have_count(0)
     kept = "[Object.values(sessionStorage), localStorage.length, document.cookie, location.search + location.hash]"
     assert page.evaluate(kept) == [[site.ACME], 0, "", ""]
@@ -44,7 +44,7 @@ def test_a_key_is_asked_for_and_a_tenant_sees_only_its_own(site: Any, visit: Vis
     assert page.evaluate("sessionStorage.length") == 0
     page.keyboard.press("Enter")
     expect(panel(page, "Requests")).to_contain_text("No requests yet")
-    page.goto(f"{site.gateway.url}/#request=of-acme&tenant=acme")
+    page.goto(f"{site.gateway.url}/#request=of:acme&tenant=acme")
     expect(page.get_by_role("dialog")).to_contain_text("needs a key from --operator-keys")
 
 

@@ -5,6 +5,7 @@
 --   request:UID           hash    format, record, tenant, id, digest, status, listed, jobs, open, tether,
 --                                 waiting and reading (gateways to tell), timeline, trail:NAME (what short event ids
 --                                 stand for), input (a stored response's items), and at last the answer and its size;
+--                                 receiver and callback until it settles (see common/webhooks.lua);
 --                                 a batch's row has batch and slice, and is neither named nor listed
 --   cancel:UID            string  the cancellation key: "aborted" or "expired"
 --   jobs:UID              hash    for job I: at:I ("lane entry size", while it is open), holder:I, stalls:I,
@@ -45,7 +46,7 @@
 --   cards, vocabularies   hash    by model, and by digest
 --   seen                  hash    model -> the latest heartbeat of a worker that ran or loaded it, by the clock above
 --
--- Channels: inbox:MEMBER, wake for workers, cards for gateways, chores for aggregators.
+-- Channels: inbox:MEMBER, wake for workers, cards for gateways, chores and webhooks for aggregators.
 -- A message is lines of "kind uid index payload".
 
 local P = KEYS[1]

@@ -25,6 +25,8 @@ Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Choices = Annotated[list[str], Meta(min_length=1, max_length=4096)]
 RequestId = Annotated[str, Meta(extra_json_schema={"pattern": f"^{REQUEST_ID}$"})]
+WebhookUrl = Annotated[str, Meta(max_length=2048)]
+WebhookSecret = Annotated[str, Meta(extra_json_schema={"writeOnly": True})]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prompts = Annotated[list[str | int | list[int]], Meta(min_length=1)]
 
@@ -57,6 +59,9 @@ class BaseBody(Struct, kw_only=True):
     priority: Priority | None = None
     deadline_seconds: Annotated[float, Meta(gt=0, le=30 * 86_400)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    metadata: Json | None = None
+    webhook_url: WebhookUrl | None = None
+    webhook_secret: WebhookSecret | None = None
 
 
 class Body(BaseBody, kw_only=True):

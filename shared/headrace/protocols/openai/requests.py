@@ -20,6 +20,7 @@ from headrace.protocols.openai.bodies import (
 )
 from headrace.protocols.parsing import (
     check_structure,
+    checked_metadata,
     decoded,
     fields_of,
     name_and_digest,
@@ -29,7 +30,7 @@ from headrace.protocols.parsing import (
 )
 from headrace.requests import request as neutral
 from headrace.requests.chat_template import continue_last_message
-from headrace.requests.errors import invalid, shown, unsupported
+from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.request import AnyRequest, Json, Shape
 
 _KIND_BY_FIELD: dict[str, type[AnyBody]] = {
@@ -84,6 +85,11 @@ def parse_form(form: Mapping[str, str], file: bytes, idempotency_key: str | None
 def _form_value(name: str, text: str) -> object:
     if name == "stream":
         return text.lower() not in ("false", "0")
+    if name == "metadata":
+        try:
+            return fields_of(b'{"metadata":%b}' % text.encode()).get(name)
+        except ApiError:
+            raise invalid(name, f"metadata is {shown(text)}, but must be a JSON object") from None
     if name.endswith("[]") or name == "timestamp_granularities":
         return text.split(",")
     try:
@@ -114,9 +120,11 @@ def _request(fields: Json, kind: type[AnyBody], key: str | None, size: int, file
 
 
 def identify(request: AnyRequest, body: bodies.BaseBody, fields: Json, key: str | None, size: int, prefix: str) -> None:
-    """Set what every kind of request has: its name or how its id begins, its model, and its place in the queue."""
+    """Set what every kind of request has: its name or how its id begins, its model, its priority and its webhook."""
     request.name, request.digest = name_and_digest(fields, body.request_id, key)
     request.size, request.id_prefix = size, prefix
+    request.shape.metadata = checked_metadata(body.metadata)
+    request.shape.webhook_url, request.webhook_secret = body.webhook_url, body.webhook_secret
     request.model, request.model_is_alias = body.model, (body.model or "").startswith(_HOSTED_MODELS)
     request.seed, request.priority, request.deadline_seconds = (
         body.seed,

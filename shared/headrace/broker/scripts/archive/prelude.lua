@@ -49,8 +49,9 @@ local function requests_in(pack)
   return found
 end
 
--- Deletes a finished request, wherever it is.
+-- Deletes a finished request, wherever it is. A callback that it is still owed stays.
 local function delete(uid)
+  if call('HEXISTS', P .. 'webhook:' .. uid, 'record') == 0 then call('DEL', P .. 'webhook:' .. uid) end
   local it = moved(uid)
   if it then
     call('ZREM', P .. 'list:' .. it.tenant .. ':' .. it.status, it.listed)

@@ -156,7 +156,8 @@ end
 -- Stores the answer of a request that has no open job. The first aggregator to do so wins.
 local function settle(uid, status, answer, retention)
   local key = P .. 'request:' .. uid
-  local request = call('HMGET', key, 'open', 'answer', 'jobs', 'tether', 'waiting', 'reading', 'batch')
+  local request = call('HMGET', key, 'open', 'answer', 'jobs', 'tether', 'waiting', 'reading', 'batch',
+    'receiver', 'callback')
   if request[1] ~= '0' or request[2] then return false end
   for index = 0, tonumber(request[3]) - 1 do call('DEL', P .. 'journal:' .. uid .. ':' .. whole(index)) end
   call('DEL', P .. 'jobs:' .. uid)
@@ -169,7 +170,9 @@ local function settle(uid, status, answer, retention)
   call('HSET', key, 'answer', answer)
   set_status(uid, status)
   note(uid, status)
-  call('HDEL', key, 'tether', 'waiting', 'reading')
+  call('HDEL', key, 'tether', 'waiting', 'reading', 'receiver', 'callback')
+  -- A request in a pack can outlast its retention a little.
+  if request[9] then owe_callback(uid, request[8], request[9], status, whole(now()), '0', 2 * retention) end
   if request[4] then call('SREM', P .. 'tethered:' .. request[4], uid) end
   call('ZADD', P .. 'expiry', whole(now() + retention), uid)
   keep(uid, whole(now()))
