@@ -5,7 +5,7 @@
 --   webhooks:FORMAT:RECEIVER  zset  ID -> when it is next due, or when the attempt under way counts as lost
 --   receivers:FORMAT          hash  each RECEIVER that is owed any -> about how many bytes they take
 
-local RECEIVERS, CALLBACK_OVERHEAD = 'receivers:' .. FORMAT, 400
+local RECEIVERS, CALLBACK_OVERHEAD = 'receivers:' .. FORMAT, 750
 
 local function callbacks_of(receiver) return P .. 'webhooks:' .. FORMAT .. ':' .. receiver end
 
