@@ -1,0 +1,40 @@
+"""Runs a step until it succeeds or its tries are used up."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from headrace.call_record import CallRecord
+from headrace.event_loop import on_thread
+from headrace.tasks.errors import TaskError
+from headrace.tasks.values import reason_of, to_json
+
+_LONGEST_PAUSE_SECONDS = 60
+
+
+async def run_step(
+    step: CallRecord, work: Callable[[], Any], returns: Any, retries: int, timeout: float, pause: float
+) -> CallRecord:
+    """Return the step with its value, or with why it failed. The pause doubles after each try."""
+    for tries in count(1):
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                # Only calling it shows whether it blocks or returns something to await.
+                result = work() if inspect.iscoroutinefunction(work) else await on_thread(work)
+                result = await result if inspect.isawaitable(result) else result
+            break
+        except TaskError as error:
+            return replace(step, error=str(error))
+        except Exception as error:
+            if tries > retries:
+                cause = f"it took more than {timeout:g} s" if limit.expired() else f"{type(error).__name__}: {error}"
+                return replace(step, error=f"the step {step.name} failed on try {tries} of {tries}: {cause}")
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    try:
+        return replace(step, value=to_json(result, returns))
+    except ValueError as error:
+        return replace(step, error=f"the result of the step {step.name} cannot be stored: {reason_of(error)}")
