@@ -144,12 +144,14 @@ def unfinished(outline: Outline, journal: list[Entry], error: str | None, checke
         )
     made = sum(len(entry.tokens) for entry in journal)
     usage = Usage(outline.prompt_tokens, made, journal[0].cached_tokens if journal else 0)
+    usage = sum((entry.usage for entry in journal if entry.record and entry.usage), usage)  # a custom task's calls
     return Result(choices, usage, fingerprint=common_fingerprint(entry.fingerprint for entry in journal))
 
 
 def _report(request: Request, status: Status = "completed", failures: int = 0, began: float | None = None) -> None:
     """Log and trace a settled request. The defaults fit one that a script settled, with its only result."""
-    level = logging.DEBUG if "row" in request.edge else logging.INFO  # a batch has one line, and an error file
+    is_part = "row" in request.edge or "call" in request.edge  # of a batch or a custom task, which has its own line
+    level = logging.DEBUG if is_part else logging.INFO
     with about(request.id), tracing.span("settle", request.trace, start=began) as span:
         failed = f"; {failures} of {len(request.outlines)} prompts failed" if failures and status != "failed" else ""
         log.log(level, "%s after %.3f s%s", status, max(time.time() - request.created, 0), failed)

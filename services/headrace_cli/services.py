@@ -55,7 +55,7 @@ def gateway(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 def worker(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     settings = _parse(parser, arguments, WorkerSettings)
     smaller_extra = "remote" if settings.engine == "remote" else "graph" if settings.task_names == ["graph"] else None
-    with needs_extra(smaller_extra):
+    with needs_extra(smaller_extra if settings.task_names else "tasks"):
         from headrace_worker.main import run
 
         _check_template(settings)

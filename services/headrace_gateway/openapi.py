@@ -16,6 +16,8 @@ Json = dict[str, Any]
 _REFERENCE = "#/components/schemas/{name}"
 _components: dict[str, Json] = {}
 
+_OTHER_TASKS = ({"type": "string", "description": "A custom task; see /v1/tasks."}, {"type": "null"})
+
 
 def described(
     reply: Any = None, *bodies: Any, status: int = 200, streams: bool = False, public: bool = False
@@ -42,8 +44,8 @@ def document(app: FastAPI) -> Json:
     found = get_openapi(title=app.title, version=app.version, routes=app.routes)
     components = found.setdefault("components", {})
     components.setdefault("schemas", {}).update(_components)
-    for body in ("CompletionBody", "ChatBody"):  # only the registry knows the tasks' names
-        _components[body]["properties"]["task"]["anyOf"][0] = {"enum": sorted(text_tasks())}
+    for body in ("CompletionBody", "ChatBody"):  # only the registry knows the built-in tasks' names
+        _components[body]["properties"]["task"]["anyOf"] = [{"enum": sorted(text_tasks())}, *_OTHER_TASKS]
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     return found
 
@@ -83,6 +85,7 @@ class Choice(TypedDict):
     task: str
     confidence: NotRequired[float]
     probabilities: NotRequired[dict[str, float]]
+    output: NotRequired[Any]  # a custom task's
     error: NotRequired[str]
 
 

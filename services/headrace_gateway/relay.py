@@ -204,4 +204,4 @@ class Follower:
 def _shows(news: News) -> bool:
     if not isinstance(news, State):
         return True
-    return bool(news.results) or any(entry.visible for journal in news.journals.values() for entry in journal)
+    return bool(news.results) or any(it.visible or it.aside for its in news.journals.values() for it in its)

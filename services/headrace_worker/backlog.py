@@ -65,7 +65,8 @@ class Backlog:
     def _wait(self, kind: _Kind) -> float:
         """Seconds to wait for a lane's own kind. With the same weights and no text seen, waiting saves nothing."""
         task, _, revision = kind
-        return 0 if revision == self._worker.revision and not TASKS[task].streams else self._adopt_seconds
+        is_hidden = task in TASKS and not TASKS[task].streams
+        return 0 if revision == self._worker.revision and is_hidden else self._adopt_seconds
 
     def _takes(self, lane: Lane) -> bool:
         return serves(self._worker, lane) or (_kind(lane) in self._adopted and could_adopt(self._worker, lane))

@@ -7,11 +7,22 @@ from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from headrace.broker import Broker, Unavailable, persist
-from headrace.broker.records import HeartbeatReply, Lease, LeaseTransfer, Missed, Queued, Revoked, Streamed
+from headrace.broker.records import (
+    HeartbeatReply,
+    Lease,
+    LeaseTransfer,
+    Missed,
+    Queued,
+    Revoked,
+    Settled,
+    Streamed,
+    Wrote,
+)
 from headrace.event_loop import PriorityGate
 from headrace.lanes import Lane, serves
 from headrace.messages import PRIORITIES, Member, Move
@@ -27,6 +38,9 @@ from headrace_worker.meters import Meters
 from headrace_worker.migration.migrator import Migrator
 from headrace_worker.policy import Quotas, plan
 
+if TYPE_CHECKING:  # a graph worker is installed without what it imports
+    from headrace_worker.custom.runner import CustomTasks
+
 log = logging.getLogger(__name__)
 
 _ROOM_WITHOUT_MODEL = 128
@@ -40,15 +54,23 @@ class _Held:
 
 
 class Intake:
-    """Serves the tasks of `member`: those of one engine or, with none, those that need no model."""
+    """Serves the tasks of `member`: those of one engine, the `custom` ones, or those that need no model."""
 
-    def __init__(self, broker: Broker, settings: WorkerSettings, member: Member, engine: Engine | None) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        settings: WorkerSettings,
+        member: Member,
+        engine: Engine | None,
+        custom: "CustomTasks | None" = None,
+    ) -> None:
         self.heartbeat = Heartbeat(broker, self._describe)
         self._broker = broker
         self._settings = settings
         self._member = member = replace(member, fingerprint=engine.card.fingerprint if engine else "")
-        self._engine = engine
-        self._size = (settings.batch_max_size or engine.batch_size) if engine else _ROOM_WITHOUT_MODEL
+        self._engine, self._custom = engine, custom
+        room = settings.task_concurrency if custom else _ROOM_WITHOUT_MODEL
+        self._size = (settings.batch_max_size or engine.batch_size) if engine else room
         self._quotas = Quotas(numbers_by_tenant(settings.tenant_weights), numbers_by_tenant(settings.tenant_rates))
         self._backlog = Backlog(member, settings.adopt_seconds)
         self._meters = Meters(self.heartbeat.counts, member.model)
@@ -141,7 +163,7 @@ class Intake:
 
     async def _stand_by(self) -> None:
         """A job with no model spends most of its time on Redis's fsyncs. Waiting at the latest lane saves one."""
-        if self._engine or not await persist(self._broker.client.is_real):
+        if self._engine or self._custom or not await persist(self._broker.client.is_real):
             return
         await self._has_served.wait()
         while lane := self._latest:
@@ -172,8 +194,9 @@ class Intake:
             self._window = asyncio.Event()
             asyncio.get_running_loop().call_later(self._settings.batch_window_ms / 1000, self._window.set)
         for lease in leases:
-            writer, meter = writer_of(lease.lane.task, self._engine), self._meters.job(lease)
-            signs = TASKS[lease.lane.task].needs in ("generate", "embed", "score")
+            task = lease.lane.task
+            writer, meter = writer_of(task, self._engine, self._member.tasks[task]), self._meters.job(lease)
+            signs = self._engine and TASKS[task].needs in ("generate", "embed", "score")
             fingerprint = self._member.fingerprint if signs else None
             interval = self._settings.stream_interval
             journal = Journal(lease, writer, interval, self._writer.due, self._quotas, meter, fingerprint)
@@ -195,7 +218,8 @@ class Intake:
         await window.wait()
         if self._engine is None:
             await self._priority_gate.enter(journal.lease.lane.rank)
-        await run_job(journal, self._engine, self._settings.speculation, self._settings)
+        custom = self._custom.run if self._custom else None
+        await run_job(journal, self._engine, self._settings.speculation, self._settings, custom)
 
     def _drop(self, lease: Lease) -> None:
         held = self._held.get(lease.ref)
@@ -218,7 +242,11 @@ class Intake:
                     self._drop(self._held[notice.ref].journal.lease)
                 elif isinstance(notice, Streamed) and notice.ref in self._held:
                     self._held[notice.ref].journal.set_streamed()
+                elif isinstance(notice, Settled | Wrote) and self._custom:
+                    self._custom.calls.hear(notice)
                 elif isinstance(notice, Missed):
+                    if self._custom:
+                        self._custom.calls.read_again()
                     self._lookout.start_again()
                     await self._beat()
                     with suppress(Unavailable):
@@ -261,6 +289,9 @@ class Intake:
     async def _publish_card(self, always: bool) -> None:
         if self._engine and (always or self._engine.card.model not in await self._broker.cards()):
             await self._broker.publish_card(self._engine.card, self._engine.tokenizer.vocabulary)
+        if self._custom:
+            known = () if always else await self._broker.custom.cards()
+            await self._broker.custom.publish(card for card in self._custom.cards if card.name not in known)
 
     async def _store_the_rest(self) -> None:
         for held in self._held.values():

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _CHARACTERS_A_TOKEN = 4  # for a task with no model, and so no tokenizer
 
+Run = Callable[[Journal], Awaitable[Result]]
+
 
 @cache
 def task_named(name: str) -> Callable[..., Awaitable[Result]]:
@@ -28,16 +30,20 @@ def task_named(name: str) -> Callable[..., Awaitable[Result]]:
     return run
 
 
-def writer_of(task: str, engine: Engine | None) -> str:
+def writer_of(task: str, engine: Engine | None, version: int | None = None) -> str:
     """The kind of worker that alone can continue a journal of this one."""
-    version = f"{task} version {TASKS[task].version}"
-    return f"{version} on revision {engine.card.revision}" if engine else version
+    writer = f"{task} version {version or TASKS[task].version}"
+    return f"{writer} on revision {engine.card.revision}" if engine else writer
 
 
 async def run_job(
-    journal: Journal, engine: Engine | None, speculation: str, store: StoreSettings | None = None
+    journal: Journal,
+    engine: Engine | None,
+    speculation: str,
+    store: StoreSettings | None = None,
+    custom: Run | None = None,
 ) -> None:
-    """Run the job, and end its journal with the job's result, or with why it failed."""
+    """Run the job, and end its journal with the job's result, or with why it failed. `custom` runs a user's task."""
     lease = journal.lease
     entries = len(lease.journal) - lease.job.journalled
     waited = None if entries > 0 else lease.age
@@ -49,7 +55,8 @@ async def run_job(
         else:
             log.info("starting job %s again", lease.ref)
         try:
-            result = await _result(journal, engine, speculation, store)
+            journal.check()
+            result = await (custom(journal) if custom else _result(journal, engine, speculation, store))
         except (EngineError, ForeignJournal, TaskError) as error:
             log.info("job %s failed with %s", lease.ref, type(error).__name__)  # the text may quote the prompt
             span.fail(type(error).__name__)
@@ -66,7 +73,6 @@ async def run_job(
 
 async def _result(journal: Journal, engine: Engine | None, speculation: str, store: StoreSettings | None) -> Result:
     lane, job = journal.lease.lane, journal.lease.job
-    journal.check()
     if engine is None:
         journal.charge(len(job.text) // _CHARACTERS_A_TOKEN)
         result = await task_named(lane.task)(job)

@@ -3,11 +3,13 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 
 from headrace.broker import Broker, persist
 from headrace.broker.records import Lease, Verdict, Write
+from headrace.call_record import CallRecord
 from headrace.messages import FORMAT, Chunk, Entry, Result, Stage, common_fingerprint
 from headrace_worker.meters import JobMeter
 from headrace_worker.policy import Quotas
@@ -52,7 +54,8 @@ class Journal:
         self._open: dict[tuple[int, int], Entry] = {}  # by call and choice; they may still grow
         self._sealed: list[Entry] = []
         self._lengths: dict[tuple[int, int], tuple[int, int]] = defaultdict(lambda: (0, 0))  # tokens, characters
-        self._caught_up: asyncio.Event | None = None
+        self._wrote: asyncio.Event | None = None  # made only if someone waits for a write
+        self._digests: dict[int, str] = {}  # by call, until its first entry has it
 
         # Hidden work of another kind of worker is dropped, and the task starts again behind it.
         own = lease.journal[lease.job.journalled :]
@@ -88,8 +91,25 @@ class Journal:
         """The call's chunks from earlier leases."""
         return [entry for entry in self._past if entry.call == call]
 
-    def add(self, call: int, chunk: Chunk, visible: bool) -> None:
-        key = call, chunk.choice
+    def records(self) -> list[Entry]:
+        """A custom task's entries from earlier leases."""
+        return list(self._past)
+
+    def sign(self, call: int, digest: str) -> None:
+        """Have the call's next entry say what was asked."""
+        self._digests[call] = digest
+
+    def record(self, call: CallRecord, text: str = "", **fields: Any) -> Entry:
+        """Append an entry of a custom task, and have it stored at once."""
+        key = 0 if fields.get("visible") else 1, 0  # offsets count the answer's text apart from all else
+        entry = self._open[key] = Entry(format=FORMAT, record=call, texts=[text] if text else [], **fields)
+        entry.call, entry.offset = key[0], self._lengths[key][1]
+        self.flush()
+        return entry
+
+    def add(self, call: int, chunk: Chunk, visible: bool, draft: bool = False) -> None:
+        """Append tokens. Those of a `draft` are streamed, though they are no part of the answer."""
+        key, is_read = (call, chunk.choice), self.streamed and (visible or draft)
         if (entry := self._open.get(key)) is None:
             if self._meter:
                 self._meter.generated(key)
@@ -102,13 +122,15 @@ class Journal:
                 offset=offset,
                 visible=visible,
                 interval=self._interval,
+                aside="draft" if draft else None,
+                digest=self._digests.pop(call, ""),
             )
         entry.extend(chunk)
         if chunk.usage:  # a remote server may send several tokens as one
             self.charge(0, max(chunk.usage.completion_tokens - entry.position - len(entry.tokens), 0))
-        if self.lease.alone or (visible and self.streamed and chunk.finish):
+        if self.lease.alone or (is_read and chunk.finish):
             self._seal(key)  # a suspect's tokens never wait: the first clears it, and the last marks where it kills
-        elif not (visible and self.streamed):
+        elif not is_read:
             # A lease's first token goes at once: the timeline tells when it came, and it counts as progress in a crash.
             if self._sealed or self.stored > len(self.lease.journal):
                 return self._due(self, False)
@@ -120,7 +142,7 @@ class Journal:
             tail.logprobs = entry.logprobs[-rest:]
             del entry.tokens[-rest:], entry.texts[-rest:], entry.logprobs[-rest:]
             self._seal(key)
-            self.add(call, tail, visible)
+            self.add(call, tail, visible, draft)
         else:
             self._seal(key)
         self._due(self, True)
@@ -149,17 +171,23 @@ class Journal:
     async def flushed(self) -> int:
         """Wait until Redis has all its tokens. Returns the journal's length there."""
         self.flush()
-        if self._sealed:
-            self._caught_up = asyncio.Event()
-            await self._caught_up.wait()
+        while self._sealed:
+            await self.stored_so_far()
         return self.stored
+
+    async def stored_so_far(self) -> None:
+        """Wait until Redis has the entries that are sealed now."""
+        length = self.stored + len(self._sealed)
+        while self.stored < length:
+            self._wrote = self._wrote or asyncio.Event()
+            await self._wrote.wait()
 
     def finish(self, end: Result | str) -> None:
         """End with a result or with why it failed. A job that has a later stage goes on to that, with the result."""
         self.seal()
         if isinstance(end, Result):
             given = self.lease.job.given  # a spoken answer has the fingerprint of its text
-            fingerprint = common_fingerprint([self._fingerprint, given.fingerprint if given else None])
+            fingerprint = common_fingerprint([self._fingerprint, end.fingerprint, given.fingerprint if given else None])
             end = replace(end, fingerprint=fingerprint)
         self.end = end
         if isinstance(end, Result) and self.lease.job.then:
@@ -179,8 +207,9 @@ class Journal:
         self.owed += write.owed
         if self._meter:
             self._meter.written(write)
-        if self._caught_up and not self._sealed:
-            self._caught_up.set()
+        if self._wrote:
+            self._wrote.set()
+            self._wrote = None
 
     def _seal(self, key: tuple[int, int]) -> None:
         entry = self._open.pop(key)
@@ -188,7 +217,9 @@ class Journal:
             entry.writer, self._empty = self._writer, False
         if entry.visible in self._unsigned:
             self._unsigned.remove(entry.visible)
-            entry.fingerprint = self._fingerprint
+            entry.fingerprint = entry.fingerprint or self._fingerprint
+        if entry.aside:
+            entry.line = self.stored + len(self._sealed) + 1
         self._lengths[key] = entry.position + len(entry.tokens), entry.offset + len(entry.text)
         self._sealed.append(entry)
         self.charge(0, len(entry.tokens))

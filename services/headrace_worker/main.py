@@ -1,25 +1,23 @@
-"""The worker process: graph jobs at once, and model jobs once the model has loaded."""
+"""The worker process: graph jobs at once, and other jobs once their modules or their model have loaded."""
 
 import asyncio
-import concurrent.futures
 import gc
 import logging
 import sys
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pkgutil import resolve_name
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from headrace.broker import Broker, TooLarge, persist
+from headrace.event_loop import on_thread
 from headrace.messages import Member
 from headrace.observability.logs import configure_logs
 from headrace.observability.otlp import sending_traces
-from headrace.registry import ENGINES, TASKS, pooling_tasks
+from headrace.registry import CUSTOM, ENGINES, TASKS, pooling_tasks
 from headrace.service import (
     CannotStart,
     Heartbeat,
@@ -30,14 +28,13 @@ from headrace.service import (
     run_until_signal,
     together,
 )
+from headrace.settings.common import listed
 from headrace.settings.worker import WorkerSettings
 from headrace_worker.engine.interface import Dead, Engine, EngineConfig, Hung, LoadError
 from headrace_worker.intake import Intake
 from headrace_worker.jobs import task_named
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 def load_engine(config: EngineConfig) -> Engine:
@@ -94,13 +91,14 @@ class Worker:
         await together(answer_probes(self._settings, lambda: self._healthy, self._ready), self._serve())
 
     def _ready(self) -> bool:
-        expected = bool(self._plain) + len(self._models)
+        expected = bool(self._plain) + bool(self._settings.custom_tasks) + len(self._models)
         return self._healthy and sum(intake.heartbeat.connected for intake in self._intakes) == expected
 
     async def _serve(self) -> None:
         await check_redis(self._broker)
         try:
-            await together(self._serve_without_model(), *(self._serve_with_model(*it) for it in self._models))
+            with_models = (self._serve_with_model(*it) for it in self._models)
+            await together(self._serve_without_model(), self._serve_custom(), *with_models)
         except Hung as error:
             log.error("%s; leaving its jobs to other workers", error)
             self._healthy = False
@@ -111,6 +109,27 @@ class Worker:
     async def _serve_without_model(self) -> None:
         if self._plain:
             await self._take(Member(id=new_id(), service="worker", name=self._name, tasks=self._plain), None)
+
+    async def _serve_custom(self) -> None:
+        if not (wanted := self._settings.custom_tasks):
+            return
+        try:
+            from headrace_worker.custom.processes import Host
+            from headrace_worker.custom.runner import CustomTasks
+        except ImportError as error:
+            raise CannotStart(f'custom tasks need {error.name}; install the "tasks" extra') from error
+        with closing(Host(listed(self._settings.task_modules))) as host:
+            found = {card.name: card for card in await host.load()}
+            if unknown := [name for name in wanted if name != CUSTOM and name not in found]:
+                raise CannotStart(f"there is no task {unknown[0]!r}; choose among {', '.join([*TASKS, *found])}")
+            cards = [card for name, card in found.items() if name in wanted or CUSTOM in wanted]
+            await persist(lambda: self._broker.custom.publish(cards))
+            tasks = {card.name: card.version for card in cards}
+            log.info("loaded the custom tasks %s", ", ".join(tasks))
+            member = Member(id=new_id(), service="worker", name=self._name, tasks=tasks)
+            custom = CustomTasks(host, cards, self._broker, member.id, self._settings)
+            self._intakes.append(intake := Intake(self._broker, self._settings, member, None, custom))
+            await together(intake.run(), host.watch())
 
     async def _serve_with_model(
         self, model: str, tasks: dict[str, int], load: Callable[[EngineConfig], Engine]
@@ -133,7 +152,7 @@ class Worker:
             raise CannotStart(f"the tokenizer of {model} cannot be published: {error}") from error
         except asyncio.CancelledError:
             with suppress(TimeoutError):
-                await asyncio.wait_for(_on_thread(engine.close), 5)
+                await asyncio.wait_for(on_thread(engine.close), 5)
             raise
 
     async def _load_engine(self, model: str, loading: Member, load: Callable[[EngineConfig], Engine]) -> Engine:
@@ -148,7 +167,7 @@ class Worker:
         log.info("loading %s", config.model)
         start, beating = time.monotonic(), asyncio.create_task(keep_beating())
         try:
-            engine = await _on_thread(lambda: load(config))
+            engine = await on_thread(lambda: load(config))
         except BaseException as error:
             beating.cancel()
             await heartbeat.leave()
@@ -166,21 +185,6 @@ class Worker:
         intake = Intake(self._broker, self._settings, member, engine)
         self._intakes.append(intake)
         await intake.run()
-
-
-async def _on_thread(work: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, this does not keep the process alive once nobody waits for it."""
-    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def attempt() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(work())
-            except Exception as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
 
 
 def run(settings: WorkerSettings, load: Callable[[EngineConfig], Engine] = load_engine) -> None:

@@ -90,7 +90,7 @@ class JobMeter:
     def written(self, write: Write) -> None:
         now, lane = time.monotonic(), self._lane
         made: dict[tuple[int, int], int] = {}
-        for entry in write.entries:
+        for entry in (it for it in write.entries if not it.record):
             key = entry.call, entry.choice
             made[key] = made.get(key, 0) + len(entry.tokens)
         if made and self._first_is_due:
@@ -107,7 +107,8 @@ class JobMeter:
         result = write.end.job.given if isinstance(write.end, Stage) else write.end
         if isinstance(result, Result):
             lane.job_time.observe(now - self._queued_at)
-            if write.lease.lane.task != "speech":  # which only passes on the usage of the stage before
+            # Speech only passes on the usage of the stage before, and a custom task that of its calls.
+            if write.lease.lane.model and write.lease.lane.task != "speech":
                 lane.new[lane.prompt_tokens] += result.usage.prompt_tokens
                 lane.new[lane.cached_tokens] += result.usage.cached_tokens
                 # A remote server may send several tokens as one piece.

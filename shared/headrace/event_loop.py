@@ -5,9 +5,10 @@ Long computations go to threads, of which each tenant has its own share. Short o
 
 import asyncio
 import heapq
+import threading
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from contextvars import ContextVar, copy_context
 from itertools import count
@@ -109,6 +110,21 @@ async def computed(work: Callable[[], T], *, long: bool) -> T:
     if not long:
         return work()
     return await (_for_large if _caller.get().size > LARGE else _for_others).run(work)
+
+
+async def on_thread(work: Callable[[], T]) -> T:
+    """Run `work` on a new thread. Unlike `asyncio.to_thread`, it does not keep the process alive once nobody waits."""
+    outcome: Future[T] = Future()
+
+    def attempt() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 class PriorityGate:

@@ -7,6 +7,8 @@ from typing import Any, Literal, Protocol, TypeVar
 import msgspec
 from msgspec import Struct, field
 
+from headrace.call_record import CallRecord
+
 FORMAT = 1
 
 Priority = Literal["high", "normal", "low"]
@@ -14,6 +16,7 @@ Status = Literal["queued", "running", "completed", "failed", "aborted", "expired
 Finish = Literal["stop", "length", "abort", "error"]
 MediaKind = Literal["image", "audio"]  # a video is its frames
 ModelKind = Literal["text", "transcription", "speech", "embedding", "rerank"]
+Aside = Literal["draft", "progress"]  # what a stream shows that is no part of the answer
 Role = Literal["prefill", "decode", "mixed"]
 Move = Literal["handover", "migration"]  # of a job that has its first token, or of any other
 
@@ -199,6 +202,10 @@ class Entry(Chunk, kw_only=True):
     offset: int = 0  # characters of this choice before these
     visible: bool = False  # whether the text belongs to the job's answer
     interval: int = 1  # tokens in each event of a stream
+    aside: Aside | None = None
+    line: int = 0  # of an aside: its place in the journal, from 1, by which a stream resumes
+    digest: str = ""  # on a call's first entry: of its prompt and sampling, which a replay must repeat
+    record: CallRecord | None = None  # on each entry of a custom task, which has these in place of tokens
 
 
 class Usage(Struct, frozen=True):
@@ -323,6 +330,17 @@ class Card(Struct, frozen=True, kw_only=True):
         """A field that `sampling` uses and the engine cannot honour."""
         plain = Sampling(max_tokens=sampling.max_tokens, grammar=DELEGATED if sampling.grammar == DELEGATED else None)
         return next((it for it in self.unsupported if getattr(sampling, it, None) != getattr(plain, it, None)), None)
+
+
+class TaskCard(Struct, frozen=True, kw_only=True):
+    """What a gateway knows of a custom task. A worker publishes it, and it outlives that worker."""
+
+    name: str
+    version: int
+    description: str
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any]
+    format: int = FORMAT
 
 
 class Load(Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -5,9 +5,13 @@ path, and each service resolves only the part that it runs.
 """
 
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 Capability = Literal["generate", "transcribe", "speak", "embed", "score"]
+
+TASK_NAME = r"[A-Za-z][A-Za-z0-9_.-]{0,63}"
+CUSTOM = "custom"  # in --tasks, stands for every task that users' modules define
+ENTRY_POINTS = "headrace.tasks"  # the group under which a package names its modules of tasks
 
 
 @dataclass
@@ -24,9 +28,12 @@ class Task:
     prepare: str = "headrace.requests.tasks:prepare_default"  # `(builder, prompt)`, on a gateway; it adds the jobs
     needs: Capability | None = "generate"  # of an engine
     options: type[Options] = Options
-    takes: tuple[Literal["token_ids", "messages"], ...] = ()  # the kinds of prompt that `prepare` handles besides text
+    takes: tuple[
+        Literal["token_ids", "messages", "input"], ...
+    ] = ()  # the kinds of prompt that it handles besides text
     verbatim: bool = False  # it answers with the model's own output, so logprobs, echo and formats apply
     streams: bool = True  # clients may see its text before it ends; if not, a later version can start its jobs again
+    input_schema: dict[str, Any] | None = None  # of a custom task
 
 
 TASKS: dict[str, Task] = {}
@@ -102,8 +109,14 @@ class PoolingOptions(Options):
     dimensions: int | None = None
 
 
+@dataclass
+class CustomOptions(Options):
+    defaults: dict[str, Any]  # fields of the request, for the task's own chats and completions
+    settings: dict[str, Any]  # of the gateway, by which those are checked and prepared
+
+
 register(
-    Task("graph", run="headrace_worker.tasks.graph:run", needs=None),
+    Task("graph", run="headrace_worker.tasks.graph:run", needs=None, takes=("input",)),
     Task(
         "mmlu",
         version=2,

@@ -79,6 +79,7 @@ def plan_other_workers(settings: WorkerSettings) -> Workers:
     prefix = settings.name or default_name()
     light = [task for task in settings.task_names if TASKS[task].needs is None]
     plan = {f"{prefix}-graph": {"tasks": ",".join(light)}} if light else {}
+    plan |= {f"{prefix}-custom": {"tasks": ",".join(custom)}} if (custom := settings.custom_tasks) else {}
     plan |= {f"{prefix}-{task}": {"tasks": task} for task in settings.other_models}
     return {name: own | partial_upstream() for name, own in plan.items()}
 

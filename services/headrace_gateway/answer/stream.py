@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+import msgspec
+
 from headrace.broker.records import Settled, State, Wrote
 from headrace.messages import Choice, Entry, Logprob, Result, Status
 from headrace.protocols import ChoiceWriter, Reply
-from headrace.requests.events import ChoiceReader, End, details_of
+from headrace.requests.events import Aside, ChoiceReader, End, details_of
 from headrace_gateway.answer.position import Position
 
 _EVENT = b"id: %b\n%b"
@@ -31,6 +33,7 @@ class _Track:
     owed: tuple[int, int] | None  # on resuming: what the client has, and these two have yet to be brought up to
     characters: int = 0
     logprobs: int = 0
+    aside: int = 0  # the journal's line of the latest one that the client has
 
 
 class Stream:
@@ -54,7 +57,7 @@ class Stream:
             if news.record is None:
                 raise Gap
             if isinstance(news.record, Entry):
-                return self._entry(news.index, news.record)
+                return (self._aside if news.record.aside else self._entry)(news.index, news.record)
             return self._result(news.index, news.record.choices)
         if news.answer:
             return self._answer(news.status, news.answer)
@@ -66,9 +69,21 @@ class Stream:
         for job in sorted(state.results.keys() | state.journals.keys()):
             if job in state.results:
                 yield from self._result(job, state.results[job].choices)
-            visible = [entry for entry in state.journals.get(job, ()) if entry.visible]
-            for entry in sorted(visible, key=lambda entry: entry.choice):
-                yield from self._entry(job, entry)
+            shown = [entry for entry in state.journals.get(job, ()) if entry.visible or entry.aside]
+            for entry in sorted(shown, key=lambda entry: entry.choice):
+                yield from (self._aside if entry.aside else self._entry)(job, entry)
+
+    def _aside(self, job: int, entry: Entry) -> Iterator[bytes]:
+        """A task that has asides has no logprobs, so the position keeps the latest aside's line in their place."""
+        index = self.reply.request.outlines[job].first_choice
+        characters, seen = self.position.of(index) or (0, 0)
+        if entry.line <= seen or self.position.has_finished(index):
+            return
+        track = self._track(job, index)
+        track.aside = entry.line
+        value = {"text": entry.text, "offset": entry.offset} if entry.aside == "draft" else msgspec.Raw(entry.text)
+        if event := entry.text and track.writer.write([Aside({str(entry.aside): value})]):
+            yield self._event % (self.position.advance(index, characters, entry.line), event)
 
     def _entry(self, job: int, entry: Entry) -> Iterator[bytes]:
         shape, index = self.reply.shape, self.reply.request.outlines[job].first_choice + entry.choice
@@ -77,7 +92,7 @@ class Stream:
             advance, write = self.position.advance, track.writer.write_text  # the usual case, in short
             for text in filter(None, entry.texts):
                 track.characters += len(text)
-                yield self._event % (advance(index, track.characters, 0), write(text))
+                yield self._event % (advance(index, track.characters, track.aside), write(text))
         else:
             if entry.choice == entry.position == 0:
                 self._prompt_logprobs[job] = entry.prompt_logprobs
@@ -116,13 +131,11 @@ class Stream:
         self, job: int, index: int, offset: int, text: str, position: int, logprobs: Sequence[Logprob]
     ) -> Iterator[bytes]:
         """The event, if any, for what is new in a run of text and logprobs that starts at `offset` and `position`."""
-        track, shape = self._tracks.get(index), self.reply.shape
+        track = self._tracks.get(index)
         first = track is None
         if offset > (track.characters if track else 0) or (logprobs and position > (track.logprobs if track else 0)):
             raise Gap
-        if track is None:
-            reader = ChoiceReader(shape.thinking, shape.calls, self._prompt_logprobs.get(job, ()), shape.forms)
-            track = self._tracks[index] = _Track(reader, self.reply.choice(job, index), self.position.of(index))
+        track = self._track(job, index)
         text, logprobs = text[track.characters - offset :], logprobs and logprobs[track.logprobs - position :]
         track.characters += len(text)
         track.logprobs += len(logprobs)
@@ -136,9 +149,18 @@ class Stream:
                 return
             track.owed = None
         if text or logprobs or first:
-            id = self.position.advance(index, track.characters, track.logprobs)
+            id = self.position.advance(index, track.characters, track.logprobs or track.aside)
             if event := track.writer.write(track.reader.read(text, logprobs)):
                 yield self._event % (id, event)
+
+    def _track(self, job: int, index: int) -> _Track:
+        if index not in self._tracks:
+            shape, owed = self.reply.shape, self.position.of(index)
+            reader = ChoiceReader(shape.thinking, shape.calls, self._prompt_logprobs.get(job, ()), shape.forms)
+            track = self._tracks[index] = _Track(reader, self.reply.choice(job, index), owed)
+            if owed and not shape.tokenizer:
+                track.owed, track.aside = (owed[0], 0), owed[1]
+        return self._tracks[index]
 
     def _finish(self, index: int, end: End) -> bytes:
         track = self._tracks.pop(index)

@@ -1,11 +1,12 @@
-"""The routes about models and their tokenizers."""
+"""The routes about models, their tokenizers, and custom tasks."""
 
 from contextlib import AsyncExitStack
+from typing import Literal, TypedDict
 
 from fastapi import APIRouter, Request, Response
 
 from headrace.event_loop import LARGE, SMALL, computed
-from headrace.messages import Card, ModelKind, encode
+from headrace.messages import Card, ModelKind, TaskCard, encode
 from headrace.protocols.openai.bodies import DetokenizeBody, TokenizeBody
 from headrace.protocols.openai.requests import conversation_of
 from headrace.requests.chat_template import render
@@ -21,6 +22,19 @@ from headrace_gateway.wire import Exchange, HungUp, Wire, json_response
 router = APIRouter(tags=["models"])
 
 MAX_DETOKENIZED = 1 << 19  # tokens, unless the model's context has more; one can be a hundred characters
+
+
+class TaskList(TypedDict):
+    object: Literal["list"]
+    data: list[TaskCard]
+
+
+@router.get("/v1/tasks", **described(TaskList))
+async def list_tasks(request: Request) -> Response:
+    """The custom tasks that workers have published, with the schemas of their inputs and outputs."""
+    gateway, _ = admit(request)
+    cards = await gateway.broker.custom.cards()
+    return json_response({"object": "list", "data": [cards[name] for name in sorted(cards)]})
 
 
 @router.get("/v1/models", **described(ModelList))

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -37,6 +37,7 @@ class Moment(TypedDict):
     kind: str
     job: int | None
     worker: str | None
+    name: NotRequired[str]  # of a custom task's step, or of the context's method that made a model call
 
 
 class Timeline(TypedDict):
@@ -71,8 +72,13 @@ def timeline_of(state: State, events: Sequence[Event], warning: str | None) -> T
         "tasks": dict(Counter(outline.task for outline in request.outlines)),
         "usage": usage(state.answer.usage) if state.answer else None,
         "warning": warning,
-        "events": [{"time": it.time, "kind": it.kind, "job": it.job, "worker": it.worker or None} for it in events],
+        "events": [*map(_moment, events)],
     }
+
+
+def _moment(event: Event) -> Moment:
+    moment = Moment(time=event.time, kind=event.kind, job=event.job, worker=event.worker or None)
+    return moment | {"name": event.name} if event.name else moment
 
 
 @router.get("/v1/requests", **described(Page))

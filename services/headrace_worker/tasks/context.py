@@ -1,12 +1,15 @@
 """The model as a task sees it. A task cannot tell a replay from a first run, nor in what order tokens arrived."""
 
+import zlib
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, cast
 
-from headrace.messages import Chunk, Finish, Logprob, Sampling, Usage
+from headrace.messages import Chunk, Entry, Finish, Logprob, Sampling, Usage, encode
 from headrace.observability import tracing
+from headrace.tasks.errors import TaskError as TaskError
+from headrace.tasks.errors import replay_mismatch
 from headrace_worker.engine.interface import (
     Attachment,
     Chunks,
@@ -21,17 +24,14 @@ from headrace_worker.engine.interface import (
 from headrace_worker.spans import CallSpan, model_span, operation_of
 
 
-class TaskError(Exception):
-    """The job cannot be answered. The message is for the client."""
-
-
 class Journal(Protocol):
     """Where a job's tokens are kept, without the Redis behind it."""
 
     streamed: bool
 
-    def replay(self, call: int) -> Iterable[Chunk]: ...
-    def add(self, call: int, chunk: Chunk, visible: bool) -> None: ...
+    def replay(self, call: int) -> Iterable[Entry]: ...
+    def sign(self, call: int, digest: str) -> None: ...
+    def add(self, call: int, chunk: Chunk, visible: bool, draft: bool = False) -> None: ...
     def charge(self, read: int) -> None: ...
     def seal(self) -> None: ...
 
@@ -91,7 +91,7 @@ class TaskContext:
         self._engine = engine
         self._journal = journal
         self._priority, self._salt, self._speculate = priority, salt, speculate
-        self._job = job
+        self._job, self._task = job, task
         self._operation = operation_of(task)
         self._calls = 0
 
@@ -101,18 +101,23 @@ class TaskContext:
         sampling: Sampling,
         *,
         visible: bool = False,
+        draft: bool = False,
         attachments: Sequence[Attachment] | None = None,
     ) -> "Call":
-        """Begin a call, in a `with` whose end aborts what is left. `visible` text is the answer, and is streamed."""
+        """Begin a call, in a `with` whose end aborts what is left.
+
+        `visible` text is the answer, and is streamed. So is a `draft`, which is marked as one.
+        """
+        self._check_replay(prompt, sampling)
         self._journal.seal()  # this call may depend on the tokens so far, so they have to be stored ahead of its own
         generation = Generation(
             *(prompt, sampling, self._calls, None, self._priority, self._salt, self._speculate),
             job=self._job,
             attachments=attachments or self.attachments,
-            is_streamed=lambda: visible and self._journal.streamed,
+            is_streamed=lambda: (visible or draft) and self._journal.streamed,
         )
         self._calls += 1
-        return Call(cast(Generator, self._engine), self._journal, generation, visible, self._operation)
+        return Call(cast(Generator, self._engine), self._journal, generation, visible, draft, self._operation)
 
     async def sample(
         self,
@@ -137,12 +142,21 @@ class TaskContext:
             span.note({"gen_ai.usage.input_tokens": tokens})
             return await cast(Pooler, self._engine).pool(passages, self._priority)
 
+    def _check_replay(self, prompt: Sequence[int], sampling: Sampling) -> None:
+        """Fail unless the next call is the one that the journal holds. Entries of an earlier release do not say."""
+        digest = f"{zlib.crc32(encode((prompt, sampling))):08x}"
+        held = next((entry.digest for entry in self._journal.replay(self._calls) if entry.digest), None)
+        if held is None:
+            self._journal.sign(self._calls, digest)
+        elif held != digest:
+            raise replay_mismatch(self._task, self._calls, "a generation", "a generation")
+
 
 class Call:
     """Yields a sample each time it grows by a token: by position, then by choice. So the shortest finishes first."""
 
     def __init__(
-        self, engine: Generator, journal: Journal, generation: Generation, visible: bool, operation: str
+        self, engine: Generator, journal: Journal, generation: Generation, visible: bool, draft: bool, operation: str
     ) -> None:
         choices = range(generation.sampling.n)
         read = engine.card.count(generation.prompt)
@@ -150,7 +164,7 @@ class Call:
         self._engine = engine
         self._journal = journal
         self._generation = generation
-        self._visible = visible
+        self._visible, self._draft = visible, draft
         self._turns = deque(choices)
         self._chunks: Chunks | None = None
         self._operation = operation
@@ -205,7 +219,7 @@ class Call:
             raise EngineError("the engine ended a generation that had not finished")
         if first and self._span:
             self._span.first_token()
-        self._journal.add(self._generation.call, chunk, self._visible)
+        self._journal.add(self._generation.call, chunk, self._visible, self._draft)
         self.samples[chunk.choice].received.extend(chunk)
 
     def _resume(self) -> Chunks:

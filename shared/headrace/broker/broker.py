@@ -13,6 +13,7 @@ from headrace.broker.archive import Archive
 from headrace.broker.batch_store import BatchStore
 from headrace.broker.callbacks import Callbacks
 from headrace.broker.control import Control
+from headrace.broker.custom import CustomStore, ending_of
 from headrace.broker.readings import Readings
 from headrace.broker.records import (
     Bounds,
@@ -65,6 +66,7 @@ class Broker:
         self.archive = Archive(self.client)
         self.callbacks = Callbacks(self.client)
         self.control = Control(self.client)
+        self.custom = CustomStore(self.client)
         self.readings = Readings(self.client)
         self.lease_seconds = settings.lease_seconds
         self._lease_ms = round(settings.lease_seconds * 1000)
@@ -254,8 +256,8 @@ class Broker:
         bill, shown = f"{lease.lane.name} {write.served} {write.owed * 1000}", 0
         arguments: list[Argument] = [lease.ref, lease.token, write.start, kind, ending, bill, len(write.entries)]
         for entry in write.entries:
-            size = _share_of_answer(entry) if entry.visible else -1
-            arguments += (size, encode(entry))
+            size = _share_of_answer(entry) if entry.visible or entry.aside else -1
+            arguments += (size, ending_of(lease.ref, entry.record) if entry.record else "", encode(entry))
             shown += size
         if max(shown, len(ending) if kind == b"result" else 0) > self._most_bytes:  # so Redis need never hold it
             return _unstorable(write, self._too_large)

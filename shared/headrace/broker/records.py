@@ -75,6 +75,7 @@ class Event:
     kind: str  # queued, started, first_token, moved, returned, retried, stage, dead, finished, or the final status
     job: int | None = None  # the prompt's index
     worker: str = ""  # its name; after a move, the new one's
+    name: str = ""  # where the kind is call, call_failed, step or step_failed: the context's method, or the step
 
 
 @dataclass(frozen=True)

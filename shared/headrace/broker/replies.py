@@ -79,8 +79,8 @@ def timeline(listed: bytes | None, lines: bytes | None) -> list[Event]:
         return []
     events = [Event(int(listed.partition(b":")[0]) // 1000 / 1000, "queued")]
     for line in (lines or b"").decode().splitlines():
-        time, kind, job, worker = line.split(" ")[:4]
-        events.append(Event(int(time) / 1000, kind, int(job) if job else None, unquote(worker)))
+        time, kind, job, worker, name, *_ = *line.split(" "), ""
+        events.append(Event(int(time) / 1000, kind, int(job) if job else None, unquote(worker), unquote(name)))
     return events
 
 

@@ -12,6 +12,7 @@ from headrace.client.batching import BatchOptions, Rows
 from headrace.client.calls import (
     EmbeddingOptions,
     Frame,
+    Input,
     MapOptions,
     Options,
     Prompt,
@@ -52,11 +53,11 @@ class AsyncClient:
         if self._owns_http:
             await self._http.aclose()
 
-    async def submit(self, prompt: Prompt, **options: Unpack[Options]) -> str:
-        """Queue a prompt, a list of prompts or a chat's messages. Returns the request's id once it is stored."""
+    async def submit(self, prompt: Prompt | Input, **options: Unpack[Options]) -> str:
+        """Queue a prompt, a list of them, a chat's messages or a task's input. Returns its id once it is stored."""
         return str((await self._send(calls.submit(prompt, options)))["id"])
 
-    async def ask(self, prompt: Prompt, **options: Unpack[Options]) -> Answer:
+    async def ask(self, prompt: Prompt | Input, **options: Unpack[Options]) -> Answer:
         """Submit and wait."""
         return await self.wait(await self.submit(prompt, **options))
 
@@ -190,6 +191,10 @@ class AsyncClient:
                 await self._send(download)
                 for line in lines:
                     yield line
+
+    async def tasks(self) -> list[dict[str, Any]]:
+        """The custom tasks, each with its `name`, `version`, `input_schema` and `output_schema`."""
+        return list((await self._send(calls.tasks()))["data"])
 
     async def status(self) -> dict[str, Any]:
         """Queues, workers and dead letters, as /v1/status has them. Where there are keys, it needs an operator's."""

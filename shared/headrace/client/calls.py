@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any, Literal, TypedDict, TypeVar
+from typing import IO, Any, Literal, Protocol, TypedDict, TypeVar
 from urllib.parse import quote
 
 from headrace.client.parts import Source, url_or_bytes
@@ -19,6 +19,15 @@ _PAGE = 100
 
 Message = Mapping[str, Any]  # as in OpenAI's chat format: {"role": "user", "content": "..."}
 Prompt = str | Sequence[str] | Sequence[Message]
+
+
+class _Model(Protocol):
+    """A pydantic model."""
+
+    def model_dump(self, *, mode: Any, by_alias: bool) -> dict[str, Any]: ...
+
+
+Input = Mapping[str, Any] | _Model  # of a custom task, or of `graph`
 Frame = TypeVar("Frame")  # a pandas, Polars or Arrow table, or a list of dicts
 
 
@@ -77,6 +86,7 @@ class Options(Routing, Sampling, total=False):
     method: Literal["vote", "score"]
     samples: int
     refine: bool
+    stream_draft: bool
     modalities: Sequence[Literal["text", "audio"]]
     audio: Mapping[str, str]  # voice and format
     metadata: Mapping[str, Any]  # any JSON object, which the answer and the callback give back
@@ -111,13 +121,17 @@ class Call:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
-def submit(prompt: Prompt, options: Options) -> Call:
+def submit(prompt: Prompt | Input, options: Options) -> Call:
     """Build a submission. It always has a request id, so that a retry finds the first attempt's request."""
     body: dict[str, Any] = {**options.get("extra", {}), **options}
     body.pop("extra", None)
     body["request_id"] = body.get("request_id") or uuid.uuid4().hex
     if isinstance(prompt, str):
         body["prompt"] = prompt
+    elif isinstance(prompt, Mapping):
+        body["input"] = dict(prompt)
+    elif hasattr(prompt, "model_dump"):
+        body["input"] = prompt.model_dump(mode="json", by_alias=True)
     else:
         items = list(prompt)
         body["messages" if items and isinstance(items[0], Mapping) else "prompt"] = items
@@ -180,6 +194,10 @@ def page(status: Status | None, after: str | None) -> Call:
 
 def batches(limit: int, tenant: str | None) -> Call:
     return Call("GET", "/v1/batches", query=_given(limit=limit, tenant=tenant))
+
+
+def tasks() -> Call:
+    return Call("GET", "/v1/tasks")
 
 
 def status() -> Call:

@@ -59,6 +59,11 @@ class Choice:
     def sound(self) -> Sound | None:
         return read_sound(self.raw)
 
+    @property
+    def output(self) -> Any:
+        """What a custom task returned, as JSON's types."""
+        return self.raw.get("output")
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -84,6 +89,11 @@ class Answer:
     def sound(self) -> Sound | None:
         """The first choice's sound, if it was spoken."""
         return self.choices[0].sound if self.choices else None
+
+    @property
+    def output(self) -> Any:
+        """The first choice's output."""
+        return self.choices[0].output if self.choices else None
 
 
 @dataclass(frozen=True)
@@ -117,6 +127,16 @@ class Chunk:
     error: str | None = None
     raw: Json = field(default_factory=dict, repr=False, compare=False)
 
+    @property
+    def draft(self) -> str:
+        """More of the draft, where the request asked for `stream_draft`. It is no part of the answer."""
+        return str(self.raw.get("draft", {}).get("text", ""))
+
+    @property
+    def progress(self) -> Any:
+        """What a custom task has just reported, or None."""
+        return self.raw.get("progress")
+
 
 @dataclass(frozen=True)
 class Listed:
@@ -134,6 +154,7 @@ class Event:
     kind: str
     job: int | None = None  # the prompt's index; None for the request as a whole
     worker: str | None = None
+    name: str | None = None  # of a custom task's step, or of the context's method that made a model call
 
 
 def read_answer(reply: Json) -> Answer:
@@ -188,7 +209,7 @@ def read_page(reply: Json) -> tuple[list[Listed], str | None]:
 
 
 def read_timeline(reply: Json) -> list[Event]:
-    return [Event(it["time"], it["kind"], it["job"], it["worker"]) for it in reply["events"]]
+    return [Event(it["time"], it["kind"], it["job"], it["worker"], it.get("name")) for it in reply["events"]]
 
 
 def _text(choice: Json, chat_field: str) -> str:

@@ -12,6 +12,7 @@ from headrace.client.batching import BatchOptions, Rows
 from headrace.client.calls import (
     EmbeddingOptions,
     Frame,
+    Input,
     MapOptions,
     Options,
     Prompt,
@@ -56,11 +57,11 @@ class Client:
         if self._owns_http:
             self._http.close()
 
-    def submit(self, prompt: Prompt, **options: Unpack[Options]) -> str:
-        """Queue a prompt, a list of prompts or a chat's messages. Returns the request's id once it is stored."""
+    def submit(self, prompt: Prompt | Input, **options: Unpack[Options]) -> str:
+        """Queue a prompt, a list of them, a chat's messages or a task's input. Returns its id once it is stored."""
         return str(self._send(calls.submit(prompt, options))["id"])
 
-    def ask(self, prompt: Prompt, **options: Unpack[Options]) -> Answer:
+    def ask(self, prompt: Prompt | Input, **options: Unpack[Options]) -> Answer:
         """Submit and wait."""
         return self.wait(self.submit(prompt, **options))
 
@@ -190,6 +191,10 @@ class Client:
             with batching.downloading(file) as (download, lines):
                 self._send(download)
                 yield from lines
+
+    def tasks(self) -> list[dict[str, Any]]:
+        """The custom tasks, each with its `name`, `version`, `input_schema` and `output_schema`."""
+        return list((self._send(calls.tasks()))["data"])
 
     def status(self) -> dict[str, Any]:
         """Queues, workers and dead letters, as /v1/status has them. Where there are keys, it needs an operator's."""

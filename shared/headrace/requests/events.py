@@ -44,7 +44,13 @@ class End(Struct):
     details: dict[str, Any] = {}  # what the task adds for the client, or the error
 
 
-Event = Start | Reasoning | Text | ToolCall | Logprobs | End
+class Aside(Struct):
+    """A draft's next piece, or a task's progress. Neither is a part of the answer."""
+
+    details: dict[str, Any]
+
+
+Event = Start | Reasoning | Text | ToolCall | Logprobs | Aside | End
 
 
 def details_of(choice: Choice) -> dict[str, Any]:

@@ -93,7 +93,7 @@ async def prepare(
 async def _add_conversation(builder: "JobBuilder[ChatRequest]", models: Models) -> None:
     """Add a chat's one job. Recordings to transcribe and an answer to speak become stages before and after it."""
     request, attachments, n = builder.request, builder.attachments, builder.request.sampling.n
-    task = text_task("chat" if request.task is None else request.task)
+    task = text_task("chat" if request.task is None else request.task, await models.custom_tasks(request.task))
     if "messages" not in task.takes:
         raise invalid("task", f"chat is never routed, so its task cannot be {task.name}; use /v1/completions")
     if n > builder.settings.max_choices:
@@ -123,7 +123,10 @@ async def _add_conversation(builder: "JobBuilder[ChatRequest]", models: Models) 
 
 async def _add_prompts(builder: "JobBuilder[CompletionRequest]", models: Models) -> None:
     request = builder.request
-    prompts = await computed(lambda: prompts_of(request, builder.settings.max_choices), long=request.size > SMALL)
+    custom, most = await models.custom_tasks(request.task), builder.settings.max_choices
+    prompts = await computed(lambda: prompts_of(request, most, custom), long=request.size > SMALL)
+    if custom and request.model not in (None, "", "auto"):
+        await models.card_of_kind("text", request.model)
     if any(prompt.task.needs for prompt in prompts):
         await builder.load_model(models)
 
@@ -133,7 +136,7 @@ async def _add_prompts(builder: "JobBuilder[CompletionRequest]", models: Models)
         for prompt in prompts:
             builder.prepare(prompt)
 
-    slow = request.size > SMALL or len(prompts) * request.sampling.n > _FEW_JOBS or bool(request.format)
+    slow = request.size > SMALL or len(prompts) * request.sampling.n > _FEW_JOBS or bool(request.format or custom)
     await computed(prepare_all, long=slow)
 
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from headrace.broker import Broker
-from headrace.messages import Card, Member, ModelKind
-from headrace.registry import MODEL_FLAGS, pooling_tasks
+from headrace.messages import Card, Member, ModelKind, TaskCard
+from headrace.registry import MODEL_FLAGS, TASKS, pooling_tasks
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.tokenizer import Tokenizer
 
@@ -34,13 +34,15 @@ class Models:
         self._default = default
         self._cards: dict[str, Card] = {}
         self._good_until = 0.0
+        self._tasks: dict[str, TaskCard] = {}
+        self._tasks_good_until = 0.0
         self._changes = 0
         self._tokenizers: dict[str, Tokenizer] = {}
         self._loading = asyncio.Lock()
         self._changed = asyncio.Event()
 
     def changed(self) -> None:
-        self._good_until = 0
+        self._good_until = self._tasks_good_until = 0
         self._changes += 1
         self._changed.set()
 
@@ -60,6 +62,15 @@ class Models:
         if changes == self._changes:
             self._cards, self._good_until = cards, time.monotonic() + _FRESH_SECONDS
         return cards
+
+    async def custom_tasks(self, wanted: str | None) -> dict[str, TaskCard]:
+        """The cards of custom tasks, with `wanted` among them if it exists. None are needed for a built-in task."""
+        if wanted is None or wanted in TASKS:
+            return {}
+        if wanted not in self._tasks or time.monotonic() >= self._tasks_good_until:
+            self._tasks_good_until = time.monotonic() + _FRESH_SECONDS  # first, so that a change meanwhile counts
+            self._tasks = await self._broker.custom.cards()
+        return self._tasks
 
     async def model(self, name: str | None) -> ServedModel:
         """The text model of this name, or with no name the default one."""

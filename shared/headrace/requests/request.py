@@ -163,6 +163,7 @@ class TextRequest(BaseRequest, kw_only=True):
 
 class CompletionRequest(TextRequest, kw_only=True):
     prompts: list[str | list[int]]  # all texts, or all lists of token ids
+    is_input: bool = False  # the one prompt is a task's input, as JSON
     echo: bool = False
     add_special_tokens: bool = True
 

@@ -1,11 +1,12 @@
 import re
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from headrace.messages import Role
-from headrace.registry import MODEL_FLAGS, MODEL_SETTINGS, TASKS, EngineName, text_tasks
+from headrace.registry import CUSTOM, ENTRY_POINTS, MODEL_FLAGS, MODEL_SETTINGS, TASKS, EngineName, text_tasks
 from headrace.settings.common import (
     DEFAULT_MODEL,
     NAME,
@@ -35,6 +36,10 @@ def numbers_by_tenant(entries: str) -> dict[str, float]:
     return numbers
 
 
+def _has_custom_tasks(modules: str) -> bool:
+    return bool(modules.strip(", ") or entry_points(group=ENTRY_POINTS))
+
+
 class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     model: str = Field(DEFAULT_MODEL, description="A Hugging Face model name, or a folder.")
     revision: str | None = Field(None, description="The model's branch, tag or commit.")
@@ -47,7 +52,12 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     )
     embedding_model: str | None = Field(None, description="An embedding model, which adds the task embedding.")
     rerank_model: str | None = Field(None, description="A cross-encoder, which adds the task rerank.")
-    tasks: str = Field(",".join(text_tasks()), description="The only tasks to take, separated by commas.")
+    task_modules: str = Field("", description="Modules or .py files that define custom tasks, separated by commas.")
+    task_concurrency: int = Field(64, ge=1, description="Jobs of custom tasks that run at a time, each in a process.")
+    tasks: str = Field(
+        ",".join(text_tasks()),
+        description=f"The only tasks to take, separated by commas; {CUSTOM} stands for all the custom ones.",
+    )
     name: str | None = Field(None, description="The worker's name in status and logs. Default: host and process id.")
     engine: EngineName = Field(
         "auto", description="auto takes paged where it is right; remote calls the server at --upstream-url."
@@ -127,7 +137,9 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
         ge=0,
         description="The longest that tokens wait to be stored and sent together. The wait grows with the load.",
     )
-    hang_seconds: float = Field(60, gt=0, description="An engine that makes no progress for this long has hung.")
+    hang_seconds: float = Field(
+        60, gt=0, description="An engine that makes no progress, or a custom task that blocks, for this long has hung."
+    )
     adopt_seconds: float = Field(
         60, ge=0, description="How long jobs wait for a worker of their own model revision and task version."
     )
@@ -178,11 +190,13 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
 
     @field_validator("tasks")
     @classmethod
-    def _known_tasks(cls, value: str) -> str:
+    def _known_tasks(cls, value: str, info: ValidationInfo) -> str:
+        """Custom tasks' names are checked only once their modules have been imported."""
         names = [name.strip() for name in value.split(",")]
         for name in names:
-            if name not in TASKS:
-                raise ValueError(f"there is no task {name!r}; choose among {', '.join(TASKS)}")
+            if name not in TASKS and not (name and _has_custom_tasks(info.data.get("task_modules", ""))):
+                choice = f"choose among {', '.join(TASKS)}, or give --task-modules"
+                raise ValueError(f"there is no task {name!r}; {choice}")
         return ",".join(names)
 
     @model_validator(mode="after")
@@ -219,7 +233,16 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
 
     @property
     def task_names(self) -> list[str]:
-        return self.tasks.split(",") + ([] if "tasks" in self.model_fields_set else list(self.other_models))
+        """The built-in tasks that it takes."""
+        named = [name for name in self.tasks.split(",") if name in TASKS]
+        return named + ([] if "tasks" in self.model_fields_set else list(self.other_models))
+
+    @property
+    def custom_tasks(self) -> list[str]:
+        """The custom tasks that it takes, by name or as `CUSTOM`."""
+        if "tasks" in self.model_fields_set:
+            return [name for name in self.tasks.split(",") if name not in TASKS]
+        return [CUSTOM] if _has_custom_tasks(self.task_modules) else []
 
     @property
     def model_tasks(self) -> list[str]:

@@ -9,6 +9,11 @@ class CallFailed(TaskError):
     """A model call was refused or failed, or a step failed on its last try. A replay raises it at the same place."""
 
 
+def printable(text: str) -> str:
+    """Make an error's text fit to store: an exception can quote megabytes, or half of a surrogate pair."""
+    return text[:2000].encode(errors="replace").decode()
+
+
 def replay_mismatch(task: str, place: object, made: str, held: str) -> TaskError:
     """The error for a replay that `made` another call than the one that the journal `held`."""
     held = "one with other arguments" if held == made else held

@@ -47,7 +47,8 @@ class Replay:
         main = asyncio.Task(function)
         self._paths[main] = map(str, count())
         try:
-            await asyncio.wait([main, self._fault], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [main, self._fault]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             main.cancel()
         return self._fault.result() if self._fault.done() else main.result()

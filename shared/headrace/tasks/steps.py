@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.call_record import CallRecord
 from headrace.event_loop import on_thread
-from headrace.tasks.errors import TaskError
+from headrace.tasks.errors import TaskError, printable
 from headrace.tasks.values import reason_of, to_json
 
 _LONGEST_PAUSE_SECONDS = 60
@@ -27,14 +27,18 @@ async def run_step(
                 result = await result if inspect.isawaitable(result) else result
             break
         except TaskError as error:
-            return replace(step, error=str(error))
+            return _failed(step, str(error))
         except Exception as error:
             if tries > retries:
                 cause = f"it took more than {timeout:g} s" if limit.expired() else f"{type(error).__name__}: {error}"
-                return replace(step, error=f"the step {step.name} failed on try {tries} of {tries}: {cause}")
+                return _failed(step, f"the step {step.name} failed on try {tries} of {tries}: {cause}")
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
     try:
         return replace(step, value=to_json(result, returns))
     except ValueError as error:
-        return replace(step, error=f"the result of the step {step.name} cannot be stored: {reason_of(error)}")
+        return _failed(step, f"the result of the step {step.name} cannot be stored: {reason_of(error)}")
+
+
+def _failed(step: CallRecord, message: str) -> CallRecord:
+    return replace(step, error=printable(message))

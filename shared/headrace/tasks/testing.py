@@ -81,7 +81,8 @@ class _Backend:
         """Run the task until it ends, or return None when it tries to store more than so many entries."""
         self._room, self._end = entries, asyncio.get_running_loop().create_future()
         running = asyncio.create_task(execute(task, input, "trial", list(self.journal), self))
-        await asyncio.wait([running, self._end], return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [running, self._end]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         return self._end.result() if self._end.done() else running.result()
 
     async def ask(self, call: CallRecord, body: str, stream: bool) -> CallRecord:

@@ -6,7 +6,8 @@
 --                                 waiting and reading (gateways to tell), timeline, trail:NAME (what short event ids
 --                                 stand for), input (a stored response's items), and at last the answer and its size;
 --                                 receiver and callback until it settles (see common/webhooks.lua);
---                                 a batch's row has batch and slice, and is neither named nor listed
+--                                 a batch's row has batch and slice, and is neither named nor listed;
+--                                 nor is a custom task's model call, which has caller (the task's job)
 --   cancel:UID            string  the cancellation key: "aborted" or "expired"
 --   jobs:UID              hash    for job I: at:I ("lane entry size", while it is open), holder:I, stalls:I,
 --                                 tries:I, maker:I (the fingerprint of who began it, once it has come back),
@@ -14,6 +15,7 @@
 --                                 stage:I (where a later stage's entries begin), and then result:I or failure:I;
 --                                 entry-bytes and result-bytes (all that its jobs have written towards the answer)
 --   journal:UID:I         list    the job's entries
+--   calls:UID:I           set     the uids of the job's model calls that its journal does not have yet
 --   list:TENANT:STATUS    zset    "created:uid", for listing
 --   lane:LANE             stream  open jobs, read through the group "workers"
 --   returned:LANE         zset    jobs that came back, or were left for the worker that they prefer; they go first
@@ -44,6 +46,7 @@
 --   totals                hash    "metric label=value..." -> all that has been counted
 --   counted:MEMBER        string  the number of its latest addition to the totals, for a day
 --   cards, vocabularies   hash    by model, and by digest
+--   tasks                 hash    custom task -> its TaskCard
 --   seen                  hash    model -> the latest heartbeat of a worker that ran or loaded it, by the clock above
 --
 -- Channels: inbox:MEMBER, wake for workers, cards for gateways, chores and webhooks for aggregators.

@@ -11,7 +11,8 @@ end
 while more() do
   local ref, token, start, kind, ending, entries = arg(), arg(), tonumber(arg()), arg(), arg(), {}
   local lane, served, owed = string.match(arg(), '^(%S+) (%S+) (%S+)$')
-  for i = 1, tonumber(arg()) do entries[i] = {shown = tonumber(arg()), payload = arg()} end -- -1 if hidden
+  for i = 1, tonumber(arg()) do entries[i] = {shown = tonumber(arg()), ending = arg(), payload = arg()} end
+  -- `shown` is -1 for a hidden entry. Only a custom task's entries have an `ending`; see `ending_of` in custom.py.
 
   local journal = P .. 'journal:' .. ref
   local length = call('LLEN', journal)
@@ -33,7 +34,7 @@ while more() do
     if length == start then -- or else this is a repeat
       local bill = bills[lane] or {0, 0}
       bills[lane] = {bill[1] + tonumber(served), bill[2] + tonumber(owed)}
-      if length == began_at and #entries > 0 then
+      if length == began_at and #entries > 0 and entries[1].ending == '' then
         local first = length == tonumber(call('HGET', P .. 'jobs:' .. uid, 'stage:' .. index) or 0)
         if first then note(uid, 'first_token', index, member) end
       end
@@ -42,6 +43,11 @@ while more() do
     for i = length - start + 1, #entries do
       if kind ~= 'result' then call('RPUSH', journal, entries[i].payload) end -- a result replaces the journal
       if entries[i].shown >= 0 then tell(readers, 'entry', uid, index, entries[i].payload) end
+      local event, name, request = string.match(entries[i].ending, '^(%S+) (%S+) (%S+)$')
+      if event then
+        note(uid, event, index, member, name)
+        drop_call(ref, request)
+      end
     end
     local onward = string.match(kind, '^onward (.*)$')
     if onward then -- the job stays open, and keeps its journal

@@ -3,7 +3,7 @@
 /openapi.json is made from these classes, so their names and docstrings are public.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -99,7 +99,8 @@ class Body(BaseBody, kw_only=True):
 
 
 class CompletionBody(Body, kw_only=True):
-    prompt: str | Prompts
+    prompt: str | Prompts | None = None
+    input: Any = None  # in place of the prompt: any JSON, for a task that takes it
     echo: bool | None = None
     logprobs: Alternatives | None = None
     best_of: int | None = None
@@ -108,6 +109,7 @@ class CompletionBody(Body, kw_only=True):
     samples: Count | None = None
     method: Literal["vote", "score"] | None = None
     refine: bool | None = None
+    stream_draft: bool | None = None
 
 
 class Link(Struct):

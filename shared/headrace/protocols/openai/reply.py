@@ -19,9 +19,20 @@ from headrace.messages import (
 )
 from headrace.protocols.openai.logprobs import Spelling, characters_in, for_chat, for_completion, spelling_of
 from headrace.protocols.openai.pooled import pooled_reply
-from headrace.registry import pooling_tasks, tasks_needing
+from headrace.registry import TASKS, pooling_tasks
 from headrace.requests.errors import NO_RETRY, ApiError
-from headrace.requests.events import ChoiceReader, End, Event, Logprobs, Reasoning, Start, Text, ToolCall, details_of
+from headrace.requests.events import (
+    Aside,
+    ChoiceReader,
+    End,
+    Event,
+    Logprobs,
+    Reasoning,
+    Start,
+    Text,
+    ToolCall,
+    details_of,
+)
 from headrace.requests.models import Models
 from headrace.requests.request import Shape, shape_of
 
@@ -123,7 +134,7 @@ class _Choice:
         start, end = next((it for it in events if isinstance(it, Start)), None), events[-1]
         text = "".join(it.text for it in events if isinstance(it, Text))
         logprobs = [logprob for it in events if isinstance(it, Logprobs) for logprob in it.logprobs]
-        details = dict(end.details) if isinstance(end, End) else {}
+        details = dict(end.details) if isinstance(end, End | Aside) else {}
         content: Json
         if self._reply.shape.chat:
             content = {key: self._message(events, text, details, whole=key == "message")}
@@ -193,7 +204,8 @@ def failure(answer: Result) -> ApiError:
     first = next((choice for choice in answer.choices if choice.error), answer.choices[0])
     if (first.error or "").startswith(SCHEMA_MISSED):  # for a protocol whose reply cannot carry an error
         return ApiError(422, str(first.error), code="schema_mismatch", headers=NO_RETRY)
-    status = 422 if first.task in tasks_needing(None) else 500  # with no engine, only the prompt can be at fault
+    has_engine = first.task in TASKS and TASKS[first.task].needs
+    status = 500 if has_engine or not first.task else 422  # otherwise the task itself has refused the prompt
     if (first.error or "").startswith((CONSTRAINT_FAILED, INPUT_REFUSED)):
         status = 400
     what = "the request" if first.task in pooling_tasks() else "prompt 0"

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.messages import Sampling
+from headrace.messages import Sampling, encode
 from headrace.protocols.openai import bodies
 from headrace.protocols.openai.bodies import (
     AnyBody,
@@ -67,6 +67,8 @@ def parse(
 
 def _kind_of(fields: Json, embedders: Collection[str]) -> type[AnyBody]:
     kind = next((it for field, it in _KIND_BY_FIELD.items() if field in fields), CompletionBody)
+    if kind is SpeechBody and "task" in fields:
+        return CompletionBody
     if kind is SpeechBody:  # OpenAI calls both the text to speak and the text to embed `input`
         model = str(fields.get("model") or "auto")
         by_model = model in embedders or model.startswith(_EMBEDDING_MODELS)
@@ -143,13 +145,21 @@ def _listed(given: str | list[Any], param: str) -> list[Any]:
 
 
 def _completion(body: CompletionBody) -> neutral.CompletionRequest:
-    prompts = _listed(body.prompt, "prompt")
+    if body.prompt is None and (body.input is None or body.task is None):
+        needed = "the field prompt" if body.task is None else "the field prompt or input"
+        raise invalid("prompt", f"the body needs {needed}", "missing_required_parameter")
+    if body.prompt is not None and body.input is not None and body.task is not None:
+        raise invalid("input", "the body has both prompt and input; send one")
+    is_input = body.prompt is None
+    prompts = [encode(body.input).decode()] if body.prompt is None else _listed(body.prompt, "prompt")
+    params = _PARAMS | {"prompts": "input"} if is_input else _PARAMS
     if body.best_of not in (None, 1, body.n or 1):
         raise unsupported("best_of", "unless it equals n; ask for n choices with logprobs, and pick among them")
-    options = {"samples": body.samples, "method": body.method, "refine": body.refine}
+    options = {"samples": body.samples, "method": body.method, "refine": body.refine, "draft": body.stream_draft}
     return neutral.CompletionRequest(
-        **text_fields(body, _PARAMS, body.logprobs, prompt_logprobs=bool(body.echo) and body.logprobs is not None),
+        **text_fields(body, params, body.logprobs, prompt_logprobs=bool(body.echo) and body.logprobs is not None),
         prompts=prompts,
+        is_input=is_input,
         echo=bool(body.echo),
         add_special_tokens=body.add_special_tokens is not False,
         task_options={name: value for name, value in options.items() if value is not None},

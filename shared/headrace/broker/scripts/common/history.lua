@@ -36,19 +36,21 @@ end
 local FOLLOWED_JOBS, MISHAPS_OF_A_KIND = 8, 16
 local MISHAPS = {moved = true, returned = true, retried = true, dead = true}
 
--- Adds "milliseconds kind job worker" to a request's timeline. Its final status has no job and no worker.
-local function note(uid, kind, index, member)
+-- Adds "milliseconds kind job worker [name]" to a request's timeline. Its final status has no job and no worker, and
+-- only a custom task's calls and steps have a name.
+local function note(uid, kind, index, member, name)
   local request = call('HMGET', P .. 'request:' .. uid, 'listed', 'timeline')
   if not request[1] then return end -- a batch's row
   local timeline = request[2] or ''
   if MISHAPS[kind] then
     if select(2, string.gsub(timeline, ' ' .. kind .. ' ', '')) >= MISHAPS_OF_A_KIND then return end
   elseif index then
-    if #timeline > 16384 then return end -- only a job that comes back without end gets this far
+    -- Only a task of many steps, or a job that comes back without end, gets this far.
+    if #timeline > (name and 15360 or 16384) then return end
     if tonumber(index) >= FOLLOWED_JOBS and not string.find(timeline, ' ' .. index .. ' ', 1, true) then return end
   end
   local worker = member and call('HGET', P .. 'names', member) or ''
-  local line = whole(now()) .. ' ' .. kind .. ' ' .. (index or '') .. ' ' .. worker .. '\n'
+  local line = whole(now()) .. ' ' .. kind .. ' ' .. (index or '') .. ' ' .. worker .. (name and ' ' .. name or '') .. '\n'
   call('HSET', P .. 'request:' .. uid, 'timeline', timeline .. line)
 end
 

@@ -45,11 +45,21 @@ local function enqueue(jobs, bytes)
   count('load', class_of(jobs[1].lane) .. ':bytes', bytes)
 end
 
+local cancel -- it closes jobs, and closing a custom task's job cancels its calls
+
+-- Lets go of a custom task's model call. One that is still open is aborted, and goes when it settles.
+local function drop_call(caller, uid)
+  if call('SREM', P .. 'calls:' .. caller, uid) == 0 then return end
+  if call('HEXISTS', P .. 'request:' .. uid, 'answer') == 0 then return cancel(uid, 'aborted') end
+  call('DEL', P .. 'request:' .. uid, P .. 'cancel:' .. uid)
+end
+
 -- Takes an open job out of the queue for good, whoever holds it. Returns its holder.
 local function close(uid, index, outcome)
   local lane, entry, size = place_of(uid, index)
   tally('jobs ' .. labels_of(lane) .. ' outcome=' .. outcome)
   local jobs, ref = P .. 'jobs:' .. uid, uid .. ':' .. index
+  for _, own in ipairs(call('SMEMBERS', P .. 'calls:' .. ref)) do drop_call(ref, own) end
   local holder = call('HGET', jobs, 'holder:' .. index)
   if holder then
     call('HDEL', P .. 'held:' .. holder, ref)
@@ -91,7 +101,7 @@ local function release(member, ref, event)
 end
 
 -- Has no effect once every job has its result: the answer is then decided.
-local function cancel(uid, outcome)
+function cancel(uid, outcome)
   local request = call('HMGET', P .. 'request:' .. uid, 'format', 'open', 'jobs')
   if request[1] ~= FORMAT or request[2] == '0' then return false end
   call('SET', P .. 'cancel:' .. uid, outcome)
@@ -153,30 +163,43 @@ local function settle_row(uid, batch, jobs, status, answer)
   if open == 0 or (open < window and open + jobs >= window) then wake_background('advance_batch:' .. batch) end
 end
 
+-- A custom task's model call keeps its answer only until the task's journal has it.
+local function settle_call(uid, caller, status, answer, watchers)
+  drop_claims(uid)
+  if call('SISMEMBER', P .. 'calls:' .. caller, uid) == 0 then
+    return call('DEL', P .. 'request:' .. uid, P .. 'cancel:' .. uid)
+  end
+  call('HSET', P .. 'request:' .. uid, 'status', status, 'answer', answer)
+  tell(watchers, 'settled', uid, status, answer)
+end
+
 -- Stores the answer of a request that has no open job. The first aggregator to do so wins.
 local function settle(uid, status, answer, retention)
   local key = P .. 'request:' .. uid
   local request = call('HMGET', key, 'open', 'answer', 'jobs', 'tether', 'waiting', 'reading', 'batch',
-    'receiver', 'callback')
+    'receiver', 'callback', 'caller')
   if request[1] ~= '0' or request[2] then return false end
   for index = 0, tonumber(request[3]) - 1 do call('DEL', P .. 'journal:' .. uid .. ':' .. whole(index)) end
   call('DEL', P .. 'jobs:' .. uid)
   call('ZREM', P .. 'deadlines', uid)
-  tally('requests origin=' .. (request[7] and 'batch' or 'direct') .. ' status=' .. status)
+  tally('requests origin=' .. (request[7] and 'batch' or request[10] and 'task' or 'direct') .. ' status=' .. status)
+  local watchers = (request[5] or '') .. ' ' .. (request[6] or '')
   if request[7] then
     settle_row(uid, request[7], tonumber(request[3]), status, answer)
+    return true
+  elseif request[10] then
+    settle_call(uid, request[10], status, answer, watchers)
     return true
   end
   call('HSET', key, 'answer', answer)
   set_status(uid, status)
   note(uid, status)
-  call('HDEL', key, 'tether', 'waiting', 'reading', 'receiver', 'callback')
+  call('HDEL', key, 'tether', 'waiting', 'reading', 'receiver', 'callback', 'caller')
   -- A request in a pack can outlast its retention a little.
   if request[9] then owe_callback(uid, request[8], request[9], status, whole(now()), '0', 2 * retention) end
   if request[4] then call('SREM', P .. 'tethered:' .. request[4], uid) end
   call('ZADD', P .. 'expiry', whole(now() + retention), uid)
   keep(uid, whole(now()))
-  local watchers = (request[5] or '') .. ' ' .. (request[6] or '')
   tell(watchers, 'settled', uid, status, answer)
   return true
 end
