@@ -1,6 +1,7 @@
 # docker compose up --wait                                    on the CPU
 # docker compose --profile gpu up --wait --scale worker=0     on NVIDIA GPUs, with a driver of 580 or later; GPUS=N for several
 # docker compose --profile retrieval up --wait                with an embedding and a reranking model
+# docker compose --profile tasks up --wait                    with your own tasks; see docs/custom-tasks.md
 # docker compose --profile monitoring up --wait               with Prometheus and Grafana
 #
 # Any HEADRACE_* setting can go in an optional .env file. See docs/operating.md.
@@ -73,6 +74,18 @@ services:
   graph-worker:
     <<: *service
     command: [worker, --tasks, graph, --health-port, "8001"]
+
+  task-worker:
+    <<: *service
+    profiles: [tasks]
+    command: [worker, --tasks, custom, --health-port, "8001"]
+    environment:
+      <<: *environment
+      PYTHONPATH: /home/headrace/tasks
+      HEADRACE_TASK_MODULES: ${HEADRACE_TASK_MODULES:-summarise}
+    volumes:
+      - ${TASKS_FOLDER:-./examples/summarise}:/home/headrace/tasks:ro
+      - files:/home/headrace/files
 
   worker:
     <<: *model-worker

@@ -36,6 +36,8 @@ def run(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     try:
         with ExitStack() as resources:
             remote = resources.enter_context(connected(options.url, options.api_key)) if options.url else None
+            if options.is_custom:
+                options.choose_card(_custom_tasks(options, remote))
             if options.to_stdout:  # there is no output to keep the progress beside, so the run's own content names it
                 table = _read(options, Path(resources.enter_context(TemporaryDirectory())))
                 folder = folder_in_cache([options.limit, options.settings(table, {"model": options.model})])
@@ -167,6 +169,14 @@ def _read(options: Options, scratch: Path) -> Table:
     with original, (path := scratch / "input").open("wb") as copy:
         shutil.copyfileobj(original, copy)
     return formats.read(options.source(formats.unpacked(path, str(options.file))))
+
+
+def _custom_tasks(options: Options, remote: Batches | None) -> list[dict[str, Any]]:
+    if remote:
+        return [*map(dict, remote.tasks())]
+    from headrace_cli.run import stack
+
+    return stack.custom_tasks(options)
 
 
 def _model(options: Options, remote: Batches | None) -> dict[str, Any]:

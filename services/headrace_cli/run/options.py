@@ -150,8 +150,8 @@ def _describe(parser: ArgumentParser) -> None:
     constraint("--choices", type=_choices, metavar="A,B,C", help="The answer is one of these.")
     constraint("--schema", type=_schema, metavar="JSON|PATH", help="The answer is such JSON, a column a property.")
     add("--confidence", action="store_true", help="With --choices, adds each label's probability, and the winner's.")
-    tasks = [*text_tasks(), "transcription"]
-    add("--task", choices=tasks, help="Default: chat with a template or a constraint, and otherwise routed.")
+    tasks = f"{', '.join(text_tasks())}, transcription, or a custom task."
+    add("--task", metavar="NAME", help=f"{tasks} Default: chat with a template or a constraint, and otherwise routed.")
     add("--model", metavar="NAME", help="Default: the server's.")
     add("--reasoning-effort", choices=_EFFORTS, help="Lets a reasoning model think first. Default: none.")
 

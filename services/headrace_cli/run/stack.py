@@ -1,6 +1,7 @@
 """The stack that a run starts when it is given no URL: `headrace serve`, with a port, a key and data of its own."""
 
 import argparse
+import asyncio
 import importlib.util
 import os
 import re
@@ -9,15 +10,18 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from headrace.client.bulk.batches import Batches
 from headrace.client.bulk.progress import Progress
 from headrace.registry import MODEL_SETTINGS
-from headrace.settings.common import ServeSettings
+from headrace.service import CannotStart
+from headrace.settings.common import ServeSettings, listed
 from headrace.settings.gateway import GatewaySettings
 from headrace.settings.worker import WorkerSettings
 from headrace_cli.arguments import flag, variable, variables
@@ -27,6 +31,7 @@ from headrace_cli.run.options import Options
 from headrace_cli.run.server import connected
 from headrace_cli.serve.private_redis import find_server
 from headrace_cli.serve.supervisor import WatchedProcess, stop_all
+from headrace_worker.custom.processes import Host
 from headrace_worker.engine.disk_cache import file_digest
 
 # These variables are meant for a deployment. With them, this stack would join it or collide with it.
@@ -85,6 +90,19 @@ def configure(options: Options) -> dict[str, Any]:
         if name.startswith(("mmlu_", "infobench_", "max_video_frames", "generation_config")):
             deciding[name] = value
     return {"model": None if worker.task_names in (["graph"], ["transcription"]) else serve.model, **deciding}
+
+
+def custom_tasks(options: Options) -> list[dict[str, Any]]:
+    """Describe the custom tasks that the stack will have. A run needs their schemas before it starts one."""
+
+    async def cards() -> list[dict[str, Any]]:
+        with closing(Host(listed(options.stack.get("task_modules") or load(WorkerSettings).task_modules))) as host:
+            return [*map(msgspec.to_builtins, await host.load())]
+
+    try:
+        return asyncio.run(cards())
+    except CannotStart as error:
+        raise Failure(str(error), Exit.CANNOT_START) from error
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from math import inf
 from pathlib import Path
 from urllib.parse import quote
 
-from headrace.client import batching
+from headrace.client import batching, calls
 from headrace.client.batching import Json
 from headrace.client.calls import Call
 from headrace.client.replies import ApiError, HeadraceError
@@ -32,6 +32,9 @@ class Batches:
             if error.code != "model_loading":
                 raise
         return name
+
+    def tasks(self, deadline: float = _ONCE) -> list[Json]:
+        return list(self.send(calls.tasks(), deadline)["data"])
 
     def upload(self, path: Path) -> str:
         with path.open("rb") as content:

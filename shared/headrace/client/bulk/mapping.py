@@ -56,6 +56,8 @@ async def answer_async(
 
 
 def _answer(batches: Batches, frame: Any, question: Question, options: MapOptions) -> Any:
+    if question.is_custom:
+        question.choose_card(batches.tasks(deadline=inf))
     rows = frames.wrapped(frame, question.wanted)
     if not rows.count:
         return rows.extended(question.form(), [])

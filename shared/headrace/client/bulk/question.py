@@ -1,14 +1,16 @@
 """What is asked of every row of a table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from headrace.client.bulk.template import Template
 from headrace.client.parts import Detail
+from headrace.registry import text_tasks
 from headrace.tables.errors import InputError
 from headrace.tables.forms import Labels, Probabilities, Records, Vectors
+from headrace.tables.schemas import ColumnType, properties
 from headrace.tables.table import PROMPT_COLUMNS, Form, Table
 
 Settings = dict[str, Any]
@@ -33,6 +35,7 @@ class Question:
     schema: dict[str, Any] | None = None
     validate: Callable[[str], object] | None = None  # a further check of each answer to the schema
     task: str | None = None
+    card: Mapping[str, Any] | None = None  # of a custom task, as /v1/tasks has it
     model: str | None = None
     remote: bool = True  # False for a run's own stack, which has only one model
     sampling: dict[str, Any] = field(default_factory=dict)
@@ -61,6 +64,22 @@ class Question:
             raise InputError(f"--task {task} takes only text; leave it out, or --{kinds[0]}")
 
     @property
+    def is_custom(self) -> bool:
+        return self.task not in (None, *text_tasks(), "transcription")
+
+    @property
+    def input_types(self) -> dict[str, ColumnType]:
+        """The properties of a custom task's input."""
+        return properties(self.card["input_schema"]) if self.card else {}
+
+    def choose_card(self, cards: Sequence[Mapping[str, Any]]) -> None:
+        """Find the custom task among those that exist, or raise InputError."""
+        self.card = next((card for card in cards if card["name"] == self.task), None)
+        if self.card is None:
+            names = ", ".join([*text_tasks(), "transcription", *(card["name"] for card in cards)])
+            raise InputError(f"--task is {self.task!r}; choose among {names}")
+
+    @property
     def needs_chat(self) -> bool:
         return bool(self.system or self.confidence)
 
@@ -69,6 +88,8 @@ class Question:
         """The columns that the prompts are made from, by which a reader recognizes the header."""
         if self.embed:
             return Template(self.embed, may_be_fixed=True).names or [self.embed]
+        if self.input_types:
+            return list(self.input_types)
         files = [column for _, column in self.media]
         names = PROMPT_COLUMNS if self.template is None else Template(self.template, may_be_fixed=bool(files)).names
         return [*names, *files]
@@ -76,6 +97,8 @@ class Question:
     def form(self) -> Form:
         if self.embed:
             return Vectors(self.dimensions or 1)
+        if self.card and properties(self.card["output_schema"]):
+            return Records(self.card["output_schema"])
         if self.choices:
             return (Probabilities if self.confidence else Labels)(self.choices)
         return Form() if self.schema is None else Records(self.schema, self.validate)
@@ -84,6 +107,8 @@ class Question:
         """Collect everything that decides the answers. A run resumes only if all of it is unchanged."""
         shared: Settings = {"template": self.template, "choices": self.choices, "schema": self.schema}
         shared |= {"task": self.task, "system": self.system or None, "confidence": self.confidence or None}
+        if self.card:
+            shared["task_version"] = self.card["version"]
         if self.embed:  # --truncate changes no vector, and only decides whether a row fails
             shared |= {"embed": self.embed, "dimensions": self.dimensions, "prompt_name": self.prompt_name}
         media = {kind: [column for its, column in self.media if its == kind] for kind, _ in self.media}

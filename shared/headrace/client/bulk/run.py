@@ -11,6 +11,7 @@ from headrace.client.batching import Json
 from headrace.client.bulk.batches import Batches
 from headrace.client.bulk.bodies import RequestBuilder
 from headrace.client.bulk.embedding import EMBEDDINGS, EmbeddingBuilder, Line
+from headrace.client.bulk.inputs import InputBuilder
 from headrace.client.bulk.progress import Progress
 from headrace.client.bulk.question import Question, Settings, changes, is_same_model
 from headrace.client.bulk.runner import Cancelled, Runner
@@ -31,7 +32,8 @@ class Run:
     ) -> None:
         """Raises InputError if the question does not suit the table. `connect` is called only if a server is needed."""
         self._table, self._state, self._progress, self._connect = table, state, progress, connect
-        self._builder = (EmbeddingBuilder if question.embed else RequestBuilder)(table, question)
+        builder = EmbeddingBuilder if question.embed else InputBuilder if question.card else RequestBuilder
+        self._builder = builder(table, question)
         self.form = question.form()
 
     @cached_property
@@ -138,5 +140,7 @@ def _digest(endpoint: str, body: Json) -> bytes:
 
 
 def _is_repeatable(endpoint: str, body: Json) -> bool:
-    """Whether the request gets the same answer each time."""
+    """Whether the request gets the same answer each time. A custom task has to run for each row, for its steps."""
+    if endpoint != EMBEDDINGS and "input" in body:
+        return False
     return endpoint == EMBEDDINGS or body.get("temperature") == 0 or body.get("seed") is not None

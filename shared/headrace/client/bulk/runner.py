@@ -185,6 +185,8 @@ def _outcome(body: dict[str, Any]) -> Outcome:
 
 
 def _answer(choice: dict[str, Any]) -> str:
+    if "output" in choice:
+        return as_text(choice["output"])
     if (message := choice.get("message")) is None:
         return as_text(choice["text"])
     return as_text(message.get("tool_calls") or message["content"])

@@ -106,6 +106,11 @@ def _why_no_worker(lane: Lane, members: Collection[Member]) -> tuple[str, str]:
     if others := [it.name for it in members if could_adopt(it, lane) and not (it.load and it.load.draining)]:
         remedy = f"start a worker of that kind, or wait --adopt-seconds for {some(others)} to run them from the start"
         return f"no worker has {kind}", remedy
+    if lane.task not in TASKS and not lane.model:
+        return (
+            f"no worker has {kind}",
+            f"start one with the module of {lane.task}: headrace worker --task-modules MODULE",
+        )
     if lane.task not in TASKS or lane.version > TASKS[lane.task].version:
         return f"no worker has {kind}", "start a worker of the newer release that accepted them"
     return "no worker is running", ""
