@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import string
 
@@ -43,4 +44,6 @@ def _script(generation: Generation, choice: int) -> str:
         os.kill(os.getpid(), signal.SIGKILL)
     if SAY in prompt:
         return prompt.partition(SAY)[2].removesuffix("[assistant]")
+    if labels := re.search(r"formatted: /(\w+)\|", generation.sampling.grammar or ""):
+        return labels[1]
     return CALLING if FORECAST in prompt else toy_text(prompt, generation.sampling.max_tokens)

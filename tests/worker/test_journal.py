@@ -174,3 +174,10 @@ async def test_the_writer_sends_all_journals_together_and_repeats_what_was_not_c
         await writer.write()
     assert sent == [[(0, "a"), (0, "x")], [(0, "ab"), (0, "x")], [(2, "c")]]
     assert over == [fenced.lease]
+
+
+async def test_a_replay_that_asks_for_something_else_is_not_given_the_stored_tokens():
+    begun = (await answered(job("Hello"), "completion", ScriptedEngine())).entries[:3]
+    write = await answered(job("Goodbye"), "completion", engine := ScriptedEngine(), begun)
+    assert "the completion task cannot be replayed: its call 0 is now a generation" in write.end
+    assert (write.entries, engine.generations) == ([], [])
