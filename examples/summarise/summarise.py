@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 import headrace
 
 ARCHIVE_URL = os.environ.get("ARCHIVE_URL", "http://127.0.0.1:8080/summaries")
+TLS = httpx.create_ssl_context()  # slow, so made once, before the jobs' processes are forked
 
 
 class Document(BaseModel):
@@ -25,7 +26,7 @@ class Summary(BaseModel):
 
 async def archive(key: str, points: list[str]) -> int:
     """A step may run twice, always with one key, so the service can ignore the repeat."""
-    async with httpx.AsyncClient(verify=ARCHIVE_URL.startswith("https")) as http:  # certificates take long to load
+    async with httpx.AsyncClient(verify=TLS) as http:
         reply = await http.post(ARCHIVE_URL, json={"points": points}, headers={"Idempotency-Key": key})
     return int(reply.raise_for_status().json()["id"])
 

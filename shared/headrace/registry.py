@@ -76,6 +76,7 @@ class MmluOptions(Options):
 @dataclass
 class InfobenchOptions(Options):
     refine: bool = True
+    draft: bool | None = None  # stream the draft
     now: str | None = None  # the time of acceptance, for chat templates that print the date
 
 

@@ -43,6 +43,13 @@ class Options(Question):
         return InputFile(path, str(self.file), self.wanted, self.encoding, self.sheet, not self.no_header)
 
 
+class _TaskNames(list[str]):
+    """Lists the built-in tasks and admits any name, since only a server or a worker knows the custom ones."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
 def _choices(text: str) -> list[str]:
     choices = list(map(as_text, _json(text) if _JSON_ARRAY.fullmatch(text) else map(str.strip, text.split(","))))
     if len(set(choices) - {""}) < 2:
@@ -150,8 +157,8 @@ def _describe(parser: ArgumentParser) -> None:
     constraint("--choices", type=_choices, metavar="A,B,C", help="The answer is one of these.")
     constraint("--schema", type=_schema, metavar="JSON|PATH", help="The answer is such JSON, a column a property.")
     add("--confidence", action="store_true", help="With --choices, adds each label's probability, and the winner's.")
-    tasks = f"{', '.join(text_tasks())}, transcription, or a custom task."
-    add("--task", metavar="NAME", help=f"{tasks} Default: chat with a template or a constraint, and otherwise routed.")
+    about = "%(choices)s, or a custom task. Default: chat with a template or a constraint, and otherwise routed."
+    add("--task", choices=_TaskNames([*text_tasks(), "transcription"]), metavar="NAME", help=about)
     add("--model", metavar="NAME", help="Default: the server's.")
     add("--reasoning-effort", choices=_EFFORTS, help="Lets a reasoning model think first. Default: none.")
 

@@ -16,6 +16,7 @@ export class Answer {
   task = "";
   text = "";
   reasoning = "";
+  draft = ""; // shown until the text comes
   remark = ""; // why the gateway is silent
   error = "";
   unstopped = ""; // why an abort has not arrived
@@ -169,12 +170,13 @@ export class Answer {
     this.error = choice?.error ?? error?.message ?? this.error;
     if (!choice) return;
     const message = choice.delta ?? choice.message ?? { content: choice.text };
-    if (!this.#restored && (message.content || message.reasoning_content)) {
+    if (!this.#restored && (message.content || message.reasoning_content || choice.draft)) {
       this.#last = clock();
       this.#first ??= this.#last;
     }
     this.text += message.content ?? "";
     this.reasoning += message.reasoning_content ?? "";
+    if (choice.draft) this.draft = (choice.draft.offset ? this.draft : "") + choice.draft.text;
     this.task = choice.task ?? this.task;
     this.votes = choice.votes ?? this.votes;
     this.finish = choice.finish_reason ?? this.finish;

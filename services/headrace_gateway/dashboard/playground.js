@@ -87,16 +87,16 @@ function welcome() {
 }
 
 function exchange(answer) {
-  const { id, task, text, reasoning, over, error, votes, tokens, finish } = answer;
+  const { id, task, text, reasoning, draft, over, error, votes, tokens, finish } = answer;
   const figures = [
-    answer.firstTokenSeconds && `${mode === CHAT ? "first token" : "answered in"} ${latency(answer.firstTokenSeconds)}`,
+    answer.firstTokenSeconds && `${mode === CHAT || draft ? "first token" : "answered in"} ${latency(answer.firstTokenSeconds)}`,
     answer.tokensPerSecond && `${rate(answer.tokensPerSecond)} tokens/s`,
     tokens && plural(tokens, "token"),
     votes && `votes ${Object.entries(votes).map(([label, number]) => `${label} ${number}`).join(", ")}`,
     ENDINGS[finish],
   ];
-  const begun = text || reasoning;
-  const waiting = mode === ROUTED ? "Working; a routed answer comes when it is final" : "Waiting for the first token";
+  const begun = text || reasoning || draft;
+  const waiting = mode === ROUTED ? "Working" : "Waiting for the first token";
   return h(
     "li",
     h("p.asked.prose", answer.prompt),
@@ -104,6 +104,7 @@ function exchange(answer) {
       "div.answer",
       { "aria-live": "polite", "aria-busy": !over },
       reasoning && h("p.reasoning.prose", reasoning),
+      draft && !text && h("p.draft.reasoning.prose", { class: !over && "growing" }, tag("draft"), " ", draft),
       text && h("p.text.prose", { class: !over && "growing" }, text),
       !over && (answer.remark ? notice("warn", "It is waiting.", `${sentence(answer.remark)}.`) : !begun && h("p.dim.growing", waiting)),
       !over && answer.unstopped && notice("bad", "It has not stopped yet.", `${sentence(answer.unstopped)} Trying again…`),
@@ -161,7 +162,7 @@ function ask(prompt) {
     const messages = [...turns, ["user", prompt]].map(([role, content]) => ({ role, content }));
     answer.ask("v1/chat/completions", { model: form.model, messages, ...settings }).then(offerAgain);
   } else {
-    answer.ask("v1/completions", { prompt, ...settings }).then(offerAgain);
+    answer.ask("v1/completions", { prompt, stream_draft: true, ...settings }).then(offerAgain);
   }
   mode.answers.push(answer);
   document.getElementById("prompt").focus();

@@ -11,6 +11,10 @@ const KINDS = new Map([
   ["queued", ["Queued"]],
   ["started", ["Started", "busy", "on"]],
   ["first_token", ["First token", "busy", "from"]],
+  ["call", ["Model call", "busy", "by"]],
+  ["call_failed", ["Failed model call", "bad", "by"]],
+  ["step", ["Step", "busy", "on"]],
+  ["step_failed", ["Failed step", "bad", "on"]],
   ["moved", ["Moved", "warn", "to"]],
   ["returned", ["Handed back", "warn", "by"]],
   ["retried", ["Retried", "bad", "after losing"]],
@@ -110,20 +114,20 @@ function grouped(events) {
   const steps = [];
   for (const event of events) {
     const last = steps.at(-1);
-    const same = last?.kind === event.kind && last.worker === event.worker && event.time - last.time < AT_ONCE_SECONDS;
+    const same = !event.name && last?.kind === event.kind && last.worker === event.worker && event.time - last.time < AT_ONCE_SECONDS;
     if (!same) steps.push({ ...event, jobs: [] });
     if (event.job !== null) steps.at(-1).jobs.push(event.job);
   }
   return steps;
 }
 
-function step({ time, kind, jobs, worker }, start, several) {
-  const [name, tone, before = "on"] = KINDS.get(kind) ?? [sentence(words(kind))];
+function step({ time, kind, jobs, worker, name }, start, several) {
+  const [title, tone, before = "on"] = KINDS.get(kind) ?? [sentence(words(kind))];
   return h(
     "li",
     { class: tone },
     h("span.when", { title: moment(time) }, `+${latency(time - start)}`),
-    h("p.prose", h("span.strong", name), worker && [h("span.dim", ` ${before} `), h("bdi", worker)]),
+    h("p.prose", h("span.strong", title), name && [" ", h("bdi", name)], worker && [h("span.dim", ` ${before} `), h("bdi", worker)]),
     several && jobs.length > 0 && h("span.sub", { title: jobs.join(", ") }, jobs.length > 1 ? `${jobs.length} prompts` : `prompt ${jobs}`),
   );
 }

@@ -24,11 +24,12 @@ class Pass:
 
 async def run(job: Job, context: TaskContext) -> Result:
     sampling = thinking.with_markers(replace(job.sampling, n=1, logprobs=None), context.tokenizer)
-    draft = await _write(context, job.tokens, sampling)
+    shown = job.options.get("draft", False)
+    draft = await _write(context, job.tokens, sampling, shown)
     usage = draft.usage
     if draft.looped or not draft.text:
         penalized = replace(sampling, repetition_penalty=max(sampling.repetition_penalty, _REDRAW_PENALTY))
-        again = await _write(context, job.tokens, sampling if context.card.lacks(penalized) else penalized)
+        again = await _write(context, job.tokens, sampling if context.card.lacks(penalized) else penalized, shown)
         usage += again.usage
         draft = max(again, draft, key=lambda it: (bool(it.text) and not it.looped, len(it.text)))
 
@@ -47,10 +48,10 @@ async def run(job: Job, context: TaskContext) -> Result:
     return Result([choice], usage)
 
 
-async def _write(context: TaskContext, prompt: list[int], sampling: Sampling) -> Pass:
+async def _write(context: TaskContext, prompt: list[int], sampling: Sampling, shown: bool = False) -> Pass:
     """Stops at a loop, which counts as being cut short."""
     loop, text = None, ""
-    with context.generate(prompt, sampling) as call:
+    with context.generate(prompt, sampling, draft=shown) as call:
         async for sample in call:
             if sample.finish or sample.length % _CHECK_EVERY == 0:
                 text = thinking.answer_in(sample.text, context.tokenizer)

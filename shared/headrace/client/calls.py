@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any, Literal, Protocol, TypedDict, TypeVar
+from typing import IO, Any, Literal, Protocol, TypedDict, TypeVar, runtime_checkable
 from urllib.parse import quote
 
 from headrace.client.parts import Source, url_or_bytes
@@ -21,13 +21,14 @@ Message = Mapping[str, Any]  # as in OpenAI's chat format: {"role": "user", "con
 Prompt = str | Sequence[str] | Sequence[Message]
 
 
+@runtime_checkable
 class _Model(Protocol):
     """A pydantic model."""
 
     def model_dump(self, *, mode: Any, by_alias: bool) -> dict[str, Any]: ...
 
 
-Input = Mapping[str, Any] | _Model  # of a custom task, or of `graph`
+Input = Mapping[str, Any] | _Model | None  # of a custom task, or of `graph`
 Frame = TypeVar("Frame")  # a pandas, Polars or Arrow table, or a list of dicts
 
 
@@ -80,6 +81,7 @@ class Options(Routing, Sampling, total=False):
     """The request's fields, under their HTTP names. Those left out take the gateway's defaults."""
 
     task: str
+    input: Any  # of a task, as any JSON; the prompt is then None
     n: int
     ignore_eos: bool
     response_format: Mapping[str, Any]
@@ -130,9 +132,9 @@ def submit(prompt: Prompt | Input, options: Options) -> Call:
         body["prompt"] = prompt
     elif isinstance(prompt, Mapping):
         body["input"] = dict(prompt)
-    elif hasattr(prompt, "model_dump"):
+    elif isinstance(prompt, _Model):
         body["input"] = prompt.model_dump(mode="json", by_alias=True)
-    else:
+    elif prompt is not None:
         items = list(prompt)
         body["messages" if items and isinstance(items[0], Mapping) else "prompt"] = items
     return Call("POST", "/v1/requests", body["request_id"], body=body)

@@ -72,7 +72,9 @@ def prepare_mmlu(builder: JobBuilder[TextRequest], prompt: Prompt) -> None:
 def prepare_infobench(builder: JobBuilder[TextRequest], prompt: Prompt) -> None:
     settings = builder.settings
     refine = builder.request.task_options.get("refine", settings.infobench_refine)
-    options = InfobenchOptions(refine, now=datetime.now().isoformat(timespec="seconds"))
+    options = InfobenchOptions(
+        refine, builder.request.task_options.get("draft"), now=datetime.now().isoformat(timespec="seconds")
+    )
     temperature, max_tokens = settings.infobench_temperature, settings.infobench_max_tokens
     add_instruction(builder, prompt, options, temperature=temperature, max_tokens=max_tokens)
 

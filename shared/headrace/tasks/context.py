@@ -14,7 +14,7 @@ from headrace.client.replies import Answer, Ranked
 from headrace.tasks.errors import CallFailed, TaskError
 from headrace.tasks.replay import Replay
 from headrace.tasks.steps import run_step
-from headrace.tasks.values import adapter_of, annotation_of, from_json, reason_of, to_json
+from headrace.tasks.values import annotation_of, from_json, reason_of, reply_schema, to_json
 
 T = TypeVar("T")
 
@@ -126,7 +126,7 @@ class Context:
         if choices is not None:
             options["guided_choice"] = list(choices)
         if schema is not None:
-            options["guided_json"] = adapter_of(schema).json_schema() if is_type else schema
+            options["guided_json"] = reply_schema(schema) if is_type else schema
         choice = (await self._ask(name, calls.submit(prompt, options), stream=stream)).choices[0]
         if choice.error:
             raise CallFailed(f"context.{name} failed: {choice.error}")

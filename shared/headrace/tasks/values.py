@@ -23,6 +23,15 @@ def annotation_of(function: Callable[..., object], name: str) -> Any:
     return get_type_hints(function, include_extras=True).get(name, Any) if has_hints else Any
 
 
+def reply_schema(kind: Any) -> dict[str, Any]:
+    """A type's JSON Schema for a model to follow. It forbids the unknown keys that the type would only drop."""
+    schema = adapter_of(kind).json_schema()
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
 def to_json(value: object, kind: Any = Any) -> str:
     """Check a value against a type, and write it. Raises ValueError if it does not fit, or is not JSON."""
     adapter = adapter_of(kind)

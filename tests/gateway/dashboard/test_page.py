@@ -173,6 +173,27 @@ def test_the_playground_routes_streams_and_stops(site: Any, visit: Visit) -> Non
     expect(page.locator(".answer").last).to_have_text(site.MARKUP)
 
 
+def test_the_playground_shows_a_draft_until_the_answer_comes(site: Any, visit: Visit) -> None:
+    page = visit(site.ACME, "#view=playground")
+    button(page, "Routed prompt").click()
+    site.mill.gate.hold(6)
+    page.get_by_label("Prompt").fill("say: The wheel turns.")
+    page.keyboard.press("Enter")
+    expect(page.locator(".answer")).to_have_text("draft The wh")
+    site.mill.gate.open()
+    expect(page.locator(".answer .text")).to_contain_text("The wheel turns.")
+    expect(page.locator(".draft")).to_have_count(0)
+
+
+def test_a_custom_tasks_timeline_names_its_steps(site: Any, visit: Visit, tmp_path) -> None:
+    worker = site.worker(name="flows", tasks="versioned", task_modules="rig.workflows").ready()
+    (tmp_path / "notes.go").touch()
+    request = site.client.ask(str(tmp_path / "notes"), task="versioned").id
+    worker.terminate()
+    steps = visit(site.ACME, f"#request={request}").get_by_label("Timeline", exact=True)
+    expect(steps).to_contain_text(re.compile("Model call chat by flows.*Step wait_for_file on flows"))
+
+
 def test_a_refresh_draws_the_charts_and_keeps_focus_selection_and_scroll(site: Any, visit: Visit) -> None:
     site.wait(site.submit(request_id="selected"))
     page = visit(viewport={"width": 1200, "height": 400})

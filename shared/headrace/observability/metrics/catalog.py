@@ -8,7 +8,7 @@ from headrace.messages import PRIORITIES, Move, Role
 
 VALUES: dict[str, tuple[str, ...]] = {
     "priority": PRIORITIES,
-    "origin": ("direct", "batch"),
+    "origin": ("direct", "batch", "task"),
     "status": ("completed", "failed", "aborted", "expired"),
     "outcome": ("completed", "failed", "aborted", "expired", "onward"),
     "kind": get_args(Move),
@@ -48,7 +48,9 @@ class Metric:
 
 
 # Counted by the scripts, in the write that makes them true.
-REQUESTS = Metric("counter", "requests", ("origin", "status"), "Requests and rows of batches that have settled.")
+REQUESTS = Metric(
+    "counter", "requests", ("origin", "status"), "Requests, batch rows and tasks' calls that have settled."
+)
 JOBS = Metric("counter", "jobs", (*_LANE, "outcome"), "Jobs that have ended, or gone on to their next stage.")
 TAKEOVERS = Metric("counter", "takeovers", _LANE, "Jobs taken back from a worker that died or hung.")
 DEAD_LETTERS = Metric("counter", "dead_letters", _LANE, "Jobs given up because they kept killing workers.")

@@ -194,7 +194,7 @@ local function settle(uid, status, answer, retention)
   call('HSET', key, 'answer', answer)
   set_status(uid, status)
   note(uid, status)
-  call('HDEL', key, 'tether', 'waiting', 'reading', 'receiver', 'callback', 'caller')
+  call('HDEL', key, 'tether', 'waiting', 'reading', 'receiver', 'callback')
   -- A request in a pack can outlast its retention a little.
   if request[9] then owe_callback(uid, request[8], request[9], status, whole(now()), '0', 2 * retention) end
   if request[4] then call('SREM', P .. 'tethered:' .. request[4], uid) end
