@@ -26,7 +26,7 @@ from compat.toy import CENTURY, MODEL, POISON, VOICE
 from headrace.messages import FORMAT
 from rig.batching import graph_row, jsonl, row
 from rig.deployment import PREFIX
-from rig.stack import RedisServer, Stack, free_port, http_status, wait_for
+from rig.stack import RedisServer, Stack, free_port, wait_for
 
 HELD = 12  # the worker that is killed gives each choice so many tokens
 SHORT, LONG = {"model": MODEL, "max_tokens": 8}, {"model": MODEL, "max_tokens": 30}
@@ -36,18 +36,19 @@ SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "high", "format": 
 
 
 class Maker:
-    def __init__(self, stack: Stack, folder: Path) -> None:
+    def __init__(self, stack: Stack, folder: Path, webhook_hosts: str = "", **aggregating: Any) -> None:
         self.stack, self.folder, self.sent = stack, folder, []
         (folder / "data").mkdir(parents=True)
         self.redis = stack.redis(dir=folder / "data", aof_use_rdb_preamble="no")
         stack.common |= {"data_dir": folder / "data", "lease_seconds": 2}
-        self.aggregator = toy(stack, "aggregator", retention_seconds=CENTURY, feed_jobs=3)
+        self.aggregator = toy(stack, "aggregator", retention_seconds=CENTURY, feed_jobs=3, **aggregating)
         self.api = Api(f"http://127.0.0.1:{(port := free_port())}")
-        self.gateway = toy(stack, "gateway", model=MODEL, port=port, file_retention_seconds=CENTURY)
+        hooks = {"webhook_hosts": webhook_hosts} if webhook_hosts else {}
+        self.gateway = toy(stack, "gateway", model=MODEL, port=port, file_retention_seconds=CENTURY, **hooks)
 
     def settled_work(self) -> None:
         worker = self.worker(voice_model=VOICE)
-        wait_for(lambda: http_status(f"{self.api.url}/ready") == 200, "the stack")
+        wait_for(self.api.is_up, "the stack")
         wait_for(lambda: len(self.api.read("/v1/status")["models"]) == 2, "both cards")
         self.ask("mixed", prompt=[GRAPH, QUESTION, "Say something."], max_tokens=8)
         self.ask("scored", prompt="Hi", echo=True, logprobs=1, model=MODEL, max_tokens=2)
@@ -110,10 +111,10 @@ class Maker:
             for process in (self.gateway, worker):  # the request in the stream ends with its gateway
                 process.kill()
         time.sleep(3)  # until the short times are past
+        assert len(self.keys("held:*")) == len(self.keys("tethered:*")) == len(self.keys("parts:*")) == 1
 
     def save(self) -> None:
         """Redis's own rewrite of its log, and the run's database as SQL, so that both are text."""
-        assert len(self.keys("held:*")) == len(self.keys("tethered:*")) == len(self.keys("parts:*")) == 1
         rewrite(self.redis)
         self.redis.terminate()
         with closing(sqlite3.connect(state := self.folder / RUN_STATE)) as database:

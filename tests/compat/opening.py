@@ -21,7 +21,7 @@ from compat.toy import MODEL, VOICE
 from headrace import Client
 from rig.deployment import ENDLESS_LEASE, PYTHONPATH
 from rig.gate import Gate
-from rig.stack import HEADRACE, PATIENCE, Process, Stack, flags, wait_for
+from rig.stack import HEADRACE, PATIENCE, Process, Stack, flags, http_status, wait_for
 
 Json = dict[str, Any]
 
@@ -34,6 +34,9 @@ class Api(httpx.Client):
     def __init__(self, url: str) -> None:
         super().__init__(base_url=url, timeout=PATIENCE, verify=False, trust_env=False)
         self.url = url
+
+    def is_up(self) -> bool:
+        return http_status(f"{self.url}/ready") == 200
 
     def read(self, path: str) -> Any:
         return self.get(path).raise_for_status().json()
@@ -48,14 +51,14 @@ class Api(httpx.Client):
         return [json.loads(line) for line in self.content(file).splitlines()] if file else []
 
 
-def toy(stack: Stack, command: str, hold: int | None = None, **settings: Any) -> Any:
+def toy(stack: Stack, command: str, hold: int | None = None, env: Json | None = None, **settings: Any) -> Any:
     """A service, behind `compat.toy`. A worker's choices stop after `hold` tokens."""
     gate = Gate(stack.directory / f"{len(stack.processes)}.gate")
     gate.open() if hold is None else gate.hold(hold)
     process = stack.run(
         command,
         [sys.executable, "-m", "compat.toy", str(gate.path), command, *flags(stack.common | settings)],
-        env={"PYTHONPATH": PYTHONPATH},
+        env={"PYTHONPATH": PYTHONPATH, **(env or {})},
     )
     process.gate = gate
     return process
@@ -74,14 +77,14 @@ def digest_of(fixture: Path) -> str:
 
 
 def observe(fixture: Path, stack: Stack) -> Json:
-    with _copy_of(fixture) as copy:
+    with copy_of(fixture) as copy:
         stack.common["lease_seconds"] = ENDLESS_LEASE  # of the new services; a takeover by accident would repeat work
         stored = _as_stored(stack, copy, json.loads((fixture / "sent.json").read_text()))
         return {"stored": stored, "finished": _finished(stack, copy, stored)}
 
 
 @contextmanager
-def _copy_of(fixture: Path) -> Iterator[Path]:
+def copy_of(fixture: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:  # short, for Redis's socket
         copy = shutil.copytree(fixture, Path(folder) / "copy")
         with closing(sqlite3.connect(copy / RUN_STATE)) as database:
@@ -123,7 +126,7 @@ def _finished(stack: Stack, copy: Path, stored: Json) -> Json:
         wait_for(lambda: not {api.statuses()[id] for id in doomed} & {*OPEN}, "the requests that need no worker to end")
         worker = toy(stack, "worker", model=MODEL, voice_model=VOICE, tasks="mmlu,infobench,chat,completion,speech")
         run = start_run(stack, copy / "run", serve.url)
-        streams = {id: _streamed(client, id) for id in was_open}
+        streams = {id: streamed(client, id) for id in was_open}
         notes = {
             "requests": {id: api.read(f"/v1/requests/{id}") for id in was_open},
             "streams": streams,
@@ -133,13 +136,13 @@ def _finished(stack: Stack, copy: Path, stored: Json) -> Json:
         wait_for(lambda: "forgotten" not in api.statuses(), "the request that is past its retention to go")
         wait_for(lambda: not api.read("/v1/status")["load"], "the queue to be empty")
         wait_for(lambda: "lapsed.txt" not in _file_names(api), "the file that has expired to go")
-        notes |= {"list": [*map(list, api.statuses().items())], "files": _file_names(api), "work": _work(worker.gate)}
+        notes |= {"list": [*map(list, api.statuses().items())], "files": _file_names(api), "work": work_of(worker.gate)}
     worker.terminate()
     serve.terminate()
     return notes
 
 
-def _streamed(client: Client, id: str) -> list[str]:
+def streamed(client: Client, id: str) -> list[str]:
     choices, texts = client.wait(id, PATIENCE).choices, defaultdict(str)
     for chunk in client.stream(id):
         texts[chunk.index] += chunk.text
@@ -157,7 +160,7 @@ def _file_names(api: Api) -> list[str]:
     return sorted(it["filename"] for it in api.read("/v1/files")["data"])
 
 
-def _work(gate: Gate) -> list[str]:
+def work_of(gate: Gate) -> list[str]:
     """Each token that was generated. Work that is done again, or not taken up where it stopped, shows here."""
     positions = defaultdict(list)
     for token in gate.passed():

@@ -129,7 +129,10 @@ def _client() -> Names:
                 (owner, field.name) for field in (dataclasses.fields(it) if dataclasses.is_dataclass(it) else ())
             )
             for member, value in inspect.getmembers(it, lambda it: inspect.isfunction(it) or isinstance(it, property)):
-                if not member.startswith("_") or member in ("__init__", "__enter__", "__aenter__"):
+                is_made_by_users = name != "Context"
+                if not member.startswith("_") or (
+                    is_made_by_users and member in ("__init__", "__enter__", "__aenter__")
+                ):
                     yield owner, member
                     yield from _parameters(f"{owner}.{member}", value) if inspect.isfunction(value) else ()
 

@@ -17,14 +17,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from headrace.media import SPEAKING_RATE
-from headrace.messages import VisionConfig, Vocabulary
+from headrace.messages import PoolingConfig, VisionConfig, Vocabulary
 from headrace.tokenizer import Tokenizer
+from headrace.vectors import as_bytes
 from headrace_cli.main import main as headrace
-from headrace_worker.engine.interface import Generation
+from headrace_worker.engine.interface import Generation, Passage
 from rig.gate import Gate, GatedEngine
 from rig.scripted import ScriptedEngine
 
-MODEL, VOICE, POISON = "toy", "toy-voice", "poison"
+MODEL, VOICE, EMBEDDER, POISON = "toy", "toy-voice", "toy-embedder", "poison"
 CENTURY = 100 * 365 * 86_400
 _TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{% if message.content is string %}{{ message.content }}"
@@ -45,6 +46,8 @@ def _script(generation: Generation, choice: int) -> str:
 
 
 class Toy(ScriptedEngine):
+    capabilities = (*ScriptedEngine.capabilities, "embed")
+
     def __init__(self, **card: object) -> None:
         super().__init__(_script)
         definition = json.dumps({"model": _CHARACTERS, "decoder": {"type": "Fuse"}})
@@ -53,6 +56,9 @@ class Toy(ScriptedEngine):
 
     async def speak(self, text: str, voice: str) -> tuple[bytes, int]:
         return hashlib.shake_128(f"{voice} {text}".encode()).digest(48), SPEAKING_RATE
+
+    async def pool(self, passages: list[Passage], priority: int = 0) -> bytes:
+        return as_bytes([byte for it in passages for byte in hashlib.shake_128(bytes(it.tokens)).digest(4)])
 
 
 def main() -> None:
@@ -63,6 +69,7 @@ def main() -> None:
 
         worker.run = partial(worker.run, load=lambda _: GatedEngine(Toy(model=MODEL, vision=_VISION), Gate(Path(gate))))
         worker.load_audio = lambda *_: Toy(model=VOICE, kind="speech", voices=("low", "high"))
+        worker.load_pooling = lambda *_: Toy(model=EMBEDDER, kind="embedding", pooling=PoolingConfig(dimensions=4))
     elif arguments[0] == "gateway":
         from headrace_gateway.routes import batches
 
