@@ -10,11 +10,11 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 
-from headrace.batches import content_of
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.archive import STORE_ID, Contents, pack_file
 from headrace.broker.durability import CROWDED, memory
 from headrace.files import FileStore, Missing, StoreError
+from headrace.messages.batches import content_of
 from headrace.service import together
 from headrace.settings.common import AggregatorSettings
 

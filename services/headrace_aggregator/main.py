@@ -6,11 +6,11 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from headrace.batches import content_of
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.records import State
 from headrace.files import FileStore
 from headrace.messages import Choice, Entry, Finish, Member, Outline, Request, Result, Status, Usage, common_fingerprint
+from headrace.messages.batches import content_of
 from headrace.observability import tracing
 from headrace.observability.logs import about, configure_logs
 from headrace.observability.otlp import sending_traces

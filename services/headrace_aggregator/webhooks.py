@@ -11,14 +11,14 @@ import time
 from contextlib import aclosing, suppress
 from functools import cache
 
-from headrace.batches import BATCH_ID
 from headrace.broker import Broker, Unavailable
 from headrace.broker.callbacks import Attempt, Due
 from headrace.messages import UnknownFormat, decode
+from headrace.messages.batches import BATCH_ID
+from headrace.messages.webhooks import Callback
 from headrace.observability.logs import about
 from headrace.service import together
 from headrace.settings.common import refusal_reason
-from headrace.webhooks import Callback
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from headrace.batches import content_of
 from headrace.broker import Broker, Unavailable, persist
 from headrace.broker.archive import STORE_ID
 from headrace.broker.connection import TIMEOUT
@@ -14,6 +13,8 @@ from headrace.broker.redis_client import CONNECTIONS
 from headrace.event_loop import PriorityGate, Quota
 from headrace.files import FileStore, StoreError
 from headrace.messages import PRIORITIES, Member
+from headrace.messages.batches import content_of
+from headrace.messages.webhooks import Callback
 from headrace.requests.errors import RETRY_SOON, ApiError
 from headrace.requests.jobs import prepare
 from headrace.requests.media import MediaStore
@@ -21,7 +22,6 @@ from headrace.requests.models import Models
 from headrace.requests.request import AnyRequest
 from headrace.service import Heartbeat, check_redis, default_name, new_id, together
 from headrace.settings.gateway import GatewaySettings
-from headrace.webhooks import Callback
 from headrace_gateway.access import Access
 from headrace_gateway.no_worker import NoWorkerMonitor
 from headrace_gateway.observed import accepted

@@ -7,9 +7,9 @@ from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 
 from headrace.messages import ModelKind, Status
+from headrace.messages.webhooks import WebhookState
 from headrace.observability.metrics.counts import Distribution
 from headrace.registry import text_tasks
-from headrace.webhooks import WebhookState
 
 Json = dict[str, Any]
 

@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
+from headrace.messages.webhooks import Webhook
 from headrace.requests.errors import invalid
 from headrace.settings.common import listed, refusal_reason
 from headrace.settings.gateway import GatewaySettings
-from headrace.webhooks import Webhook
 
 _SHORTEST_KEY, _LONGEST_KEY = 16, 256
 

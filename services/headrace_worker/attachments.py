@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from headrace.messages import Media
 from headrace.settings.common import StoreSettings
+from headrace.tasks.errors import TaskError
 from headrace_worker.engine.interface import Attachment
-from headrace_worker.tasks.context import TaskError
 
 if TYPE_CHECKING:  # a graph worker is installed without fsspec
     from headrace.files import FileStore

@@ -11,11 +11,12 @@ from headrace.messages import Job, Result
 from headrace.observability.logs import about
 from headrace.registry import TASKS
 from headrace.settings.common import StoreSettings
+from headrace.tasks.errors import TaskError
 from headrace_worker.attachments import attachments_of
 from headrace_worker.engine.interface import Engine, EngineError
 from headrace_worker.journal import ForeignJournal, Journal
 from headrace_worker.spans import job_span
-from headrace_worker.tasks.context import TaskContext, TaskError
+from headrace_worker.tasks.context import TaskContext
 
 log = logging.getLogger(__name__)
 

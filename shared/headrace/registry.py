@@ -135,7 +135,7 @@ register(
     Task(
         "chat",
         run="headrace_worker.tasks.generation:chat",
-        prepare="headrace.requests.jobs:prepare_chat",
+        prepare="headrace.requests.generation:prepare_chat",
         options=ChatOptions,
         takes=("messages",),
         verbatim=True,
@@ -143,7 +143,7 @@ register(
     Task(
         "completion",
         run="headrace_worker.tasks.generation:completion",
-        prepare="headrace.requests.jobs:prepare_completion",
+        prepare="headrace.requests.generation:prepare_completion",
         takes=("token_ids",),
         verbatim=True,
     ),

@@ -10,8 +10,8 @@ from headrace.broker.archive import STORE_ID
 from headrace.broker.callbacks import Attempt
 from headrace.broker.records import Bounds
 from headrace.messages import Member
+from headrace.messages.webhooks import Callback, Webhook, WebhookState
 from headrace.settings.common import AggregatorSettings
-from headrace.webhooks import Callback, Webhook, WebhookState
 from headrace_aggregator import webhooks
 from headrace_aggregator.archiver import Archiver
 from rig.queueing import come_due, finish, leftovers, settle, submission, submit, take, write

@@ -25,6 +25,7 @@ from pydantic_settings import BaseSettings
 
 import headrace
 import headrace.settings
+from headrace import messages
 from headrace.messages import FORMAT
 from headrace.observability.metrics.catalog import METRICS
 from headrace_cli.failure import Exit
@@ -33,7 +34,10 @@ from headrace_gateway.app import ROUTERS
 from headrace_gateway.openapi import document
 
 PINNED = Path(__file__).with_name("surface.json")
-_STORED = ("headrace.messages", "headrace.batches", "headrace.webhooks", "headrace.requests.request")
+_STORED = (
+    *(it.name for it in pkgutil.iter_modules(messages.__path__, "headrace.messages.")),
+    "headrace.requests.request",
+)
 _PINNED_AS = {"VisionConfig": "Sight", "AudioConfig": "Hearing"}  # a record does not store the name of its class
 
 Names = Iterator[tuple[str, str]]  # each behind what it belongs to

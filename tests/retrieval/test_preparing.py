@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tokenizers.processors import RobertaProcessing
 
 from headrace.messages import Card, Job, Member, PoolingConfig, decode, encode
-from headrace.passages import pack, unpack
+from headrace.messages.passages import pack, unpack
 from headrace.protocols.openai.requests import parse
 from headrace.requests.errors import ApiError
 from headrace.requests.jobs import prepare

@@ -4,11 +4,11 @@ import logging
 import time
 from functools import lru_cache, partial
 
-from headrace.batches import Batch, Problem
 from headrace.broker import Broker, Full, TooLarge
 from headrace.broker.batch_store import BatchState, Step
 from headrace.broker.records import Bounds, Submission
 from headrace.files import FileStore, Missing, NoRoom, StoreError
+from headrace.messages.batches import Batch, Problem
 from headrace.observability import tracing
 from headrace.observability.logs import about
 from headrace.requests.errors import as_api_error

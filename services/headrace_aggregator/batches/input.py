@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from headrace.batches import MAX_ROWS, Batch, Problem, Slice, content_of
 from headrace.files import FileStore
 from headrace.messages import FORMAT
+from headrace.messages.batches import MAX_ROWS, Batch, Problem, Slice, content_of
 from headrace.protocols.parsing import check_structure, decoded
 from headrace.requests.errors import ApiError, invalid, shown
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from headrace.batches import BATCH_ID, FILE_ID, Batch, File, Slice, content_of, ordered_id
 from headrace.broker.batch_store import BatchState, BatchStore
 from headrace.files import FileStore, Missing, StoreError
 from headrace.messages import Request, Result, Usage, decode, encode
+from headrace.messages.batches import BATCH_ID, FILE_ID, Batch, File, Slice, content_of, ordered_id
 from headrace.protocols.openai.reply import CompletionReply, error_body, failure
 from headrace.protocols.openai.responses.reply import ResponseReply
 from headrace.requests.errors import EXPECTED, ApiError

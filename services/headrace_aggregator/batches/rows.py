@@ -8,9 +8,9 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from headrace.batches import Batch, Endpoint, in_full
 from headrace.broker.records import Submission
 from headrace.event_loop import SMALL, computed, work_for
+from headrace.messages.batches import Batch, Endpoint, in_full
 from headrace.observability.tracing import Span
 from headrace.protocols.openai.bodies import (
     AnyBody,

@@ -11,14 +11,14 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from headrace.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, in_full, ordered_id
 from headrace.broker.batch_store import BatchState
+from headrace.messages.batches import BATCH_ID, Batch, BatchStatus, Ending, Endpoint, in_full, ordered_id
+from headrace.messages.webhooks import WebhookState
 from headrace.observability import tracing
 from headrace.protocols.openai.bodies import WebhookSecret, WebhookUrl
 from headrace.protocols.parsing import REQUEST_ID
 from headrace.requests.errors import NO_RETRY, ApiError, invalid, shown
 from headrace.settings.gateway import FOR_ROWS
-from headrace.webhooks import WebhookState
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import Json, described
 from headrace_gateway.routes.context import Tenants, admit, oversee, read_as

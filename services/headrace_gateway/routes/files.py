@@ -11,8 +11,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from msgspec import Struct
 
-from headrace.batches import FILE_ID, File, content_of, ordered_id
 from headrace.broker import Unavailable
+from headrace.messages.batches import FILE_ID, File, content_of, ordered_id
 from headrace.requests.errors import ApiError, invalid, shown
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import described

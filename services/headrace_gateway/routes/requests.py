@@ -12,12 +12,12 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from headrace.broker.records import Event, State
 from headrace.messages import Request as Record
 from headrace.messages import Result, Status
+from headrace.messages.webhooks import WebhookState
 from headrace.protocols.openai.bodies import AbortBody
 from headrace.protocols.openai.reply import CompletionReply, usage
 from headrace.protocols.parsing import is_request_id
 from headrace.requests.errors import NO_RETRY, ApiError, shown, unsupported
 from headrace.requests.request import shape_of
-from headrace.webhooks import WebhookState
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
 from headrace_gateway.openapi import Json, Outcome, Page, Receipt, described

@@ -8,7 +8,6 @@ from typing import Protocol, cast
 
 from headrace.messages import Chunk, Entry, Finish, Logprob, Sampling, Usage, encode
 from headrace.observability import tracing
-from headrace.tasks.errors import TaskError as TaskError
 from headrace.tasks.errors import replay_mismatch
 from headrace_worker.engine.interface import (
     Attachment,

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from headrace.messages import Choice, Job, Result
 from headrace.routing.graphs import GraphProblem, NotUnderstood, read_graph
-from headrace_worker.tasks.context import TaskError
+from headrace.tasks.errors import TaskError
 from headrace_worker.tasks.paths import Solution, TooMuchWork, solve
 
 T = TypeVar("T")

@@ -6,7 +6,8 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from headrace.messages import Sampling
-from headrace_worker.tasks.context import TaskContext, TaskError
+from headrace.tasks.errors import TaskError
+from headrace_worker.tasks.context import TaskContext
 
 Spelling = tuple[int, ...]  # a label's tokens
 

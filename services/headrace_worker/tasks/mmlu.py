@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from headrace.messages import Choice, Job, Result, Sampling, Usage
 from headrace.routing.questions import Question, read_question
+from headrace.tasks.errors import TaskError
 from headrace_worker.tasks import thinking
-from headrace_worker.tasks.context import Sample, TaskContext, TaskError
+from headrace_worker.tasks.context import Sample, TaskContext
 from headrace_worker.tasks.labels import Scores, score_labels
 
 LEAD = "The answer is ("

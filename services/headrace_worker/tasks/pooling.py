@@ -4,10 +4,11 @@ import base64
 import math
 
 from headrace.messages import INPUT_REFUSED, Choice, Job, Result, Usage
-from headrace.passages import unpack
+from headrace.messages.passages import unpack
+from headrace.tasks.errors import TaskError
 from headrace.vectors import as_bytes, as_floats, split
 from headrace_worker.engine.interface import Passage, PassageRefused
-from headrace_worker.tasks.context import TaskContext, TaskError
+from headrace_worker.tasks.context import TaskContext
 
 
 async def run(job: Job, context: TaskContext) -> Result:

@@ -11,7 +11,8 @@ from headrace.media import SPEAKING_RATE
 from headrace.messages import Choice, Job, Result
 from headrace.requests.events import ChoiceReader, End, Text
 from headrace.requests.request import Forms
-from headrace_worker.tasks.context import TaskContext, TaskError
+from headrace.tasks.errors import TaskError
+from headrace_worker.tasks.context import TaskContext
 
 _MOST_BYTES = 16 << 20  # of a job's audio, which is part of its answer and so lies in Redis
 _MOST_CHARACTERS = 16_384

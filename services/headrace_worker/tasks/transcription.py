@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from headrace.media import HEARING_RATE
 from headrace.messages import Choice, Job, Result, Usage
+from headrace.tasks.errors import TaskError
 from headrace_worker.engine.interface import Attachment
-from headrace_worker.tasks.context import Sample, TaskContext, TaskError
+from headrace_worker.tasks.context import Sample, TaskContext
 
 _TICKS = 50  # Whisper's time stamps in a second
 _TICK_BYTES = 2 * HEARING_RATE // _TICKS

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from headrace.batches import Batch, Ending, File, Problem, Progress, Slice
 from headrace.broker.records import Bounds, Conflict, Submission
 from headrace.broker.redis_client import Argument, RedisClient
 from headrace.broker.replies import pairs
 from headrace.messages import FORMAT, UnknownFormat, Usage, decode, encode
+from headrace.messages.batches import Batch, Ending, File, Problem, Progress, Slice
 
 _WRITING_MS = 86_400_000  # a file that is not whole after this long is removed
 _CLAIM_MS = 3_600_000  # a claim on media lapses if its request is not submitted within this long

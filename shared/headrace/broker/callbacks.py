@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headrace.broker.redis_client import Argument, RedisClient
 from headrace.messages import encode
-from headrace.webhooks import Callback, WebhookState, WebhookStatus
+from headrace.messages.webhooks import Callback, WebhookState, WebhookStatus
 
 _NEVER_QUEUED = "the request was settled by an aggregator of a release that has no webhooks for requests"
 

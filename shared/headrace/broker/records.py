@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from headrace.lanes import Lane, Waiting
 from headrace.messages import Entry, Job, Order, Request, Result, Stage, Status
-from headrace.webhooks import Callback
+from headrace.messages.webhooks import Callback
 
 # A gateway that is waiting hears only that a request settled; one that is reading hears its text too.
 Watch = Literal["waiting", "reading"]

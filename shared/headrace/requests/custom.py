@@ -6,8 +6,8 @@ import msgspec
 
 from headrace.messages import Sampling, encode
 from headrace.registry import CustomOptions
+from headrace.requests.builder import SEEDS, JobBuilder
 from headrace.requests.errors import invalid
-from headrace.requests.jobs import SEEDS, JobBuilder
 from headrace.requests.prompts import Prompt
 from headrace.requests.request import CompletionRequest, Json
 from headrace.requests.tasks import derived_seed

@@ -14,7 +14,7 @@ from headrace.requests.lark import Rules, escaped, json_rule
 from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Thinking, Tool
 from headrace.requests.schemas import MAX_GRAMMAR_CHARACTERS, TOO_LARGE, enforced_schema, enforced_tools
 from headrace.requests.tool_turns import tool_use_of
-from headrace.sandbox import LimitExceeded, sandboxed
+from headrace.schemas.sandbox import LimitExceeded, sandboxed
 from headrace.schemas.trial import unsupported_reason
 from headrace.tokenizer import Tokenizer
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from headrace.messages import PoolingConfig
-from headrace.passages import pack
+from headrace.messages.passages import pack
 from headrace.registry import PoolingOptions
+from headrace.requests.builder import JobBuilder
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
-from headrace.requests.jobs import JobBuilder
 from headrace.requests.models import check_ids, need_tokenizer
 from headrace.requests.prompts import Prompt
 from headrace.requests.request import EmbeddingRequest, PoolingRequest, RerankRequest

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from headrace.messages import Check
 from headrace.requests.errors import invalid
 from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Tool
-from headrace.sandbox import LimitExceeded, sandboxed
 from headrace.schemas.nearest import Nearest, nearest_of_each
+from headrace.schemas.sandbox import LimitExceeded, sandboxed
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 TOO_LARGE = "it is too large or too deeply nested to compile"

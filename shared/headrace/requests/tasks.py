@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from headrace.messages import Card, Sampling
 from headrace.registry import InfobenchOptions, MmluOptions, Options, SpeechOptions, TranscriptionOptions
+from headrace.requests.builder import SEEDS, JobBuilder
 from headrace.requests.errors import invalid, shown, unsupported
-from headrace.requests.jobs import SEEDS, JobBuilder
 from headrace.requests.models import by_engine
 from headrace.requests.prompts import Prompt
 from headrace.requests.request import ChatRequest, SpeechRequest, TextRequest, TranscriptionRequest

@@ -7,8 +7,8 @@ from typing import Any
 import jsonschema_rs
 import msgspec
 
-from headrace.sandbox import SECONDS, LimitExceeded, sandboxed
 from headrace.schemas.dialects import InvalidSchema, Json, normalized, with_subschemas
+from headrace.schemas.sandbox import SECONDS, LimitExceeded, sandboxed
 
 _PATTERNS = jsonschema_rs.FancyRegexOptions(syntax="engine")  # as `respelled` writes them
 _TYPES = "null, boolean, integer, number, string, array and object"

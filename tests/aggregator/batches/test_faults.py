@@ -8,10 +8,10 @@ from itertools import count
 
 import pytest
 
-from headrace.batches import Batch, File, Progress, content_of
 from headrace.broker import Unavailable
 from headrace.broker.batch_store import BatchState
 from headrace.files import FileStore
+from headrace.messages.batches import Batch, File, Progress, content_of
 from headrace.settings.common import AggregatorSettings
 from headrace.settings.gateway import FOR_ROWS, GatewaySettings
 from headrace_aggregator.batches import input, output

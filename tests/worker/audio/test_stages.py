@@ -7,9 +7,9 @@ import pytest
 
 from headrace import recording, user
 from headrace.messages import FORMAT, Choice, Entry, Job, Media, Outline, Result, Sampling
+from headrace.tasks.errors import TaskError
 from headrace_aggregator.main import unfinished
 from headrace_worker.jobs import _with_transcripts
-from headrace_worker.tasks.context import TaskError
 from rig.scripted import TOKENIZER
 from rig.stack import PATIENCE, wait_for
 

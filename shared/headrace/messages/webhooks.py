@@ -1,4 +1,4 @@
-"""The records of webhooks, for requests and batches. They are stored, so their fields are a format."""
+"""The records of webhooks, for requests and batches."""
 
 import base64
 import hmac
@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from headrace.messages import FORMAT, encode
+from headrace.messages.codec import FORMAT, encode
 
 WebhookStatus = Literal["pending", "delivered", "failed"]
 

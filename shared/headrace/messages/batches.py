@@ -1,4 +1,4 @@
-"""The records of files and batches. They are stored, so their fields are a format, like those in `messages`."""
+"""The records of files and batches."""
 
 import secrets
 import time
@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from headrace.messages import FORMAT, Trace
-from headrace.webhooks import Webhook, WebhookStatus
+from headrace.messages.codec import FORMAT
+from headrace.messages.jobs import Trace
+from headrace.messages.webhooks import Webhook, WebhookStatus
 
 Endpoint = Literal[
     "/v1/completions",

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise
 
-from headrace.messages import Passages
+from headrace.messages.jobs import Passages
 
 Sequences = Sequence[tuple[Sequence[int], int]]  # each one's tokens, and how many of them are of a pair's second text
 

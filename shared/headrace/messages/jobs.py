@@ -1,24 +1,18 @@
-"""The records that services exchange through Redis. They are stored as JSON, so their fields are a format."""
+"""The records of a request on its way: its jobs, the entries of their journals, and their results."""
 
-from collections.abc import Callable, Iterable, Sized
-from functools import cache
-from typing import Any, Literal, Protocol, TypeVar
+from collections.abc import Iterable
+from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct, field
 
 from headrace.call_record import CallRecord
-
-FORMAT = 1
+from headrace.messages.codec import FORMAT
 
 Priority = Literal["high", "normal", "low"]
 Status = Literal["queued", "running", "completed", "failed", "aborted", "expired"]
 Finish = Literal["stop", "length", "abort", "error"]
 MediaKind = Literal["image", "audio"]  # a video is its frames
-ModelKind = Literal["text", "transcription", "speech", "embedding", "rerank"]
 Aside = Literal["draft", "progress"]  # what a stream shows that is no part of the answer
-Role = Literal["prefill", "decode", "mixed"]
-Move = Literal["handover", "migration"]  # of a job that has its first token, or of any other
 
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
 CONSTRAINT_FAILED = "the constraint cannot be met"  # begins the error of a job whose own grammar is at fault
@@ -90,7 +84,7 @@ class Trace(Struct, frozen=True, omit_defaults=True):
 
 
 class Passages(Struct, frozen=True, omit_defaults=True):
-    """The texts that a job embeds, or the pairs that it scores. `headrace.passages` packs and unpacks them."""
+    """The texts that a job embeds, or the pairs that it scores. The module `passages` packs and unpacks them."""
 
     tokens: bytes  # of them all, end to end: little-endian, in 16 bits each if all fit, and else in 32
     lengths: list[int]
@@ -247,205 +241,3 @@ def common_fingerprint(fingerprints: Iterable[str | None]) -> str | None:
     """The fingerprint of a text whose parts have these."""
     known = {it for it in fingerprints if it is not None}
     return "" if len(known) > 1 else next(iter(known), None)
-
-
-class Vocabulary(Struct, frozen=True, kw_only=True):
-    """All that is needed to render and tokenize a prompt as the model's own tokenizer does."""
-
-    tokenizer_json: str
-    chat_template: str | None = None
-    special_tokens: dict[str, str] = {}  # bos_token, eos_token and the like, as templates name them
-    format: int = FORMAT
-
-
-class Tiling(Struct, frozen=True, kw_only=True):
-    """How a model of the Idefics3 family cuts a picture into tiles."""
-
-    longest: int  # pixels that the longer side is scaled to
-    splits: bool
-    resample: int  # Pillow's number for the filter
-    tile: str  # the prompt's text for one tile, with {row} and {column}
-
-
-class VisionConfig(Struct, frozen=True, kw_only=True):
-    """How a model takes pictures, as far as is needed to count their tokens."""
-
-    placeholder: str  # what the chat template writes for a picture
-    whole: str  # the prompt's text for a picture that is not cut up
-    token: int  # stands for one embedding
-    tokens: int  # embeddings for that, or for one tile
-    side: int  # of the square that the model is shown; 0 where any size makes the same tokens
-    tiling: Tiling | None = None
-
-
-class AudioConfig(Struct, frozen=True, kw_only=True):
-    """How a model takes sound, as far as is needed to count its tokens."""
-
-    placeholder: str  # what the chat template writes for a recording
-    opening: str  # in its place come this, a mark for each embedding, and the closing
-    mark: str
-    closing: str
-    token: int  # the mark's
-    tokens: tuple[int, ...]  # embeddings for one second, for two, and so on up to the longest stretch
-
-
-class PoolingConfig(Struct, frozen=True, kw_only=True):
-    """How a model makes one vector of a text, as far as is needed to prepare the text and to shorten the vector."""
-
-    dimensions: int  # 1 for a reranker
-    normalized: bool = False  # its vectors have a length of one
-    prompts: dict[str, str] = {}  # by name, such as "query": what to put before a text
-    default_prompt: str | None = None  # one of those names
-
-
-class Card(Struct, frozen=True, kw_only=True):
-    """What a gateway knows of a model. A worker publishes it, and it outlives that worker."""
-
-    model: str
-    revision: str  # names the weights
-    context: int  # the longest sequence that a worker can hold
-    vocab_size: int
-    eos_tokens: tuple[int, ...]
-    tokenizer: str  # the digest of its Vocabulary
-    engine: str
-    fingerprint: str = ""  # equal among workers that give identical bytes; empty where that is not promised
-    unsupported: tuple[str, ...] = ()  # fields of Sampling that the engine cannot honour
-    vision: VisionConfig | None = field(default=None, name="sight")
-    audio: AudioConfig | None = field(default=None, name="hearing")
-    takes_schemas: bool = False  # it enforces a JSON Schema, though no grammar
-    takes: tuple[str, ...] = ()  # fields of Sampling for a remote server, and "tools" and "template_variables"
-    stand_in: bool = False  # the Vocabulary is not the model's: its tokens are the prompt's bytes
-    kind: ModelKind = "text"
-    languages: dict[str, str] = {}  # that it transcribes: code and name
-    voices: tuple[str, ...] = ()
-    sampling_defaults: dict[str, int | float] = {}  # fields of Sampling, as the checkpoint's authors set them
-    pooling: PoolingConfig | None = None
-    format: int = FORMAT
-
-    def count(self, prompt: Sized) -> int:
-        """The model's tokens in a prompt. With a stand-in vocabulary it is an estimate."""
-        return -(-len(prompt) // 4) if self.stand_in else len(prompt)
-
-    def lacks(self, sampling: Sampling) -> str | None:
-        """A field that `sampling` uses and the engine cannot honour."""
-        plain = Sampling(max_tokens=sampling.max_tokens, grammar=DELEGATED if sampling.grammar == DELEGATED else None)
-        return next((it for it in self.unsupported if getattr(sampling, it, None) != getattr(plain, it, None)), None)
-
-
-class TaskCard(Struct, frozen=True, kw_only=True):
-    """What a gateway knows of a custom task. A worker publishes it, and it outlives that worker."""
-
-    name: str
-    version: int
-    description: str
-    input_schema: dict[str, Any]
-    output_schema: dict[str, Any]
-    format: int = FORMAT
-
-
-class Load(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """What decides a worker's role, and where jobs move."""
-
-    role: Role = "mixed"
-    started_as: Role = "mixed"
-    draining: bool = False
-    # Equal among workers that can reach one another and use one another's pages. Empty where jobs cannot move.
-    compatibility: str = field(default="", name="kin")
-    places: int = 1  # for jobs
-    jobs: int = 0
-    high_jobs: int = 0  # of high priority
-    sequences: int = 0
-    step_tokens: int = 1
-    prompt_tokens: int = 0  # that it has yet to compute
-    pages: int = 0
-    pages_used: int = 0
-    pages_awaited: int = 0  # by the first sequence that has no room
-
-
-class Endpoint(Struct, frozen=True):
-    """Where a worker takes pages in."""
-
-    host: str
-    port: int
-    key: bytes  # drawn at each start; whoever may read Redis may send
-
-
-class Member(Struct, frozen=True, kw_only=True):
-    """A running service, as it describes itself with each heartbeat."""
-
-    id: str  # fresh for each start
-    service: Literal["gateway", "worker", "aggregator", "controller"]
-    name: str
-    ready: bool = True  # false while a worker loads its model
-    model: str = ""
-    revision: str = ""
-    fingerprint: str = ""
-    tasks: dict[str, int] = {}  # name and version
-    figures: dict[str, Any] = {}  # running jobs, pages and the like
-    load: Load | None = None  # of a worker that is ready
-    endpoint: Endpoint | None = None
-    store: str = ""  # of a gateway that reads moved requests: the id that it finds in its file store
-    lease_seconds: float = 0  # for which each heartbeat renews its lease; 0 from an earlier release
-    format: int = FORMAT
-
-
-class Order(Struct, frozen=True, kw_only=True):
-    """The controller's instruction to one worker. It stands until the next, or until no controller is left."""
-
-    role: Role
-    migration: str = ""  # fresh for each one, so that the worker begins it once
-    target: str = ""  # the id of the worker to move jobs to
-    jobs: int = 0  # how many to move
-    format: int = FORMAT
-
-
-class Wanted(Struct, frozen=True, kw_only=True):
-    """How many workers the load calls for. Whatever starts them applies its own minimum and maximum."""
-
-    model: str
-    role: Role
-    workers: int
-    format: int = FORMAT
-
-
-class UnknownFormat(Exception):
-    """A record that another release wrote. It is left as it is."""
-
-
-class Damaged(UnknownFormat):
-    """A record of this format that cannot be read. It must not stop a service, which would only meet it again."""
-
-
-class _Versioned(Struct):
-    format: int
-
-
-class _Stored(Protocol):
-    @property
-    def format(self) -> int: ...
-
-
-Record = TypeVar("Record", bound=_Stored)
-
-encode = msgspec.json.Encoder().encode
-_decoder_of: Callable[[type], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
-
-
-def decode(data: bytes, kind: type[Record]) -> Record:
-    try:
-        record: Record = _decoder_of(kind).decode(data)
-        found: int | None = record.format
-    except msgspec.DecodeError as error:
-        found = _format_of(data)
-        if found in (FORMAT, None):  # every release writes its format, so a record with none is broken
-            raise Damaged(f"a stored {kind.__name__} record cannot be read: {error}") from error
-    if found != FORMAT:
-        raise UnknownFormat(f"a {kind.__name__} record has format {found}, and this release reads format {FORMAT}")
-    return record
-
-
-def _format_of(data: bytes) -> int | None:
-    try:
-        return msgspec.json.decode(data, type=_Versioned).format
-    except msgspec.DecodeError:
-        return None
