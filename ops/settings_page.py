@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from headrace.settings.common import (
     AggregatorSettings,
+    AnswerSettings,
     BackgroundSettings,
     CommonSettings,
     ControllerSettings,
@@ -36,6 +37,7 @@ SECTIONS = {
     "Workers, aggregators and controllers": BackgroundSettings,
     "Gateways, aggregators and workers": StoreSettings,
     "Gateways and aggregators": FileSettings,
+    "Workers and aggregators": AnswerSettings,
     "`headrace serve`": ServeSettings,
     "`headrace gateway`": GatewaySettings,
     "`headrace worker`": WorkerSettings,

@@ -13,6 +13,17 @@ def test_the_settings_page_is_current() -> None:
     assert page["PAGE"].read_text() == page["render"](), "run `python ops/settings_page.py`"
 
 
+def test_the_settings_page_has_every_setting() -> None:
+    sections = runpy.run_path(str(ROOT / "ops" / "settings_page.py"))["SECTIONS"].values()
+    listed = {name for kind in sections for name in kind.__annotations__}
+    assert {name for kind in sections for name in kind.model_fields} - listed == set()
+
+
+def test_the_readme_links_to_every_page() -> None:
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
 def test_each_guarantee_cites_tests_that_exist() -> None:
     cited = set(re.findall(r"`((?:faults|cli|ops)/[\w/]+\.py)`", (ROOT / "docs" / "guarantees.md").read_text()))
     assert [name for name in cited if not (ROOT / "tests" / name).exists()] == []
@@ -47,4 +58,4 @@ def test_each_source_file_that_is_named_exists() -> None:
     files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.*")]
     named = {name for page in PAGES for name in re.findall(r"[` ]([\w/]+\.(?:py|lua))\b", prose(page))}
     missing = {name for name in named if not any(file.endswith(f"/{name}") for file in files)}
-    assert missing == {"services/headrace_worker/tasks/headline.py"}  # the reader of CONTRIBUTING.md writes it
+    assert missing == {"services/headrace_worker/tasks/headline.py", "headlines.py"}  # the reader writes these
