@@ -4,12 +4,13 @@ import asyncio
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
-from datetime import date
+from datetime import date, datetime, timedelta
 from pathlib import Path
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, Field, HttpUrl, field_validator
 
 import headrace
 
@@ -35,6 +36,13 @@ class Receipt(BaseModel):
     said: str
 
 
+class Visit(BaseModel):
+    guest: str = Field(pattern=r"(?i)^\w+$")
+    start: datetime
+    length: timedelta
+    link: HttpUrl
+
+
 def note(key, path, text):
     with open(path, "a") as file:
         print(text, key, file=file)
@@ -53,6 +61,17 @@ async def wait_for_file(key, path):
 def sleep_for_ever(key, path):
     note(key, path, f"waiting {os.getpid()}")
     time.sleep(3600)
+
+
+def run_a_program(key, path):
+    program = subprocess.Popen(["sleep", "3600"])
+    note(key, path, f"waiting {program.pid}")
+    program.wait()
+
+
+@headrace.task("visits")
+async def visits(visits: list[Visit], context) -> list[Visit]:
+    return visits
 
 
 @headrace.task("order")
@@ -97,7 +116,7 @@ async def versioned(path: str, context):
 @headrace.task("wait")
 async def wait(path: str, context):
     await context.step(note, path, "began")
-    step = sleep_for_ever if path.endswith("sleep") else wait_for_file
+    step = {"sleep": sleep_for_ever, "program": run_a_program}.get(Path(path).name, wait_for_file)
     await asyncio.gather(context.step(step, path, timeout=3600), context.complete("held", max_tokens=40))
 
 

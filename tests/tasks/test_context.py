@@ -152,6 +152,10 @@ def refusing(key):
     raise TaskError("no such customer")
 
 
+def not_a_number(key) -> float:
+    return float("nan")
+
+
 def blocking(key):
     threading.Event().wait(5)
 
@@ -167,6 +171,8 @@ async def endless(key):
         (refusing, "no such customer"),
         (blocking, "the step blocking failed on try 2 of 2: it took more than 0.01 s"),
         (endless, "the step endless failed on try 2 of 2: it took more than 0.01 s"),
+        (lambda key: next(iter([])), "the step <lambda> failed on try 2 of 2: RuntimeError: it raised StopIteration"),
+        (not_a_number, "the result of the step not_a_number cannot be stored: at $, Input should be a valid number"),
         (lambda key: object(), "the result of the step <lambda> cannot be stored: Unable to serialize unknown type"),
         (lambda key: "x" * (8 << 20), "the result of the step <lambda> cannot be stored: it has 8,388,610 bytes"),
     ],
@@ -206,6 +212,14 @@ async def in_a_group(_, context):
         group.create_task(context.step(refusing))
 
 
+async def one_choice(_, context):
+    await context.chat("?", choices="yes")
+
+
+async def sending_a_number(_, context):
+    await context.send(5)
+
+
 async def for_ever(_, context):
     while True:
         await context.progress(None)
@@ -219,6 +233,8 @@ async def for_ever(_, context):
         (wrong_output, r"the output of the tried task does not fit its type: at \$\.good"),
         (wrong_input, r"the input does not fit the tried task: at \$, Input should be an object"),
         (wrong_reply, r"the reply to context\.chat does not fit its schema: at \$\.good, Field required"),
+        (one_choice, "must be a list of strings"),
+        (sending_a_number, r"the arguments of context\.send cannot be stored: at \$, Input should be a valid string"),
         (in_a_group, "^no such customer$"),
         (for_ever, "more than the limit of 50 calls"),
     ],

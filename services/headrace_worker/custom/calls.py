@@ -98,6 +98,8 @@ class ModelCalls:
         job, fields = lease.job, msgspec.json.decode(body, type=Json)
         if str(fields.get("task") or "chat") not in TASKS:  # jobs that wait for their own kind could fill every place
             raise invalid("task", f"a call can name only a built-in task; to use {fields['task']}, call its function")
+        if fields.get("webhook_url") is not None:
+            raise invalid("webhook_url", "a call cannot have a webhook_url; give it to the task's own request")
         if call.kind in ("chat", "completion"):
             seed = derived_seed(job.sampling.seed, int.from_bytes(call.path.encode()))
             fields = {"seed": seed} | job.options["defaults"] | fields

@@ -7,10 +7,13 @@ import signal
 import socket
 import sys
 import traceback
+from contextlib import suppress
+
+import psutil
 
 from headrace.call_record import CallRecord
 from headrace.tasks.errors import TaskError, printable
-from headrace.tasks.execution import execute
+from headrace.tasks.execution import Output, execute
 from headrace_worker.custom.link import Alive, Ask, Done, Failed, Link, Start, Store, Stored
 from headrace_worker.custom.modules import Tasks
 
@@ -20,8 +23,20 @@ SHOW_STACK = signal.SIGUSR1  # makes the process print where it is, however it i
 def run_job(connection: socket.socket, tasks: Tasks) -> None:
     faulthandler.enable()
     faulthandler.register(SHOW_STACK)
-    asyncio.run(_serve(connection, tasks))
-    sys.stdout.flush()
+    try:
+        asyncio.run(_serve(connection, tasks))
+        sys.stdout.flush()
+    finally:
+        with suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)  # raises if there is no child, which saves a search of all processes
+            kill_descendants(psutil.Process())
+
+
+def kill_descendants(process: psutil.Process) -> None:
+    """End the programs that a job's steps started. Once its process has gone, nothing would know of them."""
+    for each in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            each.kill()
 
 
 async def _serve(connection: socket.socket, tasks: Tasks) -> None:
@@ -41,9 +56,9 @@ async def _serve(connection: socket.socket, tasks: Tasks) -> None:
         await link.flush()
 
 
-def _ending(task: str, running: asyncio.Task[str]) -> Done | Failed:
+def _ending(task: str, running: asyncio.Task[Output]) -> Done | Failed:
     try:
-        return Done(running.result())
+        return Done(running.result().json)
     except TaskError as error:
         return Failed(printable(str(error)))
     except BaseException as error:

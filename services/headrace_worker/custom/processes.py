@@ -14,7 +14,7 @@ import psutil
 
 from headrace.messages import TaskCard
 from headrace.service import CannotStart
-from headrace_worker.custom.job_process import SHOW_STACK
+from headrace_worker.custom.job_process import SHOW_STACK, kill_descendants
 from headrace_worker.custom.link import Alive, Failed, Link, Loaded, Message
 from headrace_worker.engine.interface import Dead
 
@@ -128,6 +128,5 @@ class JobProcess:
 
 def _kill(process: psutil.Process) -> None:
     with suppress(psutil.NoSuchProcess):
-        for each in [*process.children(recursive=True), process]:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
+        kill_descendants(process)
+        process.kill()

@@ -13,8 +13,8 @@ from headrace.client.calls import EmbeddingOptions, Message, Options, Prompt, Re
 from headrace.client.replies import Answer, Ranked
 from headrace.tasks.errors import CallFailed, TaskError
 from headrace.tasks.replay import Replay
-from headrace.tasks.steps import run_step
-from headrace.tasks.values import annotation_of, from_json, reason_of, reply_schema, to_json
+from headrace.tasks.steps import result_type, run_step
+from headrace.tasks.values import from_json, from_stored, inner_of, reason_of, reply_schema, to_json
 
 T = TypeVar("T")
 
@@ -95,18 +95,18 @@ class Context:
         than `timeout` seconds, is followed by up to `retries` more: the first after `pause` seconds, and each later
         one after twice as long. `TaskError` is not retried. The arguments and the result must be JSON or pydantic.
         """
-        name = getattr(function, "__name__", type(function).__name__)
-        returns = annotation_of(function, "return")
+        name = getattr(inner_of(function), "__name__", type(function).__name__)
+        returns = result_type(function, name)
         step = await self._replay.begin("step", name, _arguments(f"the step {name}", args))
         if not step.ended:
             work = partial(function, self._replay.key_of(step), *args)
             step = await self._replay.apart(run_step(step, work, returns, retries, timeout, pause))
             await self._replay.backend.store(step)
-        return from_json(_value(step), returns)
+        return from_stored(_value(step), returns)
 
     async def send(self, text: str) -> None:
         """Add to the answer's text, which a client that streams sees at once."""
-        value = to_json(text, str)
+        value = _arguments("context.send", text, str)
         if not (call := await self._replay.begin("text", "send", value)).ended:
             await self._replay.backend.store(replace(call, value=value))
 
@@ -123,6 +123,8 @@ class Context:
     async def _text(self, name: str, prompt: Prompt, schema: Any, options: Any) -> Any:
         stream, choices = options.pop("stream", False), options.pop("choices", None)
         is_type = not (schema is None or isinstance(schema, Mapping))
+        if isinstance(choices, str):
+            raise TaskError(f"the choices of context.{name} must be a list of strings, and not one string")
         if choices is not None:
             options["guided_choice"] = list(choices)
         if schema is not None:
@@ -147,11 +149,11 @@ class Context:
         return replies.read_answer({"id": call.path, "status": "completed", "result": json.loads(_value(call))})
 
 
-def _arguments(of: str, value: object) -> str:
+def _arguments(of: str, value: object, kind: Any = Any) -> str:
     try:
-        return to_json(value)
+        return to_json(value, kind)
     except ValueError as error:
-        raise TaskError(f"the arguments of {of} cannot be stored: {error}") from None
+        raise TaskError(f"the arguments of {of} cannot be stored: {reason_of(error)}") from None
 
 
 def _value(call: CallRecord) -> str:

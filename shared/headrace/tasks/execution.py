@@ -1,20 +1,25 @@
 """Runs a custom task's function from its journal, with its input and output checked."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.call_record import CallRecord
 from headrace.tasks.context import Context
 from headrace.tasks.definition import Definition
 from headrace.tasks.errors import TaskError
 from headrace.tasks.replay import Backend, Replay
-from headrace.tasks.values import from_json, reason_of, to_json
+from headrace.tasks.values import adapter_of, checked_to_json, from_json, reason_of
+
+
+class Output(NamedTuple):
+    value: Any  # of the task's output type
+    json: str
 
 
 async def execute(
     task: Definition[Any, Any], input: str, job: str, records: Iterable[CallRecord], backend: Backend
-) -> str:
-    """Return the task's output. It and `input` are JSON. Nothing else may run on this event loop."""
+) -> Output:
+    """Run the task on an `input` that is JSON. Nothing else may run on this event loop."""
     try:
         given = from_json(input, task.input_type)
     except ValueError as error:
@@ -32,6 +37,7 @@ async def execute(
 
     output = await replay.run(function())
     try:
-        return to_json(output, task.output_type)
+        value = adapter_of(task.output_type).validate_python(output)
+        return Output(value, checked_to_json(value, task.output_type))
     except ValueError as error:
         raise TaskError(f"the output of the {task.name} task does not fit its type: {reason_of(error)}") from None

@@ -4,15 +4,26 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
 from headrace.call_record import CallRecord
 from headrace.event_loop import on_thread
 from headrace.tasks.errors import TaskError, printable
-from headrace.tasks.values import reason_of, to_json
+from headrace.tasks.values import adapter_of, annotation_of, reason_of, to_stored
 
 _LONGEST_PAUSE_SECONDS = 60
+
+
+def result_type(function: Callable[..., Any], name: str) -> Any:
+    """What a step is annotated to return. Raises TaskError, before the step has had any effect, if that is not JSON."""
+    try:
+        adapter_of(kind := annotation_of(function, "return"))
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise TaskError(f"the step {name} must return a pydantic or JSON type that its module has: {cause}") from None
+    return kind
 
 
 async def run_step(
@@ -23,7 +34,7 @@ async def run_step(
         try:
             async with asyncio.timeout(timeout) as limit:
                 # Only calling it shows whether it blocks or returns something to await.
-                result = work() if inspect.iscoroutinefunction(work) else await on_thread(work)
+                result = work() if inspect.iscoroutinefunction(work) else await on_thread(partial(_call, work))
                 result = await result if inspect.isawaitable(result) else result
             break
         except TaskError as error:
@@ -35,9 +46,16 @@ async def run_step(
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
     try:
-        return replace(step, value=to_json(result, returns))
+        return replace(step, value=to_stored(result, returns))
     except ValueError as error:
         return _failed(step, f"the result of the step {step.name} cannot be stored: {reason_of(error)}")
+
+
+def _call(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except StopIteration as error:  # a future cannot hold this one, so the try would last until its time limit
+        raise RuntimeError("it raised StopIteration") from error
 
 
 def _failed(step: CallRecord, message: str) -> CallRecord:

@@ -11,8 +11,8 @@ from typing import Any, Generic
 from headrace.call_record import CallRecord
 from headrace.tasks.definition import Definition, Out
 from headrace.tasks.errors import CallFailed, TaskError
-from headrace.tasks.execution import execute
-from headrace.tasks.values import from_json, to_json
+from headrace.tasks.execution import Output, execute
+from headrace.tasks.values import to_json
 from headrace.vectors import as_bytes
 
 Json = dict[str, Any]
@@ -52,17 +52,17 @@ def try_task(
     # Each life has an event loop of its own, which it cannot have in a thread that already runs one.
     with ThreadPoolExecutor(1) as thread:
 
-        def life(entries: float) -> str | None:
+        def life(entries: float) -> Output | None:
             return thread.submit(lambda: asyncio.run(backend.live(task, given, entries))).result()
 
         died = 0
         while (output := life(min(died, 1) if crashes else float("inf"))) is None:
             died += 1
-        if crashes and (again := life(float("inf"))) != output:
-            raise TaskError(f"the {task.name} task gave {output:.200}, but its replay gave {again:.200}")
+        if crashes and (again := life(float("inf"))) and again.json != output.json:
+            raise TaskError(f"the {task.name} task gave {output.json:.200}, but its replay gave {again.json:.200}")
     progress = [json.loads(it.value) for it in backend.journal if it.kind == "progress" and it.value]
     requests = list(backend.requests.values())
-    return Trial(from_json(output, task.output_type), backend.text, progress, requests, died)
+    return Trial(output.value, backend.text, progress, requests, died)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class _Backend:
     _waiting: list[CallRecord] = field(default_factory=list)
     _end: asyncio.Future[None] = field(init=False)
 
-    async def live(self, task: Definition[Any, Any], input: str, entries: float) -> str | None:
+    async def live(self, task: Definition[Any, Any], input: str, entries: float) -> Output | None:
         """Run the task until it ends, or return None when it tries to store more than so many entries."""
         self._room, self._end = entries, asyncio.get_running_loop().create_future()
         running = asyncio.create_task(execute(task, input, "trial", list(self.journal), self))

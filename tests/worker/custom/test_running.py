@@ -25,6 +25,13 @@ def lines_in(path: Path) -> list[list[str]]:
     return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_a_typed_task_answers_and_its_calls_leave_nothing_behind(site):
     answer = site.client.ask(workflows.Order(code="007", count=4, day="2027-01-02"), task="order")
     assert answer.output == json.loads(answer.text) == {"total": 8, "said": "007 2027-01-02"}
@@ -57,6 +64,14 @@ def test_the_gateway_knows_the_cards_and_refuses_a_bad_input(site):
     assert failed.error == "the input does not fit the order task: at $.code, Value error, that code is void"
 
 
+def test_the_gateway_takes_what_the_inputs_type_takes(site):
+    visit = {"guest": "Zoë", "start": "2027-01-02T10:00:00", "length": "-PT1.5S", "link": "https://a.example/?q=a|b"}
+    assert site.client.ask(None, task="visits", input=[visit]).output == [visit]
+    for field in visit:
+        with pytest.raises(ApiError, match=rf"at \$\[0\]\.{field}, "):
+            site.client.submit(None, task="visits", input=[visit | {field: "not so"}])
+
+
 def test_prompts_are_inputs_and_the_requests_settings_are_its_calls_defaults(site):
     answer = site.client.ask(["weir", "mill"], task="echo", max_tokens=5)
     assert [it.output for it in answer.choices] == [toy_text("weir", 5), toy_text("mill", 5)]
@@ -75,6 +90,7 @@ def test_calls_have_seeds_that_follow_from_the_requests(site):
     [
         ({"model": "other"}, "context.ask failed: there is no model 'other'; the models are: scripted"),
         ({"max_tokens": 10**6, "task": "chat"}, "context.ask failed: max_tokens is 1000000"),
+        ({"webhook_url": "http://127.0.0.1/"}, "a call cannot have a webhook_url"),
         ({"task": "echo"}, "a call can name only a built-in task"),
     ],
 )
@@ -142,14 +158,14 @@ def test_a_process_that_is_killed_goes_on_from_the_journal(site, tmp_path):
     assert len(lines_in(tmp_path / "notes")) == 1
 
 
-@pytest.mark.parametrize("step", ["async", "sleep"])
+@pytest.mark.parametrize("step", ["async", "sleep", "program"])
 def test_abort_reaches_a_running_step_and_a_running_call(site, tmp_path, step):
     site.model.gate.hold(3)
     request = site.client.submit(str(notes := tmp_path / step), task="wait")
     pid = int(wait_for(lambda: lines_in(notes)[1:], "the step to begin")[0][1])
     site.await_figure(site.model, "held", 1)
     assert site.abort(request).status == "aborted"
-    wait_for(lambda: not psutil.pid_exists(pid), "the step to end")
+    wait_for(lambda: has_ended(pid), "the step to end")
     site.await_figure(site.model, "held", 0)
     site.model.gate.open()
     assert [line[0] for line in lines_in(notes)] == ["began", "waiting", *["cancelled"] * (step == "async")]
