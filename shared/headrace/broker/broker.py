@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal, get_args
 from urllib.parse import quote
@@ -10,10 +10,11 @@ from urllib.parse import quote
 from headrace.broker import replies
 from headrace.broker.affinity import prefix_names
 from headrace.broker.archive import Archive
+from headrace.broker.arguments import commands_of, count_arguments, failure_arguments, kind_of, write_arguments
 from headrace.broker.batch_store import BatchStore
 from headrace.broker.callbacks import Callbacks
 from headrace.broker.control import Control
-from headrace.broker.custom import CustomStore, ending_of
+from headrace.broker.custom import CustomStore
 from headrace.broker.readings import Readings
 from headrace.broker.records import (
     Bounds,
@@ -32,7 +33,7 @@ from headrace.broker.records import (
     Watch,
     Write,
 )
-from headrace.broker.redis_client import ALWAYS_TAKEN, Argument, Full, RedisClient, TooLarge, Unavailable, size_of
+from headrace.broker.redis_client import Argument, Full, RedisClient, TooLarge, Unavailable
 from headrace.lanes import Lane, Waiting, lane_named
 from headrace.messages import (
     Card,
@@ -44,7 +45,6 @@ from headrace.messages import (
     Order,
     Request,
     Result,
-    Stage,
     Status,
     UnknownFormat,
     Vocabulary,
@@ -243,25 +243,14 @@ class Broker:
         A write that takes its request's answer over the bound, or that Redis will never take, fails that request.
         """
         head, verdicts = (worker, self._most_bytes, self._too_large), []
-        for indexes, arguments in _commands(map(self._write_arguments, writes)):
+        each = (write_arguments(write, self._most_bytes, self._too_large) for write in writes)
+        for indexes, arguments in commands_of(each):
             try:
                 verdicts += await self.client.run("write", *head, *arguments)
             except TooLarge as error:
-                failure = _unstorable(writes[indexes[0]], f"the answer cannot be stored: {error}")
+                failure = failure_arguments(writes[indexes[0]], f"the answer cannot be stored: {error}")
                 verdicts += await self.client.run("write", *head, *failure)
         return [_VERDICTS[verdict] for verdict in verdicts]
-
-    def _write_arguments(self, write: Write) -> list[Argument]:
-        lease, (kind, ending) = write.lease, _ending(write.end)
-        bill, shown = f"{lease.lane.name} {write.served} {write.owed * 1000}", 0
-        arguments: list[Argument] = [lease.ref, lease.token, write.start, kind, ending, bill, len(write.entries)]
-        for entry in write.entries:
-            size = _share_of_answer(entry) if entry.visible or entry.aside else -1
-            arguments += (size, ending_of(lease.ref, entry.record) if entry.record else "", encode(entry))
-            shown += size
-        if max(shown, len(ending) if kind == b"result" else 0) > self._most_bytes:  # so Redis need never hold it
-            return _unstorable(write, self._too_large)
-        return arguments
 
     async def hand_back(self, worker: str, leases: Mapping[str, str]) -> None:
         await self.client.run("hand_back", worker, *(part for lease in leases.items() for part in lease))
@@ -316,7 +305,7 @@ class Broker:
                 refused[uid] = self._too_large
             else:
                 each.append([entry, uid, status, data])
-        for indexes, arguments in _commands(each):
+        for indexes, arguments in commands_of(each):
             try:
                 settled += await self.client.run("settle", round(retention_seconds * 1000), *arguments)
             except TooLarge as error:
@@ -331,8 +320,9 @@ class Broker:
     # For all.
 
     async def beat(self, member: Member, counted: Addition | None = None) -> HeartbeatReply:
-        about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"), _kind(member))
-        held, backlog, order, drain, workers = await self.client.run("beat", *about, member.model, *_amounts(counted))
+        about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"), kind_of(member))
+        reply = await self.client.run("beat", *about, member.model, *count_arguments(counted))
+        held, backlog, order, drain, workers = reply
         tokens = {ref: lease.partition(" ")[0] for ref, lease in replies.pairs(held).items()}
         orders = replies.readable(order.splitlines(), Order)
         draining, ids = drain == b"1" if drain else None, tuple(worker.decode() for worker in workers)
@@ -349,7 +339,7 @@ class Broker:
         await self.client.run("end_leases", *members)
 
     async def leave(self, member: str, counted: Addition | None = None) -> None:
-        await self.client.run("leave", member, *_amounts(counted))
+        await self.client.run("leave", member, *count_arguments(counted))
 
     async def members(self) -> list[Member]:
         payloads = await self.client.command(lambda redis: redis.hvals(self.client.prefix + "about"))
@@ -365,62 +355,3 @@ class Broker:
                     except Unavailable:
                         message = None
                 yield [Missed()] if message is None else list(replies.notices(message))
-
-
-def _kind(member: Member) -> str:
-    """A ready worker's fingerprint, and each task whose begun jobs it would take. Empty for any other member."""
-    if member.service != "worker" or not member.ready:
-        return ""
-    takes = not (member.load and (member.load.draining or member.load.role == "decode"))
-    tasks = [f"{quote(task)}:{version}:{quote(member.model)}" for task, version in member.tasks.items() if takes]
-    return " ".join([member.fingerprint or "-", *tasks, ""])
-
-
-def _amounts(counted: Addition | None) -> list[Argument]:
-    if counted is None:
-        return []
-    return [counted.number, *(part for series, it in counted.amounts.items() for part in (series, f"{it:.6f}"))]
-
-
-def _commands(items: Iterable[list[Argument]]) -> Iterator[tuple[list[int], list[Argument]]]:
-    """Join the arguments of items into commands that Redis always takes. An item that it might refuse goes alone."""
-    indexes: list[int] = []
-    arguments: list[Argument] = []
-    room = ALWAYS_TAKEN
-    for index, item in enumerate(items):
-        size = size_of(item)
-        if indexes and size > room:
-            yield indexes, arguments
-            indexes, arguments, room = [], [], ALWAYS_TAKEN
-        indexes.append(index)
-        arguments += item
-        room -= size
-    if indexes:
-        yield indexes, arguments
-
-
-def _share_of_answer(entry: Entry) -> int:
-    """The bytes that an entry adds to the answer, at least. They do not depend on how tokens were cut into entries."""
-    size = sum(map(len, entry.texts))
-    for logprobs in (entry.logprobs, entry.prompt_logprobs):
-        size += len(encode(logprobs)) - 1 if logprobs else 0
-    return size
-
-
-def _unstorable(write: Write, reason: str) -> list[Argument]:
-    """The arguments that fail this write's request in its place."""
-    return [write.lease.ref, write.lease.token, write.start, "unstorable", reason, f"{write.lease.lane.name} 0 0", 0]
-
-
-def _ending(end: Result | Stage | str | None) -> tuple[bytes, bytes]:
-    """Whatever a task ends with has to be storable, or its job would run again and again."""
-    if end is None:
-        return b"", b""
-    if not isinstance(end, str):
-        try:
-            if isinstance(end, Stage):
-                return b"onward " + end.lane.encode(), encode(end.job)
-            return b"result", encode(end)
-        except (TypeError, ValueError) as error:
-            end = f"the answer cannot be stored: {error}"
-    return b"failure", (end or "the task failed and gave no reason").encode(errors="replace")

@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -105,7 +106,8 @@ async def _inspect(server: Server, config: EngineConfig) -> Upstream:
         takes |= {"template_variables"} if dialect.continues_chat else set()
     takes |= {"keep_special"} if dialect.with_special else set()
 
-    own, defaults = await _tokenizer_and_defaults(server, config, name)
+    own = await matching_tokenizer(config, partial(_check, server, name), "prompts")
+    defaults = sampling_defaults(_folder(tokenizer_name(config), config.revision)) if own else {}
     if config.chat_template:
         if own is None:
             raise LoadError(TEMPLATE_NEEDS_TOKENIZER)
@@ -147,20 +149,25 @@ async def _shows_tools(server: Server, chat: Json, plain: Counts) -> bool:
     return (counts.prompt_tokens or 0) > (plain.prompt_tokens or 0)
 
 
-async def _tokenizer_and_defaults(server: Server, config: EngineConfig, model: str) -> tuple[Tokenizer | None, Json]:
-    """Read the model's tokenizer and its sampling defaults, if they are at hand and are those of the server's model."""
+def tokenizer_name(config: EngineConfig) -> str:
+    return config.model if config.upstream_tokenizer == "auto" else config.upstream_tokenizer
+
+
+async def matching_tokenizer(
+    config: EngineConfig, check: Callable[[Tokenizer], Awaitable[None]], inputs: str
+) -> Tokenizer | None:
+    """Read the model's tokenizer, and `check` it against the server. None leaves the `inputs` for that to tokenize."""
     if config.upstream_tokenizer == "none":
-        return None, {}
-    name = config.model if config.upstream_tokenizer == "auto" else config.upstream_tokenizer
+        return None
     try:
-        tokenizer = read_tokenizer(name, config.revision)
-        await _check(server, model, tokenizer)
+        tokenizer = read_tokenizer(tokenizer_name(config), config.revision)
+        await check(tokenizer)
     except LoadError as error:
         if config.upstream_tokenizer != "auto":
             raise LoadError(f"{error}; change --upstream-tokenizer, or set it to none") from None
-        log.warning("%s; leaving prompts for the upstream server to tokenize", error)
-        return None, {}
-    return tokenizer, sampling_defaults(_folder(name, config.revision))
+        log.warning("%s; leaving %s for the upstream server to tokenize", error, inputs)
+        return None
+    return tokenizer
 
 
 async def _check(server: Server, model: str, tokenizer: Tokenizer) -> None:
@@ -204,6 +211,11 @@ def read_tokenizer(name: str, revision: str | None) -> Tokenizer:
 
 
 def _folder(name: str, revision: str | None) -> Path:
+    """Find or download the folder with a model's tokenizer.
+
+    `loading.hub` would not do: it needs numpy, which a remote worker lacks, and it keeps trying where there is no
+    network, while this worker should start at once without the tokenizer.
+    """
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     # The tokenizer comes last, so that having it means having everything.

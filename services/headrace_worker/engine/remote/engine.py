@@ -33,18 +33,39 @@ def check_remote(config: EngineConfig) -> None:
         raise LoadError(TEMPLATE_NEEDS_TOKENIZER)
 
 
-class RemoteEngine:
-    capabilities: Final = ("generate",)
+class RemoteBase:
+    """What the remote engines for text and for vectors share: a server, and the traffic to it."""
+
     connector = None
     batch_size = BATCH_SIZE
 
+    def __init__(self, server: Server, traffic: Traffic) -> None:
+        self._server, self._traffic = server, traffic
+        self._loop: asyncio.AbstractEventLoop | None = None  # of the latest call, on which the server is closed
+
+    def kv_cache_full(self, priority: int) -> bool:
+        return self._traffic.is_backed_up(priority)
+
+    def progress(self) -> None:
+        """Report nothing, so that a slow server is not taken for a hang. Each request has its own timeout."""
+
+    def figures(self) -> dict[str, Any]:
+        return self._traffic.figures()
+
+    def close(self) -> None:
+        if self._loop and not self._loop.is_closed():
+            asyncio.run_coroutine_threadsafe(self._server.close(), self._loop)
+
+
+class RemoteEngine(RemoteBase):
+    capabilities: Final = ("generate",)
+
     def __init__(self, config: EngineConfig, upstream: Upstream) -> None:
+        server = Server(config)
+        super().__init__(server, Traffic(config.upstream_concurrency, lambda: server.trial(*upstream.trial)))
         self.card = upstream.card
         self.tokenizer = upstream.tokenizer
         self._upstream = upstream
-        self._server = Server(config)
-        self._traffic = Traffic(config.upstream_concurrency, lambda: self._server.trial(*upstream.trial))
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     def generate(self, generation: Generation) -> Inbox:
         self._loop = asyncio.get_running_loop()
@@ -61,19 +82,6 @@ class RemoteEngine:
         inbox = Inbox(lambda _: task.cancel())
         task = asyncio.create_task(answer_all())
         return inbox
-
-    def kv_cache_full(self, priority: int) -> bool:
-        return self._traffic.is_backed_up(priority)
-
-    def progress(self) -> None:
-        """Always None: waiting for the server is no hang, since each request has a timeout of its own."""
-
-    def figures(self) -> dict[str, Any]:
-        return self._traffic.figures()
-
-    def close(self) -> None:
-        if self._loop and not self._loop.is_closed():
-            asyncio.run_coroutine_threadsafe(self._server.close(), self._loop)
 
     async def _answer(self, generation: Generation, choice: int, deliver: Deliver) -> None:
         sampling, card = generation.sampling, self.card

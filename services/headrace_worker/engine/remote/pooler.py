@@ -11,7 +11,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import msgspec
 
@@ -20,10 +19,10 @@ from headrace.registry import Capability
 from headrace.tokenizer import Tokenizer
 from headrace.vectors import as_bytes
 from headrace_worker.engine.disk_cache import digest_of
-from headrace_worker.engine.interface import BATCH_SIZE, EngineConfig, EngineError, LoadError, Passage, PassageRefused
+from headrace_worker.engine.interface import EngineConfig, EngineError, LoadError, Passage, PassageRefused
 from headrace_worker.engine.remote import stand_in
-from headrace_worker.engine.remote.discovery import listed_entry, once_up, read_tokenizer
-from headrace_worker.engine.remote.engine import STRIKES
+from headrace_worker.engine.remote.discovery import listed_entry, matching_tokenizer, once_up, tokenizer_name
+from headrace_worker.engine.remote.engine import STRIKES, RemoteBase
 from headrace_worker.engine.remote.server import Busy, Failure, Refused, Server
 from headrace_worker.engine.remote.traffic import Traffic
 
@@ -89,7 +88,8 @@ async def _inspect(kind: ModelKind, server: Server, config: EngineConfig) -> "Re
         if failure.status == 501:  # llama.cpp's answer where it was started for something else
             raise LoadError(f"{failure}; start it for {kind}") from None
         raise
-    own = await _tokenizer(model, config, trial) if kind == "embedding" else None
+    check = partial(_check, model, tokenizer_name(config), trial)
+    own = await matching_tokenizer(config, check, "texts") if kind == "embedding" else None
     tokenizer, meta = own or Tokenizer(stand_in.vocabulary()), entry.get("meta") or {}
     limits = (entry.get("max_model_len"), meta.get("n_ctx"), meta.get("n_ctx_train"))
     context = config.upstream_context or min((it for it in limits if isinstance(it, int)), default=_UNSTATED_CONTEXT)
@@ -112,78 +112,50 @@ async def _inspect(kind: ModelKind, server: Server, config: EngineConfig) -> "Re
     return RemotePooler(config, replace(model, server=Server(config)), card, tokenizer, gives_logits)
 
 
-async def _tokenizer(model: _Model, config: EngineConfig, vectors: list[list[float]]) -> Tokenizer | None:
-    """The model's tokenizer, if the server makes the same vectors of its ids as of the texts."""
-    if config.upstream_tokenizer == "none":
-        return None
-    name = config.model if config.upstream_tokenizer == "auto" else config.upstream_tokenizer
+async def _check(model: _Model, name: str, vectors: list[list[float]], tokenizer: Tokenizer) -> None:
+    """Raise LoadError unless the server makes the same `vectors` of the tokenizer's ids as it made of the texts."""
     try:
-        tokenizer = read_tokenizer(name, config.revision)
-        try:
-            of_ids = await model.embed([tokenizer.encode(text) for text in _DOCUMENTS])
-        except Failure as failure:
-            if isinstance(failure, Busy) or not failure.status:
-                raise
-            raise LoadError(f"an embedding of token ids failed ({failure})") from None
-        if any(_cosine(*pair) < _SAME_COSINE for pair in zip(vectors, of_ids, strict=True)):
-            raise LoadError(f"the upstream server makes other vectors of the tokens of {name} than of their text")
-    except LoadError as error:
-        if config.upstream_tokenizer != "auto":
-            raise LoadError(f"{error}; change --upstream-tokenizer, or set it to none") from None
-        log.warning("%s; leaving texts for the upstream server to tokenize", error)
-        return None
-    return tokenizer
+        of_ids = await model.embed([tokenizer.encode(text) for text in _DOCUMENTS])
+    except Failure as failure:
+        if isinstance(failure, Busy) or not failure.status:
+            raise
+        raise LoadError(f"an embedding of token ids failed ({failure})") from None
+    if any(_cosine(*pair) < _SAME_COSINE for pair in zip(vectors, of_ids, strict=True)):
+        raise LoadError(f"the upstream server makes other vectors of the tokens of {name} than of their text")
 
 
 def _cosine(one: list[float], other: list[float]) -> float:
     return sum(a * b for a, b in zip(one, other, strict=False)) / (math.hypot(*one) * math.hypot(*other) or 1)
 
 
-class RemotePooler:
-    connector = None
-    batch_size = BATCH_SIZE
-
+class RemotePooler(RemoteBase):
     def __init__(
         self, config: EngineConfig, model: _Model, card: Card, tokenizer: Tokenizer, gives_logits: bool
     ) -> None:
+        super().__init__(model.server, Traffic(config.upstream_concurrency, model.trial))
         self.card, self.tokenizer = card, tokenizer
         self.capabilities: tuple[Capability] = ("score",) if card.kind == "rerank" else ("embed",)
         self._model, self._gives_logits = model, gives_logits
-        self._traffic = Traffic(config.upstream_concurrency, model.trial)
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def pool(self, passages: Sequence[Passage], priority: int = 0) -> bytes:
         self._loop = asyncio.get_running_loop()
         async with self._traffic.place(priority):
-            vectors = await self._or_the_culprit(passages, 0)
+            vectors = await self._call_or_bisect(passages, 0)
         if self.card.pooling and any(len(it) != self.card.pooling.dimensions for it in vectors):
             raise EngineError("the upstream server's vectors have changed their size; restart this worker")
         return as_bytes([*itertools.chain.from_iterable(vectors)])
 
-    def kv_cache_full(self, priority: int) -> bool:
-        return self._traffic.is_backed_up(priority)
-
-    def progress(self) -> None:
-        """Always None: waiting for the server is no hang, since each request has a timeout of its own."""
-
-    def figures(self) -> dict[str, Any]:
-        return self._traffic.figures()
-
-    def close(self) -> None:
-        if self._loop and not self._loop.is_closed():
-            asyncio.run_coroutine_threadsafe(self._model.server.close(), self._loop)
-
-    async def _or_the_culprit(self, passages: Sequence[Passage], first: int) -> list[list[float]]:
+    async def _call_or_bisect(self, passages: Sequence[Passage], first: int) -> list[list[float]]:
         """Halve what the server refuses, until it takes each part or one passage is left to name."""
         try:
-            return await self._persistently(passages)
+            return await self._call_with_retries(passages)
         except Refused as refusal:
             if not (half := len(passages) // 2):
                 raise PassageRefused(str(refusal), first) from None
-        front = await self._or_the_culprit(passages[:half], first)
-        return front + await self._or_the_culprit(passages[half:], first + half)
+        front = await self._call_or_bisect(passages[:half], first)
+        return front + await self._call_or_bisect(passages[half:], first + half)
 
-    async def _persistently(self, passages: Sequence[Passage]) -> list[list[float]]:
+    async def _call_with_retries(self, passages: Sequence[Passage]) -> list[list[float]]:
         failures = strikes = 0
         while True:
             outages = await self._traffic.clear()

@@ -2,10 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from typing import Any
-
-import msgspec
 
 from headrace.messages import Sampling, encode
 from headrace.protocols.openai import bodies
@@ -18,14 +15,13 @@ from headrace.protocols.openai.bodies import (
     SpeechBody,
     TranscriptionBody,
 )
+from headrace.protocols.openai.turns import message_of, tool_choice_of, tool_of
 from headrace.protocols.parsing import (
     check_structure,
     checked_metadata,
-    decoded,
     fields_of,
     name_and_digest,
     refuse_fields,
-    too_deep,
     typed,
 )
 from headrace.requests import request as neutral
@@ -182,7 +178,7 @@ def _chat(body: ChatBody) -> neutral.ChatRequest:
     return conversation_of(
         body,
         **text_fields(body, _CHAT_PARAMS, (body.top_logprobs or 0) if body.logprobs else None),
-        tool_choice=_tool_choice(body),
+        tool_choice=tool_choice_of(body),
         reasoning_effort=body.reasoning_effort,
         speech=speech,
         confidence=bool(body.confidence),
@@ -198,8 +194,8 @@ def conversation_of(
     arguments = [call.function.arguments for message in body.messages or () for call in message.tool_calls or ()]
     check_structure([it.encode() for it in arguments if isinstance(it, str)], "the text of the tool calls' arguments")
     request = neutral.ChatRequest(
-        messages=[_message(message, f"messages[{number}]") for number, message in enumerate(body.messages or ())],
-        tools=[_tool(tool, f"tools[{number}]") for number, tool in enumerate(body.tools or ())],
+        messages=[message_of(message, f"messages[{number}]") for number, message in enumerate(body.messages or ())],
+        tools=[tool_of(tool, f"tools[{number}]") for number, tool in enumerate(body.tools or ())],
         template_variables=body.chat_template_kwargs or {},
         params=params,
         **fields,
@@ -281,67 +277,6 @@ def _response_format(asked: bodies.ResponseFormat | None) -> neutral.OutputForma
         raise invalid(param, f"{param}.schema and {param}.json_schema.schema differ; send one")
     schema = schemas[0] if schemas else {"type": "object"}
     return None if asked.type == "text" else neutral.OutputFormat(param, schema, strict=named.strict or asked.strict)
-
-
-def _tool(tool: bodies.Tool, param: str) -> neutral.Tool:
-    function = tool.function
-    strict = tool.strict if function.strict is None else function.strict
-    return neutral.Tool(function.name, function.description, function.parameters, strict, f"{param}.function.name")
-
-
-def _tool_choice(body: ChatBody) -> neutral.ToolChoice:
-    choice, parallel = body.tool_choice, body.parallel_tool_calls
-    if not isinstance(choice, bodies.ToolChoice):
-        return neutral.ToolChoice([] if choice == "none" else None, choice == "required", parallel)
-    if choice.type == "function" and choice.function:
-        return neutral.ToolChoice([choice.function.name], required=True, parallel=False)
-    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
-        return neutral.ToolChoice([tool.function.name for tool in allowed.tools], allowed.mode == "required", parallel)
-    raise invalid("tool_choice", f"tool_choice of type {choice.type} needs the field {choice.type}")
-
-
-def _message(message: bodies.Message, param: str) -> neutral.Message:
-    if message.content is None and message.role != "assistant":
-        raise invalid(f"{param}.content", f"{param} needs content")
-    if isinstance(message.content, list):
-        parts = [_part(part, f"{param}.content[{number}]") for number, part in enumerate(message.content)]
-    elif message.audio and not (message.content or message.audio.transcript):
-        raise invalid(f"{param}.audio", f"{param} needs content: a spoken answer is not kept under its id")
-    else:
-        parts = [message.content or (message.audio and message.audio.transcript) or message.refusal or ""]
-    role = "system" if message.role == "developer" else message.role
-    calls = [*map(_tool_call, message.tool_calls or ())]
-    return neutral.Message(role, parts, message.name, message.reasoning_content, calls, message.tool_call_id)
-
-
-def _part(part: bodies.Part, param: str) -> str | neutral.MediaPart:
-    """Read a content part. Each type keeps its content in the field of the same name."""
-    if part.type not in ("text", "refusal", "image_url", "video_url", "input_audio"):
-        raise unsupported(param, f"with type {shown(part.type)} here")
-    content, is_text = getattr(part, part.type), part.type in ("text", "refusal")
-    if content is None:
-        code = "invalid_value" if is_text else "missing_required_parameter"
-        raise invalid(param, f"{param} needs the field {part.type}", code)
-    if is_text:
-        return str(content)
-    if isinstance(content, bodies.Recording):
-        return neutral.MediaPart("audio", content.data, param, part.type)
-    link = bodies.Link(content) if isinstance(content, str) else content
-    return neutral.MediaPart("image" if part.type == "image_url" else "video", link.url, param, part.type, link.detail)
-
-
-def _tool_call(call: bodies.ToolCall) -> neutral.ToolCall:
-    return neutral.ToolCall(call.id, call.function.name, arguments_of(call.function.arguments))
-
-
-def arguments_of(given: str | Json) -> Json | str:
-    """Read an earlier call's arguments. OpenAI sends them as JSON text, and chat templates take them as an object."""
-    arguments = given or "{}"
-    if isinstance(arguments, str):
-        with suppress(msgspec.DecodeError, RecursionError):
-            if isinstance(value := decoded(arguments.encode()), dict) and not too_deep(value):
-                return value
-    return arguments
 
 
 def _transcription(body: TranscriptionBody, file: bytes | None) -> neutral.TranscriptionRequest:

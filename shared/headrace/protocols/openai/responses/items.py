@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from headrace.protocols.openai.requests import arguments_of
 from headrace.protocols.openai.responses.bodies import Item, ItemPart
 from headrace.protocols.openai.responses.tools import full_name
+from headrace.protocols.openai.turns import arguments_of
 from headrace.protocols.parsing import check_structure
 from headrace.requests.errors import invalid, shown, unsupported
 from headrace.requests.request import Json, MediaPart, Message, ToolCall
