@@ -56,7 +56,10 @@ class Archiver:
         return await self._write(await self._broker.archive.to_rewrite(self._read))
 
     async def _gateways_share_store(self) -> bool:
-        """Whether all could read what is moved. One of an earlier release could not, and would give its name away."""
+        """Whether every gateway can read this aggregator's file store.
+
+        One that cannot would take a moved request for unknown, and let another request have its name.
+        """
         try:
             own = await self._store.read(STORE_ID)
         except Missing:

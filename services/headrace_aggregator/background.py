@@ -42,7 +42,10 @@ BackgroundJob = Callable[[str], Awaitable[Reschedule | None]]
 
 
 class _Transaction(Pipeline):
-    """A transaction that works when Redis is full, as these jobs free it. It then loses its WATCH on a lock."""
+    """An arq transaction that also works when Redis is full, since background jobs are what frees it.
+
+    In that case it runs as a script, without its WATCH on a lock.
+    """
 
     batch_store: BatchStore
 

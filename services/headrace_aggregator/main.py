@@ -30,6 +30,8 @@ _Settling = tuple[str, str, tuple[Status, Result] | None]  # an entry of the res
 
 
 class Aggregator:
+    """Settles finished requests, and sweeps up those that are overdue or past their retention."""
+
     def __init__(self, settings: AggregatorSettings, broker: Broker) -> None:
         self._settings = settings
         self._broker = broker
@@ -150,7 +152,8 @@ def unfinished(outline: Outline, journal: list[Entry], error: str | None, checke
 
 def _report(request: Request, status: Status = "completed", failures: int = 0, began: float | None = None) -> None:
     """Log and trace a settled request. The defaults fit one that a script settled, with its only result."""
-    is_part = "row" in request.edge or "call" in request.edge  # of a batch or a custom task, which has its own line
+    # A batch's row or a custom task's call is a part of something that has its own line in the log.
+    is_part = "row" in request.edge or "call" in request.edge
     level = logging.DEBUG if is_part else logging.INFO
     with about(request.id), tracing.span("settle", request.trace, start=began) as span:
         failed = f"; {failures} of {len(request.outlines)} prompts failed" if failures and status != "failed" else ""

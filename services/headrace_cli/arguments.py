@@ -41,7 +41,7 @@ class Parser(ArgumentParser):
 
 
 class OneModel(Action):
-    """Other flags may be repeated, and the last wins. But whoever names two models expects both."""
+    """Refuses a second --model. Other flags let the last one win, but whoever names two models expects both."""
 
     def __call__(self, parser: ArgumentParser, given: Namespace, model: Any, *_: Any) -> None:
         if given.model not in (None, model):

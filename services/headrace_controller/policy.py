@@ -90,7 +90,7 @@ class Pools:
         return [worker for worker, its in self._homes.items() if its == home]
 
     def _lasted(self, reason: Hashable, holds: bool, seconds: float, now: float) -> bool:
-        """True once each time that the reason has held for so long without a break."""
+        """Whether the reason has now held for `seconds` without a break. Each time it has, the count starts again."""
         if holds and now - self._since.setdefault(reason, now) < seconds:
             return False
         self._since.pop(reason, None)

@@ -17,6 +17,8 @@ class Caller:
 
 
 class Access:
+    """Finds a request's tenant by its API key. Where there are no keys, it checks the Host and the Origin instead."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         # Looked up by digest, so that the time taken says nothing about a key.
         self._callers = {

@@ -104,7 +104,7 @@ async def _next_events(gateway: Gateway, follower: Follower, stream: Stream, out
 
 
 async def _resumable(gateway: Gateway, stream: Stream, events: bytes) -> bytes:
-    """These events, once any gateway could go on from the id of each."""
+    """Make these events' ids good on any gateway: store the trail that they refer to, or else spell them out."""
     position = stream.position
     if not position.trail:
         return events

@@ -33,6 +33,8 @@ _BODIES = 4  # of the largest size, that one tenant may have in memory
 
 
 class Gateway:
+    """Holds what the routes share, and runs the loops behind them: the heartbeat, the relay and the aborts."""
+
     def __init__(self, settings: GatewaySettings, broker: Broker) -> None:
         self.id = new_id()
         self.settings = settings
@@ -48,7 +50,7 @@ class Gateway:
         self.bodies = Quota(_BODIES * settings.max_body_bytes)
         self.unread = Quota(settings.max_unread_bytes)
         self._submitting = Quota(CONNECTIONS)  # so that no heartbeat, and no other tenant, waits behind a whole burst
-        self._gate = PriorityGate(CONNECTIONS)  # so many are then submitted at once, and share an fsync
+        self._gate = PriorityGate(CONNECTIONS)  # those that pass together are submitted together, in one fsync
         self._store_id = ""
         self._name = default_name()
         self._bounds = Bounds(settings.queue_max_jobs, settings.queue_max_bytes)
@@ -78,7 +80,7 @@ class Gateway:
         return replace(submission, callback=callback)
 
     async def submit(self, submission: Submission, named: bool) -> str:
-        """The uid that the request's id now names."""
+        """Enqueue a prepared request, and return the uid that its id now names."""
         if len(submission.jobs) > self._bounds.jobs:
             message = f"the request makes {len(submission.jobs)} jobs, and the whole queue holds {self._bounds.jobs}"
             raise ApiError(413, f"{message}; send its prompts in several requests", code="body_too_large")
@@ -115,7 +117,10 @@ class Gateway:
         return Member(id=self.id, service="gateway", name=self._name, figures=figures, store=self._store_id)
 
     async def _keep_store_id(self) -> None:
-        """Aggregators move requests only to a store that every gateway says it can read."""
+        """Keep reading the file store's id, for the heartbeat to report.
+
+        Aggregators move requests only to a store that every gateway says it can read.
+        """
         while True:
             try:
                 self._store_id = (await self.files.read(STORE_ID)).hex()

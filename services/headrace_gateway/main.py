@@ -36,7 +36,7 @@ class _Server(uvicorn.Server):
         self.closing = asyncio.Event()
 
     async def main_loop(self) -> None:
-        """Only the Date header needs a tick, and uvicorn's ten a second are much of an idle gateway's work."""
+        """Tick once a second, for the Date header. uvicorn's ten ticks are much of an idle gateway's work."""
         while not self.closing.is_set():
             await self.on_tick(0)
             with suppress(TimeoutError):
@@ -65,7 +65,7 @@ def listen(settings: GatewaySettings) -> socket.socket:
 
 
 async def serve(gateway: Gateway, listener: socket.socket) -> None:
-    """Until cancelled."""
+    """Run the gateway and its HTTP server until cancelled."""
     if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # Linux then drops a client that has stopped reading
         listener.setsockopt(socket.IPPROTO_TCP, option, round(gateway.settings.stall_seconds * 1000))
     config = uvicorn.Config(
@@ -105,7 +105,7 @@ async def _drained(server: uvicorn.Server, seconds: float) -> None:
 
 
 def _raise_file_limit() -> None:
-    """Each waiting client is an open file, and the usual limit is 1,024."""
+    """Allow more open files: each waiting client is one, and the usual limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (10_240, 65_536, hard):  # macOS refuses the higher ones
         if wanted > soft:

@@ -20,7 +20,10 @@ _LONGEST_STATE = 512  # W3C's limit on what has to be passed on; each job stores
 
 
 def observed(app: ASGIApp) -> ASGIApp:
-    """Goes inside `with_server_send`, so that a stream's chunks pass by it."""
+    """Wrap an app so that each request has its own log context and span.
+
+    Put it inside `with_server_send`, so that a stream's chunks bypass it.
+    """
 
     async def observe(scope: Scope, receive: Receive, send: Send) -> None:
         with about(""):  # a request can inherit the context of the one before it on its connection
@@ -30,7 +33,7 @@ def observed(app: ASGIApp) -> ASGIApp:
 
 
 def accepted(submission: Submission) -> None:
-    """One line for a request, however many prompts it has."""
+    """Log one line for an accepted request, however many prompts it has."""
     now_about(submission.request.id)
     if log.isEnabledFor(logging.INFO):
         tasks = Counter(outline.task for outline in submission.request.outlines)
@@ -64,6 +67,6 @@ async def _traced(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> N
 
 
 def _caller(headers: Headers) -> Trace | None:
-    """The SDK judges it, and begins a new trace where it is not valid."""
+    """Read the caller's trace headers. The SDK validates them, and begins a new trace if they are invalid."""
     parents, state = headers.getlist("traceparent"), ",".join(headers.getlist("tracestate"))
     return Trace(parents[0], state if len(state) <= _LONGEST_STATE else "") if len(parents) == 1 else None

@@ -25,6 +25,8 @@ class Stopping(ApiError):
 
 
 class Relay:
+    """Hands each notice from Redis to the followers of its request."""
+
     def __init__(self, broker: Broker, member: str, quiet_seconds: float) -> None:
         self.quiet_seconds = quiet_seconds
         self.stopping = False
@@ -41,7 +43,7 @@ class Relay:
         return sum(map(len, self.followers.values()))
 
     def pause(self) -> float:
-        """Seconds until a follower next checks that it has heard something. Those of one burst drift apart."""
+        """Choose the seconds until a follower next checks for silence. Jitter spreads out the checks of a burst."""
         return max(self.quiet_seconds, len(self.followers) / _CHECKS_A_SECOND) * random.uniform(0.75, 1.25)
 
     async def run(self, cards_changed: Callable[[], None]) -> None:
@@ -62,7 +64,10 @@ class Relay:
 
     @contextmanager
     def follow(self, uid: str, watch: Watch, outlines: Sequence[Outline] = ()) -> Iterator["Follower"]:
-        """Enter before the call that makes Redis tell this gateway, since a notice can overtake that call's reply."""
+        """Follow a request for the length of a `with`.
+
+        Enter it before the call that makes Redis notify this gateway, since a notice can overtake that call's reply.
+        """
         follower = Follower(self, uid, watch, outlines)
         self.followers.setdefault(uid, set()).add(follower)
         try:
@@ -108,7 +113,7 @@ class Follower:
         self.over = False  # Redis has said that the request settled
         self.warning: str | None = None  # why it is not moving
         self.outlines = outlines  # the request's; none where the client asked for nothing but to wait
-        self._owed = False  # its stream has begun
+        self._owed = False  # its stream has begun, so the client is owed the rest
         self._dismissal: ApiError | None = None
         self._relay = relay
         self._uid = uid
@@ -136,6 +141,7 @@ class Follower:
             self.resync()
 
     def resync(self) -> None:
+        """Drop the notices that are kept, and have the next `news` read the whole state from Redis."""
         self._news, self._messages = [], set()
         self._stale = True
         self._wake()
@@ -160,7 +166,7 @@ class Follower:
             self._relay.turns.release(self._tenant)
 
     async def news(self) -> list[News]:
-        """What has happened since the last call. It may repeat what an earlier state already had."""
+        """Wait for news of the request, and return all since the last call. It may repeat part of an earlier state."""
         self.end_turn()
         while not (self._news or self._stale):
             if self._dismissal and not self._owed:
@@ -176,7 +182,7 @@ class Follower:
         return news
 
     async def settled(self) -> Settled:
-        """With its answer."""
+        """Wait until the request has settled, and return that with its answer."""
         while not (settled := self._settled_in(await self.news())):
             pass
         return settled
@@ -194,7 +200,10 @@ class Follower:
             self._waiter.set_result(None)
 
     def _check(self) -> None:
-        """A failover can lose the record of who is watching, and then no notice ever comes."""
+        """Read the state again after a silence.
+
+        A failover can lose the record of who is watching, and then no notice ever comes.
+        """
         if not self._heard:
             self.resync()
         self._heard = False

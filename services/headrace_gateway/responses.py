@@ -3,7 +3,7 @@
 import msgspec
 
 from headrace.broker.records import State
-from headrace.event_loop import SMALL, computed
+from headrace.event_loop import SMALL_JSON, computed
 from headrace.protocols.openai.responses.bodies import Item
 from headrace.protocols.openai.responses.items import fill_ids
 from headrace.protocols.openai.responses.output import ITEM_ID
@@ -17,7 +17,7 @@ MAX_REFERENCED = 256  # responses that one body's references may name; each is a
 
 
 class StoredResponses:
-    """Serves one HTTP request. Another tenant's response is as unknown as one that never was."""
+    """Reads one tenant's stored responses, for one HTTP request. Another tenant's are simply not found."""
 
     def __init__(self, gateway: Gateway, tenant: str) -> None:
         self._gateway, self._tenant = gateway, tenant
@@ -40,7 +40,7 @@ class StoredResponses:
         data = await self._gateway.broker.stored_input(state.request.uid)
         if not data:
             return None
-        items = await computed(lambda: msgspec.json.decode(data, type=list[Item]), long=len(data) > 16 * SMALL)
+        items = await computed(lambda: msgspec.json.decode(data, type=list[Item]), long=len(data) > SMALL_JSON)
         fill_ids(items, state.request.id)
         return items
 

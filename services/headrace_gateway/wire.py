@@ -30,7 +30,10 @@ class _Json(Response):
 
 
 def with_server_send(app: ASGIApp) -> ASGIApp:
-    """Goes outside all middleware, so that a stream's chunks can pass by it."""
+    """Keep the server's own `send` in the scope, so that a stream's chunks can bypass all middleware.
+
+    It has to be the outermost wrapper.
+    """
 
     async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
         scope[_SERVER_SEND] = send

@@ -52,7 +52,7 @@ class Engine:
         self.wake(wait)
 
     def remove(self, job: Job) -> None:
-        """Only between steps."""
+        """Drop a job. Call it only between steps."""
         del self.jobs[job.sequence]
         self.scheduler.remove(job.sequence)
 

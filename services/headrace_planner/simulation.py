@@ -24,7 +24,7 @@ class Arrival(NamedTuple):
 
 
 def rate_of(trace: Sequence[Arrival]) -> float:
-    """Requests a second."""
+    """Return a trace's requests a second."""
     if trace[-1].at == trace[0].at:
         raise Unplannable("all the trace's requests arrive at one moment, so it has no rate to plan for")
     return (len(trace) - 1) / (trace[-1].at - trace[0].at)

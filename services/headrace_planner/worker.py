@@ -78,7 +78,7 @@ class Worker:
         )
 
     def follow(self, role: Role, peers: Mapping[str, Load]) -> None:
-        """With each heartbeat, which also tries again the handovers that were declined."""
+        """Take a heartbeat's role and peers, and try again the handovers that were declined."""
         self.role = role
         self._peers = {name: load for name, load in peers.items() if name != self.name} if role == "prefill" else {}
         self._defers = role == "decode" and any(load.role == "prefill" for load in peers.values())
@@ -105,7 +105,7 @@ class Worker:
                 self._copy(self.engine.jobs[sequence], self._world.workers[name], "handover")
 
     def _copy(self, job: Job, target: "Worker", kind: Move) -> None:
-        """The job runs on here until the copy has caught up with it."""
+        """Start copying a job's pages to `target`. The job runs on here until the copy has caught up with it."""
         pages = target._reserve(-(-len(job.sequence.tokens) // PAGE))
         if pages is not None:
             bits = len(job.sequence.pages) * self._device.page_bytes * 8

@@ -26,7 +26,7 @@ async def attachments_of(media: Sequence[Media], settings: StoreSettings) -> lis
 
 
 async def _read(media: Media, store: "FileStore") -> bytes:
-    """A store that is out of order is waited for, as Redis is: that is no fault of the job's."""
+    """Read a job's file. A store that is out of order is waited for, as Redis is, since the job is not at fault."""
     from headrace.files import Missing, StoreError
 
     misses = 0

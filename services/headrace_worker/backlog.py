@@ -14,7 +14,7 @@ _ROUNDS = 64  # a lane is overdue once the lanes of its priority have had so man
 
 
 class Backlog:
-    """Notices raise the counts at once, and every take and heartbeat corrects them."""
+    """Counts the waiting jobs of each lane. Notices add to the counts, and each take and heartbeat corrects them."""
 
     def __init__(self, worker: Member, adopt_seconds: float) -> None:
         self.lanes: dict[Lane, Waiting] = {}  # the longest unserved first
@@ -32,13 +32,13 @@ class Backlog:
             self.lanes[lane] = replace(waiting, jobs=waiting.jobs + (known.jobs if known else 0))
 
     def owe(self, tenant: str, seconds: float) -> None:
-        """A job has ended, and the next must not be taken on the strength of what its tenant had before."""
+        """Add an ended job's use of the rate limit to its tenant's lanes, so that the next take counts it."""
         for lane, waiting in self.lanes.items() if seconds else ():
             if lane.tenant == tenant:
                 self.lanes[lane] = replace(waiting, owed=waiting.owed + seconds)
 
     def correct(self, counts: Mapping[Lane, Waiting], taken: Mapping[Lane, int] | None = None) -> None:
-        """`counts` is the backlog in Redis, after this worker has `taken` so many jobs."""
+        """Replace the counts with Redis's, which were read after this worker had `taken` so many jobs."""
         taken = taken or {}
         for lane in taken:
             self.lanes[lane] = self.lanes.pop(lane, Waiting(0))
@@ -63,7 +63,10 @@ class Backlog:
         return bool(self._adopted - before)
 
     def _wait(self, kind: _Kind) -> float:
-        """Seconds to wait for a lane's own kind. With the same weights and no text seen, waiting saves nothing."""
+        """Return the seconds to wait for a lane's own kind of worker before adopting the lane.
+
+        With the same weights and no streamed text, waiting would save nothing.
+        """
         task, _, revision = kind
         is_hidden = task in TASKS and not TASKS[task].streams
         return 0 if revision == self._worker.revision and is_hidden else self._adopt_seconds

@@ -125,10 +125,11 @@ class Intake:
             await self._stir.wait()
             self._stir.clear()
             await persist(self._take)
-            if self._engine and self._held:  # newcomers wait for its next step anyway, so they may as well share a take
+            if self._engine and self._held:  # new jobs wait for the next step anyway, so let them share a take
                 await asyncio.sleep(_BETWEEN_TAKES_SECONDS)
 
     async def _take(self) -> None:
+        """Lease as many waiting jobs as the plan has places for, and start them."""
         await self._migrator.before_taking()
         async with self._asking:
             while self._queued:  # only now, or the reply to an earlier take could wipe out these counts
@@ -150,7 +151,7 @@ class Intake:
             self._wake_if_needed()
 
     def _take_again(self, seconds: float) -> None:
-        """No notice tells that a job has waited long enough for another worker."""
+        """Schedule another take, since no notice tells that a job has waited long enough for the worker it prefers."""
         if self._retry:
             self._retry.cancel()
         self._retry = asyncio.get_running_loop().call_later(seconds, self._stir.set)
@@ -162,7 +163,10 @@ class Intake:
         return self._held[transfer.ref].task if leases else None
 
     async def _stand_by(self) -> None:
-        """A job with no model spends most of its time on Redis's fsyncs. Waiting at the latest lane saves one."""
+        """Without a model, block on the latest lane, so that a job is leased in the write that submits it.
+
+        Such a job spends most of its time on Redis's fsyncs, and this saves one.
+        """
         if self._engine or self._custom or not await persist(self._broker.client.is_real):
             return
         await self._has_served.wait()
@@ -174,7 +178,10 @@ class Intake:
                     self._start(leases)
 
     def _plan(self) -> list[tuple[Lane, int]]:
-        """How many places to fill from each lane. It runs after every write, so it must not grow with the jobs."""
+        """Decide how many places to fill from each lane.
+
+        It runs after every write, so its cost must not grow with the number of jobs.
+        """
         if self._suspect and self._suspect.on_trial:
             return []
         engine = self._engine if self._held else None
@@ -187,6 +194,7 @@ class Intake:
             self._stir.set()
 
     def _start(self, leases: list[Lease], moved: bool = False) -> None:
+        """Give each lease a journal and a task. On an idle engine they wait out the batch window first."""
         alone = any(lease.alone for lease in leases)
         for ref in list(self._held) if alone else [lease.ref for lease in leases if lease.ref in self._held]:
             self._drop(self._held[ref].journal.lease)
@@ -211,7 +219,7 @@ class Intake:
             self._window.set()
 
     def _places_of(self, lease: Lease) -> int:
-        """No one job fills a worker, however many choices it has."""
+        """Count the places that a job takes: at most half of them, so that no one job fills a worker."""
         return max(1, min(lease.job.places, self._size // 2))
 
     async def _run(self, journal: Journal, window: asyncio.Event) -> None:
@@ -222,6 +230,7 @@ class Intake:
         await run_job(journal, self._engine, self._settings.speculation, self._settings, custom)
 
     def _drop(self, lease: Lease) -> None:
+        """Stop a job and free its places, because it has ended or its lease has gone."""
         held = self._held.get(lease.ref)
         if held and held.journal.lease is lease:
             del self._held[lease.ref]
@@ -278,7 +287,7 @@ class Intake:
         self._wake_if_needed()
 
     async def _reconcile(self, beat_reply: HeartbeatReply) -> None:
-        """Redis is right. This mends whatever a lost reply, a lost notice or a failover left."""
+        """Bring the backlog and the leases in line with Redis's, after any lost reply, lost notice or failover."""
         self._backlog.correct(beat_reply.backlog)
         for ref, held in list(self._held.items()):
             if beat_reply.held.get(ref) != held.journal.lease.token:
@@ -303,5 +312,5 @@ class Intake:
     def _describe(self) -> Member:
         figures = self._engine.figures() if self._engine else {}
         self._meters.read(figures | {"failed_moves": self._migrator.failures})
-        figures.pop("steps_by_size", None)  # long, and of use only to that
+        figures.pop("steps_by_size", None)  # too long for a heartbeat, and only the meters need it
         return replace(self._migrator.describe(self._size), figures={"jobs": len(self._held), **figures})

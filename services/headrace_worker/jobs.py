@@ -32,7 +32,7 @@ def task_named(name: str) -> Callable[..., Awaitable[Result]]:
 
 
 def writer_of(task: str, engine: Engine | None, version: int | None = None) -> str:
-    """The kind of worker that alone can continue a journal of this one."""
+    """Name the task version and model revision that a journal is written under. Only the same can continue it."""
     writer = f"{task} version {version or TASKS[task].version}"
     return f"{writer} on revision {engine.card.revision}" if engine else writer
 

@@ -72,15 +72,16 @@ class Journal:
 
     @property
     def on_trial(self) -> bool:
-        """Whether it is suspected of killing workers, and has stored nothing yet to clear it."""
+        """Whether the job is suspected of killing workers, and has stored nothing yet that would clear it."""
         return self.lease.alone and self.stored == len(self.lease.journal)
 
     @property
     def tokens(self) -> int:
-        """About as many as the engine holds for it."""
+        """About how many tokens the engine holds for this job."""
         return len(self.lease.job.tokens) + sum(tokens for tokens, _ in self._lengths.values())
 
     def check(self) -> None:
+        """Raise ForeignJournal if another kind of worker has begun the visible answer."""
         if self._foreign:
             raise ForeignJournal(
                 f"the answer was begun by {self._foreign}, no such worker is left, and {self._writer} cannot go on"
@@ -96,7 +97,7 @@ class Journal:
         return list(self._past)
 
     def sign(self, call: int, digest: str) -> None:
-        """Have the call's next entry say what was asked."""
+        """Store a digest of the call's arguments with its next entry, for a replay to compare."""
         self._digests[call] = digest
 
     def record(self, call: CallRecord, text: str = "", **fields: Any) -> Entry:
@@ -226,7 +227,7 @@ class Journal:
 
 
 class JournalWriter:
-    """Writes while the engine is already on its next step. What comes meanwhile goes with the next write."""
+    """Stores journals in Redis while the engine runs on. Whatever comes during one write goes with the next."""
 
     def __init__(self, broker: Broker, worker: str, over: Callable[[Lease], None], wrote: Callable[[], None]) -> None:
         """`over` is told of each job that has ended or whose write was refused, and `wrote` of each round trip."""

@@ -26,7 +26,7 @@ class Lookout:
         self._seen: set[str] = set()  # listening, since this worker's own subscription began
 
     def start_again(self) -> None:
-        """This worker's own subscription is new."""
+        """Forget who was listening, because this worker's own subscription is new."""
         self._seen.clear()
 
     async def run(self) -> None:

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def load_engine(config: EngineConfig) -> Engine:
-    """Only the chosen engine is imported, since a worker may be installed without the others' dependencies."""
+    """Import and load the chosen engine. No other is imported, since a worker may lack the others' dependencies."""
     if ENGINES[config.engine] == ENGINES["auto"]:  # any other finds its model in its own way
         from headrace_worker.engine.pooling.plan import pooling_kind
 

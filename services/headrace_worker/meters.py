@@ -50,7 +50,7 @@ class Meters:
                 self._batch_size.observe(size, int(growth))
 
     def _growth(self, key: str | int, amount: float) -> float:
-        """Figures are read while another thread changes them, so one may seem to fall for a moment."""
+        """Return how much a figure has grown. Another thread changes figures, so one may seem to fall for a moment."""
         seen = self._seen.get(key, 0)
         self._seen[key] = max(seen, amount)
         return max(amount - seen, 0)
@@ -70,7 +70,7 @@ class _LaneMeters:
 
 
 class JobMeter:
-    """Counts only what Redis has accepted, so that work which is done again after a crash counts once."""
+    """Measures one job. It counts only what Redis has accepted, so that work repeated after a crash counts once."""
 
     def __init__(self, lease: Lease, lane: _LaneMeters) -> None:
         self._lane = lane

@@ -50,7 +50,9 @@ def plan(
     cache_full: Container[Priority] = (),
     overdue: Container[Lane] = (),
 ) -> list[tuple[Lane, int]]:
-    """How many places to fill from each lane. `running` has places too, and `backlog` the longest unserved first.
+    """Decide how many places to fill from each lane.
+
+    `running` counts places, and `backlog` has the lane that has gone longest unserved first.
 
     A priority has all the places that no higher one holds, so a worker that is full of lower work takes it at once.
     Under higher work it keeps a share. Apart from that share, a `cache_full` priority gets no place.
@@ -81,7 +83,7 @@ def plan(
 def _within_share(
     turns: Iterator[Lane], here: Counter[str], places: int, quotas: Quotas, cache_full: bool
 ) -> Iterator[Lane]:
-    """The next turns, for as long as they go to tenants that others keep from their share of the places.
+    """Yield the next turns, for as long as they go to tenants that others keep from their share of the places.
 
     `here` has each tenant that holds places or waits for one. With the cache full, a share is one place.
     """
@@ -100,7 +102,7 @@ def _within_share(
 def _turns(
     backlog: Mapping[Lane, Waiting], held: Counter[Lane], quotas: Quotas, overdue: Container[Lane]
 ) -> Iterator[Lane]:
-    """Lanes of one priority, once for each job.
+    """Yield the lanes of one priority in the order in which to take from them, once for each job.
 
     The next is that of the tenant that has been served the fewest tokens (the Virtual Token Counter), and among that
     tenant's lanes the one with the fewest jobs here. An overdue lane has one turn before all that.

@@ -16,7 +16,10 @@ def operation_of(task: str) -> str:
 
 
 def job_span(job: Job, ref: str, lane: Lane, waited: float | None) -> Span:
-    """For one run on one worker. One that continues a journal has no `waited`: that time was another's run."""
+    """Make the span of one run of a job on one worker.
+
+    A run that continues a journal has no `waited`, since that time was another run's.
+    """
     if job.trace is None:
         return Span()
     attributes: Attributes = {
@@ -41,7 +44,7 @@ def model_span(operation: str, model: str) -> Span:
 
 
 class CallSpan:
-    """From when the engine is asked. What the journal replays was counted by the worker that generated it."""
+    """The span of a model call, from when the engine is asked. Replayed tokens were counted by an earlier worker."""
 
     def __init__(self, operation: str, model: str, sampling: Sampling, replayed: int) -> None:
         self._span, self._began, self._replayed = model_span(operation, model), time.monotonic(), replayed

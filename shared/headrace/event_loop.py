@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 # Up to this many bytes of input, the usual work is quicker than a switch of threads, and the worst takes 25 ms.
 SMALL = 4096
+SMALL_JSON = 16 * SMALL  # the same for parsing JSON, which is much quicker for each byte
 LARGE = 256 << 10  # beyond this many, the work can take seconds and a hundred megabytes
 _HEAD_START = 256  # of each priority over the next, in arrivals; being finite, it starves nobody
 

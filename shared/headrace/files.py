@@ -58,6 +58,8 @@ class Writer:
 
 
 class FileStore:
+    """Reads and writes named files: uploads, batches' outputs, media and packs."""
+
     def __init__(self, settings: StoreSettings) -> None:
         url = settings.files_url or str(settings.data_dir.expanduser().absolute() / "files")
         try:

@@ -80,7 +80,7 @@ class Markers:
         return _ESCAPE not in unescaped and self._found(unescaped) == self._found(escaped)
 
     def encoder(self, rendered: str) -> Encoder:
-        """How to tokenize a rendered prompt. It is the ordinary way, unless its escaped text spells a marker."""
+        """Choose how to tokenize a rendered prompt: the ordinary way, unless its escaped text spells a marker."""
         plain = unescape(rendered)
         if plain is rendered and not self._normalizes:
             return Encoder(plain, self._backend)

@@ -39,6 +39,8 @@ def digest(vocabulary: Vocabulary) -> str:
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template, built from the Vocabulary that its worker published."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.digest = digest(vocabulary)

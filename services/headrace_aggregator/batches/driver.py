@@ -33,7 +33,7 @@ class Driver:
         self._store = store
         self._media = MediaStore(broker.batch_store, store)
         self._feed_jobs = feed_jobs
-        self._models = lru_cache(maxsize=4)(partial(Models, broker))  # by default model
+        self._models = lru_cache(maxsize=4)(partial(Models, broker))  # one for each default model
 
     async def advance(self, id: str) -> Reschedule | None:
         """Work on a batch for one turn: until it ends, has to wait, or must let other batches go."""

@@ -9,7 +9,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from headrace.broker.records import Submission
-from headrace.event_loop import SMALL, computed, work_for
+from headrace.event_loop import SMALL_JSON, computed, work_for
 from headrace.messages.batches import Batch, Endpoint, in_full
 from headrace.observability.tracing import Span
 from headrace.protocols.openai.bodies import (
@@ -93,7 +93,7 @@ async def _request(batch: Batch, row: Row, settings: GatewaySettings, models: Mo
         raise invalid("body", "the row needs a body", "missing_required_parameter")
     work_for(batch.tenant, len(data))
     if url in _KINDS:
-        parsed = await computed(lambda: parse(data, _KINDS[url]), long=len(data) > 16 * SMALL)
+        parsed = await computed(lambda: parse(data, _KINDS[url]), long=len(data) > SMALL_JSON)
     else:
         parsed = await parse_response(data, models, None, settings.max_body_bytes)
     if parsed.shape.webhook_url is not None or parsed.webhook_secret is not None:

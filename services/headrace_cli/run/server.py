@@ -16,7 +16,10 @@ _OUTAGE_SECONDS = 600.0  # long, because a run is often unattended
 
 @contextmanager
 def connected(url: str, api_key: str | None, check_alive: Callable[[], None] | None = None) -> Iterator[Batches]:
-    """`check_alive` is for the run's own stack. It is called before each try, and raises to end the retries."""
+    """Connect to a deployment for a run's batches.
+
+    `check_alive` is for the run's own stack: it is called before each try, and raises to end the retries.
+    """
     try:
         gateways = Gateways(url, api_key, _OUTAGE_SECONDS)
     except ValueError as error:

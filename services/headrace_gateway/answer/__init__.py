@@ -1,1 +1,1 @@
-"""The replies that only a gateway gives. Whole completions, which batches give too, are in `headrace.edge.answer`."""
+"""The replies that only a gateway gives. Those that a batch's row can get too are in `headrace.protocols`."""

@@ -34,7 +34,7 @@ class Position:
 
     @classmethod
     def read(cls, id: str, choices: int) -> "Position":
-        """From a long id."""
+        """Parse a long event id, which spells out the whole position."""
         position, match = cls(), _LONG.fullmatch(id)
         steps = [(int(it.partition(".")[0]), it) for it in match[3].split("_")[1:]] if match else []
         if match:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 
 from headrace.broker import Unavailable
 from headrace.broker.records import State, Watch
-from headrace.event_loop import SMALL, computed, work_for
+from headrace.event_loop import SMALL_JSON, computed, work_for
 from headrace.files import Writer
 from headrace.messages import Request as Record
 from headrace.protocols import Reply
@@ -113,7 +113,11 @@ async def _exchange(request: Request, kind: type[AnyBody]) -> Response:
 
 
 def exchange(tenant: str, queue: Callable[[Wire, AsyncExitStack, ExitStack], Awaitable[Delivery]]) -> Response:
-    """Queue a request while its body has room in memory, and then give that room up and deliver the answer."""
+    """Make the response that queues a request and then delivers its answer.
+
+    `queue` is given the client's connection and two stacks. `room` holds the body's share of memory, and closes once
+    the request is queued. `following` holds the subscription to the request, and closes once it has been answered.
+    """
 
     async def conduct(wire: Wire) -> None:
         with ExitStack() as following:
@@ -180,7 +184,7 @@ async def _parsed(request: Request, gateway: Gateway, kind: type[AnyBody] | None
         return await computed(partial(parse_form, *await _upload(request, limit), key), long=True)
     data = await read(request, gateway.settings.max_body_bytes, room)
     embedders = await gateway.models.embedders() if kind is None and b'"input"' in data else ()
-    return await computed(lambda: parse(data, kind, key, embedders), long=len(data) > 16 * SMALL)
+    return await computed(lambda: parse(data, kind, key, embedders), long=len(data) > SMALL_JSON)
 
 
 async def _upload(request: Request, limit: int) -> tuple[dict[str, str], bytes]:

@@ -5,7 +5,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from fastapi import APIRouter, Request, Response
 
-from headrace.event_loop import SMALL, computed
+from headrace.event_loop import SMALL_JSON, computed
 from headrace.protocols.anthropic.bodies import CountTokensBody, MessagesBody
 from headrace.protocols.anthropic.reply import MessageReply
 from headrace.protocols.anthropic.requests import parse_message
@@ -60,6 +60,6 @@ async def count_message_tokens(request: Request) -> Response:
 
 async def _parsed(request: Request, gateway: Gateway, kind: type[CountTokensBody], room: AsyncExitStack) -> ChatRequest:
     data, key = await read(request, gateway.settings.max_body_bytes, room), request.headers.get("idempotency-key")
-    parsed = await computed(lambda: parse_message(data, kind, key), long=len(data) > 16 * SMALL)
+    parsed = await computed(lambda: parse_message(data, kind, key), long=len(data) > SMALL_JSON)
     await fit_to_model(parsed, gateway.models)
     return parsed

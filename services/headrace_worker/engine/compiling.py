@@ -9,14 +9,14 @@ from headrace_worker.engine.sampling.grammar import Grammar, Grammars
 
 
 class Compiler:
-    """Each tenant has one thread for each priority, so its grammars wait only for its own."""
+    """Compiles grammars on a thread for each tenant and priority, so that no tenant waits for another's."""
 
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
         self._threads: dict[tuple[int, str], ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "grammar"))
 
     def compile(self, generation: Generation) -> asyncio.Future[Grammar]:
-        """Cancelling the future drops a grammar whose turn has not come."""
+        """Start compiling a generation's grammar. Cancelling the future drops it, if its turn has not come."""
         assert generation.sampling.grammar
         thread = self._threads[generation.priority, generation.salt]
         return asyncio.wrap_future(thread.submit(self._grammars.compile, generation.sampling.grammar))

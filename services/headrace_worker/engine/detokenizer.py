@@ -12,7 +12,7 @@ _LONGEST_WAIT = 16  # tokens without a whole character; beyond that the bytes ar
 
 @lru_cache(maxsize=8)
 def _pieces(tokenizer: Tokenizer, keep_special: bool) -> Callable[[int], str]:
-    """Gives a token's text where that is the same after any whole character, and otherwise nothing."""
+    """Make a cached look-up of a token's text. It gives nothing where that text depends on the tokens around it."""
     decode = tokenizer.decode_reply if keep_special else tokenizer.decode
 
     @cache
@@ -24,7 +24,7 @@ def _pieces(tokenizer: Tokenizer, keep_special: bool) -> Callable[[int], str]:
 
 
 class Detokenizer:
-    """Holds back half a character, and whatever may yet become a stop string."""
+    """Decodes tokens as they come. It holds back half a character, and whatever may yet become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: "Stops", keep_special: bool) -> None:
         self.stops = stops
@@ -92,7 +92,7 @@ class Stops:
 
 
 def _start_of_prefix(text: str, stop: str) -> int:
-    """Where the longest ending of `text` starts that `stop` begins with."""
+    """Find where the longest ending of `text` starts that is a beginning of `stop`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -91,11 +91,11 @@ class EngineConfig:
 
     @classmethod
     def of(cls, settings: object, **changes: Any) -> Self:
-        """From a worker's settings, which have the same names."""
+        """Make one from a worker's settings, which have the same names."""
         return cls(**{it.name: getattr(settings, it.name) for it in fields(cls)} | changes)
 
     def beside(self, model: str) -> Self:
-        """For an --embedding-model or a --rerank-model, to which the settings that describe --model do not apply."""
+        """Derive the config of an --embedding-model or a --rerank-model, without the settings that describe --model."""
         plain = EngineConfig(model, engine="remote" if self.engine == "remote" else "auto")
         return replace(self, **{name: getattr(plain, name) for name in _OF_MODEL})
 
@@ -108,7 +108,7 @@ class Attachment:
 
 @dataclass(frozen=True)
 class Generation:
-    """Starting and resuming are the same call: `so_far` holds each choice that is to run, with its tokens."""
+    """One call to an engine. To resume is the same call, with each unfinished choice's tokens in `so_far`."""
 
     prompt: Sequence[int]
     sampling: Sampling
@@ -157,7 +157,7 @@ class Inbox:
         self._loop = asyncio.get_running_loop()
 
     def deliver(self, chunks: list[Chunk], end: BaseException | None = None) -> None:
-        """`end` is raised once the chunks are read: StopAsyncIteration, or why the generation failed."""
+        """Add chunks. `end` is raised once they are read: StopAsyncIteration, or why the generation failed."""
         self._chunks += chunks
         self._end = self._end or end
         if self._waiter and not self._waiter.done():
@@ -197,10 +197,10 @@ class Engine(Protocol):
 
     @property
     def connector(self) -> "KVConnector | None":
-        """None where its jobs cannot move with their pages."""
+        """What moves its KV pages to and from other workers, or None if they cannot move."""
 
     def kv_cache_full(self, priority: int) -> bool:
-        """Whether a newcomer of this priority would have to wait for memory."""
+        """Whether a new generation of this priority would have to wait for memory."""
 
     def progress(self) -> int | None:
         """A number that keeps changing while the engine works, also within a slow step. None while it is idle.

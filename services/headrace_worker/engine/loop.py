@@ -59,7 +59,7 @@ class EngineCore(ABC):
         """Forget every group and free the caches, after a step has raised."""
 
     def connect(self, send: Callable[[Command], None]) -> KVConnector | None:
-        """The way in and out for its KV pages, if it has any that can move."""
+        """Return what moves its KV pages to and from other workers, or None if they cannot move."""
         return None
 
     def close(self) -> None:  # noqa: B027
@@ -102,6 +102,8 @@ class _Pace:
 
 
 class EngineLoop:
+    """Steps an EngineCore on its own thread. The event loop sends it commands, and gets chunks back in inboxes."""
+
     capabilities: Final = ("generate",)
     batch_size = BATCH_SIZE
 
@@ -236,6 +238,7 @@ class EngineLoop:
         self._admit()
 
     def _due(self) -> dict[SequenceGroup, None]:
+        """Find the groups whose tokens go out now: the urgent ones, and those whose pace calls for a flush."""
         due = self._urgent | self._streamed if self._streams_pace.is_due() else self._urgent.copy()
         for group in self._groups.values() if self._pace.is_due() else ():
             self._note_if_streamed(group)  # a reader may have come since it started
@@ -275,6 +278,7 @@ class EngineLoop:
             group.end(EngineError("the engine was closed"))
 
     def _admit(self) -> None:
+        """Give the waiting groups to the core. After a failed step, suspects go one at a time."""
         for group in [suspect] if (suspect := self._suspects.next_to_try()) else list(self._waiting):
             if group in self._waiting and group.unfinished:
                 del self._waiting[group]
@@ -291,7 +295,7 @@ class EngineLoop:
             del self._waiting[group]
         else:
             self.core.remove(group)
-        group.sequences = []  # which ends a cycle, so that their grammars are freed now
+        group.sequences = []  # breaking the reference cycle frees their grammars now
 
     def _recover(self, failure: EngineError) -> None:
         """Try the batch once more, and then its groups one at a time. Only a group that fails alone fails."""

@@ -17,6 +17,8 @@ from headrace_worker.engine.sampling.sampler import Sampler
 
 
 class SequenceGroup:
+    """The sequences of one generation, with what they share: the prompt's logprobs, the inbox and any error."""
+
     def __init__(
         self,
         generation: Generation,
@@ -159,7 +161,7 @@ class Sequence(SequenceState):
 
     def _detokenize(self) -> None:
         tokens = self.tokens[self.prompt_length + self._sent + len(self._texts) : self.prompt_length + self.generated]
-        unspoken = bool(tokens) and tokens[-1] in self._unspoken  # which ends the choice, so only the last can be
+        unspoken = bool(tokens) and tokens[-1] in self._unspoken  # an end token, whose text is left out
         self._texts += self._detokenizer.add(tokens[: len(tokens) - unspoken], self.generated > self._min_tokens)
         self._texts += [""] * unspoken
 

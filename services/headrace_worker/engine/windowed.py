@@ -160,7 +160,10 @@ class WindowedCore(EngineCore):
         return batch
 
     def _mix(self, first: Sequence, other: Sequence) -> bool:
-        """Whether two may share a batch. Sound goes alone, and few processors can mix pictures with plain text."""
+        """Whether two sequences may share a batch.
+
+        Sound goes alone, and few processors mix pictures with plain text.
+        """
         kinds = [{it.media.kind for it in _files(sequence)} for sequence in (first, other)]
         return not any(kinds) or (kinds == [{"image"}, {"image"}] and self._batch_pictures)
 

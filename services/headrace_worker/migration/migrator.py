@@ -83,7 +83,7 @@ class Migrator:
         return replace(self._member, load=load, endpoint=self._receiver.endpoint if self._receiver else None)
 
     def may_take(self, backlog: Mapping[Lane, Waiting]) -> Mapping[Lane, Waiting]:
-        """A decode worker takes only what no prefill worker would."""
+        """Filter the backlog by role: nothing while draining, and for decode only what no prefill worker would take."""
         if self.draining:
             return {}
         if self._role == "decode":
@@ -110,7 +110,7 @@ class Migrator:
             move.cancel()
 
     async def follow(self, beat_reply: HeartbeatReply) -> None:
-        """With each heartbeat. This also tries again whatever failed since the last."""
+        """Apply a heartbeat's role, drain and order, and try again the moves that have failed since the last."""
         order = beat_reply.order
         role = order.role if order and self._started_as != "mixed" else self._started_as
         draining = self.draining if beat_reply.drain is None else beat_reply.drain
@@ -148,13 +148,19 @@ class Migrator:
                 self._moving[lease.ref] = asyncio.create_task(self._move(journal, kind, target))
 
     def _choose(self, lease: Lease, target: str | None) -> Member | None:
-        """A peer that has no room for this job may well go on having the shortest queue."""
+        """Choose the peer for a job.
+
+        Those that have declined it are skipped, since one with no room may still have the shortest queue.
+        """
         loads, declined = self._peers.loads(lease.lane), self._declined.get(lease.ref, ())
         chosen = target or destination({peer: it for peer, it in loads.items() if peer not in declined}, self.draining)
         return self._peers.members[chosen] if chosen and chosen in loads else None
 
     async def _move(self, journal: Journal, kind: Move, target: str | None) -> None:
-        """However it fails, the job goes on here. If the lease has gone after all, its next write is refused."""
+        """Move a job to a peer.
+
+        However that fails, the job goes on here; if its lease has gone after all, its next write is refused.
+        """
         assert self._connector
         lease, peer = journal.lease, None
         try:

@@ -30,7 +30,7 @@ class Sender:
         self._spare = 0  # pages that the receiver has reserved and that are not yet spoken for
 
     async def run(self, batch: "PageBatch") -> None:
-        """Returns once the receiver has the lease."""
+        """Copy the job's pages in rounds, and then hand its lease over. Returns once the receiver has the lease."""
         departure, rounds = self._departure, 0
         while not batch.final:
             pages = await self._offer(batch)  # its reply also shows that the receiver has taken in all before
@@ -49,7 +49,10 @@ class Sender:
         await self._ask(Cut(LeaseTransfer(self._holder, lease.ref, lease.token, length), self._kind))
 
     async def _next(self, last: "PageBatch") -> "PageBatch":
-        """All that is new by now. Without any, nothing: at once if that means caught up, or else as a sign of life."""
+        """Merge the batches that have come since `last`.
+
+        With none, return an empty batch: at once if the copy has caught up, or else after a wait, as a sign of life.
+        """
         queue, batch = self._departure.batches, last._replace(pages={}, layers_stored=None)
         if queue.empty() and (self._departure.stopping or last.ahead):
             try:
@@ -63,7 +66,7 @@ class Sender:
         return batch
 
     async def _offer(self, batch: "PageBatch") -> dict[Label, int]:
-        """The pages that the receiver lacks."""
+        """Offer a batch's pages, and return those that the receiver lacks."""
         spare = batch.ahead + _SPARE * batch.sequences
         reply = await self._ask(Offer(list(batch.pages), spare))
         self._spare = spare
@@ -79,7 +82,7 @@ class Sender:
             await self._channel.send(Pages(part, (layers.start, layers.stop)), read)
 
     async def _send_by_layer(self, pages: dict[Label, int], batch: "PageBatch") -> None:
-        """Follows the step that writes them."""
+        """Send pages layer by layer, as the step in flight writes them."""
         assert batch.layers_stored
         sent, layers = 0, self._departure.connector.runner.layers
         while pages and sent < layers:

@@ -56,7 +56,7 @@ class Cut(Struct, tag=True):
 
 
 class Reply(Struct, tag=True):
-    """To an offer or a cut."""
+    """The receiver's answer to an Offer or a Cut."""
 
     refusal: str = ""
     lacking: list[bool] = []
@@ -96,7 +96,7 @@ class Channel:
             self._keys = _keys(key, ours + await self._reader.readexactly(_NONCE_BYTES))[::-1]
 
     async def send(self, message: Message, payload: Callable[[], memoryview] | None = None) -> None:
-        """The payload is fetched and signed on a thread."""
+        """Send one frame. Its payload is fetched and signed on a thread."""
         head, number = msgspec.msgpack.encode(message), self._sent
         self._sent += 1
 
@@ -133,7 +133,7 @@ class Channel:
         return message
 
     def close(self) -> None:
-        """What a silent peer has not taken is dropped."""
+        """Close the connection, dropping whatever a silent peer has not taken."""
         transport = self._writer.transport
         if not transport.is_closing():
             transport.abort() if transport.get_write_buffer_size() else transport.close()

@@ -1,4 +1,4 @@
-"""The model as a task sees it. A task cannot tell a replay from a first run, nor in what order tokens arrived."""
+"""The model as a built-in task sees it. A task cannot tell a replay from a first run, nor the order of arrivals."""
 
 import zlib
 from collections import deque
@@ -71,6 +71,8 @@ class Sample:
 
 
 class TaskContext:
+    """A job's way to its model. Each call replays its journalled tokens, and asks the engine for the rest."""
+
     def __init__(
         self,
         engine: Engine,
@@ -152,7 +154,10 @@ class TaskContext:
 
 
 class Call:
-    """Yields a sample each time it grows by a token: by position, then by choice. So the shortest finishes first."""
+    """One running generation, which yields a sample each time that it grows by a token.
+
+    The order is by position and then by choice, so the shortest choice finishes first.
+    """
 
     def __init__(
         self, engine: Generator, journal: Journal, generation: Generation, visible: bool, draft: bool, operation: str

@@ -50,7 +50,10 @@ async def run(job: Job, context: TaskContext) -> Result:
 
 
 def _until_pause(data: bytes, seek: int) -> int:
-    """A stretch ends at the quietest moment of its last five seconds, since Whisper drops a word that is cut."""
+    """Find where to end a stretch: at the quietest moment of its last five seconds.
+
+    Whisper drops a word that is cut.
+    """
 
     def loudness(end: int) -> int:
         middle, reach = (seek + end) * _TICK_BYTES, _PAUSE // 2 * _TICK_BYTES
@@ -91,7 +94,10 @@ class _Listener:
         return Choice(index=index, task="transcription", text=text, finish="stop", details=details)
 
     async def _hear(self, stretch: Attachment, language: tuple[int, ...]) -> _Heard:
-        """The first try that is good, or else the likeliest of those that do not loop."""
+        """Transcribe a stretch at rising temperatures.
+
+        Returns the first good try, or else the likeliest that does not loop.
+        """
         context, first, tries = self._context, self._job.sampling.temperature, []
         for temperature in (first, *(it for it in _TEMPERATURES if it > first)):
             length = context.card.context // 2

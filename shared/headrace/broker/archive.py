@@ -45,7 +45,7 @@ def pack_file(pack: str) -> str:
 
 
 class Archive:
-    """Like the broker's, each operation is atomic and safe to repeat."""
+    """Deletes finished requests, and moves them to packs. Each operation is atomic and safe to repeat."""
 
     def __init__(self, client: RedisClient) -> None:
         self.read_file: ReadFile | None = None  # set by a gateway

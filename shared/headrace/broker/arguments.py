@@ -36,7 +36,7 @@ def write_arguments(write: Write, most_bytes: int, too_large: str) -> list[Argum
         size = _share_of_answer(entry) if entry.visible or entry.aside else -1
         arguments += (size, ending_of(lease.ref, entry.record) if entry.record else "", encode(entry))
         shown += size
-    if max(shown, len(ending) if kind == b"result" else 0) > most_bytes:  # so Redis need never hold it
+    if max(shown, len(ending) if kind == b"result" else 0) > most_bytes:  # checked here to spare Redis the bytes
         return failure_arguments(write, too_large)
     return arguments
 

@@ -60,6 +60,11 @@ _VERDICTS = list(Verdict)
 
 
 class Broker:
+    """A service's way to Redis.
+
+    Its own methods are the queue's; its attributes hold the operations on everything else.
+    """
+
     def __init__(self, settings: CommonSettings) -> None:
         self.client = RedisClient(settings.redis_url, f"headrace:{{{settings.namespace}}}:", settings.redis_replicas)
         self.batch_store = BatchStore(self.client)
@@ -82,7 +87,7 @@ class Broker:
     # For gateways.
 
     async def submit(self, submission: Submission, bounds: Bounds) -> str:
-        """Enqueue, and return the uid that the id now names: another's, if the request was already there."""
+        """Enqueue a request's jobs and return its uid. If the same request is there already, return that one's uid."""
         request, (lane, job) = submission.request, submission.jobs[0]
         arguments: list[Argument] = [
             *(request.uid, request.tenant, request.id, submission.digest, encode(request)),
@@ -115,7 +120,7 @@ class Broker:
         return str(details[0].decode())
 
     async def find(self, tenant: str, id: str, digest: str | None = None) -> State | None:
-        """The request of this id. Given a digest, raise Conflict unless it is that request's."""
+        """Read the state of the request with this id. Given a digest, raise Conflict unless it is that request's."""
         reply = await self.client.run("find", tenant, id, confirm=True)
         if not reply:
             return None
@@ -126,7 +131,7 @@ class Broker:
         return replies.state(state) or replies.moved(fields)
 
     async def watch(self, uid: str, gateway: str, watch: Watch) -> State | None:
-        """The request's state now; every later change comes to the gateway as a notice."""
+        """Read a request's state, and have Redis send this gateway a notice of every later change."""
         state = replies.state(await self.client.run("watch", uid, gateway, watch, confirm=True))
         return state or replies.moved(await self.archive.fields(uid))
 
@@ -141,7 +146,7 @@ class Broker:
         return (await self._fields(uid, "input"))[0]
 
     async def _fields(self, uid: str, *names: str) -> list[bytes | None]:
-        """These fields of a request, from Redis or else from the file store."""
+        """Read these fields of a request, from Redis or else from the file store."""
         key = f"{self.client.prefix}request:{uid}"
         here, *values = await self.client.command(lambda redis: redis.hmget(key, ["format", *names]))
         if here:
@@ -150,18 +155,18 @@ class Broker:
         return [fields.get(name.encode()) for name in names]
 
     async def abort(self, uid: str) -> bool:
-        """False if there was nothing left to abort."""
+        """End a request and all its jobs. False if there was nothing left to abort."""
         return bool(await self.client.run("abort", uid, confirm=True))
 
     async def requests(
         self, tenants: Iterable[str], status: Status | None, limit: int, after: str = ""
     ) -> list[Listed]:
-        """Newest first, in one round trip however many tenants there are."""
+        """List these tenants' requests, newest first, in one round trip however many tenants there are."""
         lists = (f"list:{tenant}:{each}" for tenant in tenants for each in ([status] if status else get_args(Status)))
         return [replies.listed(row) for row in await self.client.run("newest", "request", after, limit, *lists)]
 
     async def timeline(self, uid: str) -> list[Event]:
-        """Oldest first. Empty for a request that is gone, and for a batch's row."""
+        """List a request's events, oldest first. There are none for a request that is gone, or for a batch's row."""
         return replies.timeline(*await self._fields(uid, "listed", "timeline"))
 
     async def cards(self) -> dict[str, Card]:
@@ -213,7 +218,7 @@ class Broker:
         return await self._leases(worker, token, taken)
 
     async def take_over(self, worker: str, transfer: LeaseTransfer, kind: Move) -> list[Lease]:
-        """The lease that another worker offers; none if the job has ended or gone on since."""
+        """Accept the lease that another worker offers. The list is empty if the job has ended or gone on since."""
         token = secrets.token_hex(8)
         offer = (transfer.holder, transfer.ref, transfer.token, transfer.length)
         return await self._leases(
@@ -264,7 +269,7 @@ class Broker:
         retention_seconds: float | None = None,
         settled: Callable[[Request], None] = lambda _: None,
     ) -> tuple[str, dict[str, str]]:
-        """Entries of the results stream behind `after`, each with its request's uid; and where to go on from.
+        """Wait for entries of the results stream behind `after`. Returns where to go on from, and each entry's uid.
 
         Given a retention, it settles on the spot, and leaves out, each request whose one result is its answer.
         `settled` is told of those, unless they are a batch's rows.
@@ -278,7 +283,10 @@ class Broker:
         return last.decode(), replies.pairs(ours)
 
     async def collect(self, uids: Iterable[str]) -> dict[str, State | None]:
-        """None for a request that is gone. One of another format is left out."""
+        """Read each request with its jobs' results.
+
+        One that is gone maps to None; one of another format is left out.
+        """
         uids, states = list(uids), {}
         for uid, reply in zip(uids, await self.client.run("collect", *uids), strict=True):
             try:
@@ -292,7 +300,7 @@ class Broker:
     async def settle(
         self, answers: Sequence[tuple[str, str, tuple[Status, Result] | None]], retention_seconds: float
     ) -> tuple[int, dict[str, str]]:
-        """Takes each entry, its uid and its answer (None if it needs none).
+        """Store final answers, each given as its results entry, its uid, and its answer or None if it needs none.
 
         Returns how many it was first to settle, and by uid why an answer is too large to be stored.
         """
@@ -320,6 +328,7 @@ class Broker:
     # For all.
 
     async def beat(self, member: Member, counted: Addition | None = None) -> HeartbeatReply:
+        """Renew a member's lease and add its counts. The reply has the leases that it holds, and the backlog."""
         about = (member.id, encode(member), self._lease_ms, quote(member.name, errors="replace"), kind_of(member))
         reply = await self.client.run("beat", *about, member.model, *count_arguments(counted))
         held, backlog, order, drain, workers = reply
@@ -329,7 +338,7 @@ class Broker:
         return HeartbeatReply(tokens, replies.backlog(backlog), next(orders, None), draining, ids)
 
     async def listening(self, members: Collection[str]) -> set[str]:
-        """Those of these members that are subscribed to their notices."""
+        """Tell which of these members are subscribed to their notices."""
         channels = [f"{self.client.prefix}inbox:{member}" for member in members]
         counts = await self.client.command(lambda redis: redis.pubsub_numsub(*channels))
         return {member for member, (_, count) in zip(members, counts, strict=True) if count}
@@ -346,7 +355,7 @@ class Broker:
         return list(replies.readable(payloads, Member))
 
     async def notices(self, member: str, topic: Literal["wake", "cards"]) -> AsyncGenerator[list[Notice], None]:
-        """What is sent to this member or the topic, a script's worth at a time. It outlasts outages."""
+        """Yield the notices sent to this member or the topic, one script's at a time. It goes on through outages."""
         async with aclosing(self.client.listen([topic, f"inbox:{member}"])) as messages:
             async for message in messages:
                 if message is not None and topic == "cards" and self.client.replicas:

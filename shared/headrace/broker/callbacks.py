@@ -32,7 +32,7 @@ class Attempt(NamedTuple):
 
 
 class Callbacks:
-    """Like the broker's, each operation is atomic and safe to repeat. A request's callback is queued as it settles."""
+    """The queues of callbacks, which a request joins as it settles. Each operation is atomic and safe to repeat."""
 
     def __init__(self, client: RedisClient) -> None:
         self._client = client

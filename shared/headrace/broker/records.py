@@ -20,6 +20,8 @@ class Conflict(Exception):
 
 @dataclass(frozen=True)
 class Submission:
+    """A prepared request with its jobs, ready to be enqueued."""
+
     request: Request
     jobs: list[tuple[Lane, Job]]
     digest: str  # of the client's body: the same id with the same digest is the same request
@@ -33,7 +35,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class Bounds:
-    """On the jobs that have no result yet. Low priority has as much again to itself."""
+    """Limits on the queue's jobs that have no result yet. Low priority has separate limits of the same size."""
 
     jobs: int = 100_000
     bytes: int = 1 << 30
@@ -80,6 +82,8 @@ class Event:
 
 @dataclass(frozen=True)
 class Lease:
+    """A worker's hold on one job, with what the job's journal had when it was taken."""
+
     ref: str  # "uid:index"
     token: str
     lane: Lane
@@ -102,6 +106,8 @@ class LeaseTransfer:
 
 
 class Write(Struct, frozen=True):
+    """What a worker stores for one job in one round trip: new entries of its journal, and perhaps its end."""
+
     lease: Lease
     start: int  # the journal's length before these entries
     entries: list[Entry]

@@ -45,6 +45,8 @@ class TooLarge(Full):
 
 
 class RedisClient:
+    """Runs commands and Lua scripts under one key prefix, and turns Redis's failures into the errors above."""
+
     def __init__(self, url: str, prefix: str, replicas: int = 0) -> None:
         self.prefix = prefix
         self.replicas = replicas
@@ -148,7 +150,7 @@ class RedisClient:
         return await self.command(send)
 
     async def is_real(self) -> bool:
-        """False for fakeredis, which has neither INFO nor script flags."""
+        """Whether the server is a real Redis. It is not fakeredis, which has neither INFO nor script flags."""
         if self._real is None:
             try:
                 await self.command(lambda redis: redis.info("server"))
@@ -162,7 +164,10 @@ class RedisClient:
         return self._real
 
     async def listen(self, channels: Sequence[str]) -> AsyncGenerator[bytes | None, None]:
-        """Messages, for ever. None comes with each fresh subscription: whatever came before it was missed."""
+        """Yield these channels' messages for ever.
+
+        None marks each new subscription, before which some may have been lost.
+        """
         pauses = backoff()
         while True:
             subscription = self.redis.pubsub()
@@ -199,7 +204,7 @@ def _is_protocol_error(error: Exception) -> bool:
 
 
 def backoff() -> Iterator[float]:
-    """Pauses between tries. They stay well under a lease, so that a service is back before it is missed."""
+    """Yield pauses between tries. They stay well under a lease, so that a service is back before it is missed."""
     pause = 0.02
     while True:
         yield pause * random.uniform(0.5, 1)

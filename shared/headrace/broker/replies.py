@@ -69,7 +69,7 @@ def moved(fields: dict[bytes, bytes]) -> State | None:
 
 
 def ruined(uid: str, error: Damaged) -> State:
-    """Stands in for a request whose own record is damaged, so that it can fail and expire."""
+    """Make a state for a request whose own record is damaged, so that it can still fail and expire."""
     request = Request(uid=uid, id="", tenant="", created=0, outlines=[Outline("", 0, 1, 0)])
     return State(request, "running", None, None, failures={0: str(error)})
 

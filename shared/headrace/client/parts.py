@@ -23,7 +23,7 @@ def video(source: Source, *, detail: Detail | None = None) -> dict[str, Any]:
 
 
 def recording(source: Source | Sound) -> dict[str, Any]:
-    """Sound, for a message's `content`."""
+    """A recording, for a message's `content`."""
     data = url_or_bytes(source)
     data = data if isinstance(data, str) else base64.b64encode(data).decode()
     return {"type": "input_audio", "input_audio": {"data": data}}

@@ -85,11 +85,11 @@ class Card(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
 
     def count(self, prompt: Sized) -> int:
-        """The model's tokens in a prompt. With a stand-in vocabulary it is an estimate."""
+        """Count the model's tokens in a prompt. With a stand-in vocabulary it is an estimate."""
         return -(-len(prompt) // 4) if self.stand_in else len(prompt)
 
     def lacks(self, sampling: Sampling) -> str | None:
-        """A field that `sampling` uses and the engine cannot honour."""
+        """Name a field that `sampling` uses and the engine cannot honour, if there is one."""
         plain = Sampling(max_tokens=sampling.max_tokens, grammar=DELEGATED if sampling.grammar == DELEGATED else None)
         return next((it for it in self.unsupported if getattr(sampling, it, None) != getattr(plain, it, None)), None)
 

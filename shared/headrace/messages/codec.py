@@ -34,6 +34,7 @@ _decoder_of: Callable[[type], msgspec.json.Decoder[Any]] = cache(msgspec.json.De
 
 
 def decode(data: bytes, kind: type[Record]) -> Record:
+    """Read a stored record. Raises Damaged if it is unreadable, and UnknownFormat if another release wrote it."""
     try:
         record: Record = _decoder_of(kind).decode(data)
         found: int | None = record.format

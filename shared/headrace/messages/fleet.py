@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from headrace.messages.codec import FORMAT
 
 Role = Literal["prefill", "decode", "mixed"]
-Move = Literal["handover", "migration"]  # of a job that has its first token, or of any other
+Move = Literal["handover", "migration"]  # a handover follows a job's first token; any other move is a migration
 
 
 class Load(Struct, frozen=True, omit_defaults=True, kw_only=True):

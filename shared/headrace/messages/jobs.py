@@ -53,7 +53,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True, kw_only=True):
     conversation: dict[str, Any] | None = None  # fields of OpenAI's chat request; the job's tokens only gauge its size
     allowed: tuple[int, ...] = ()  # choose among these tokens alone; logprobs are then shares among them
     forced: tuple[tuple[int, ...], ...] = ()  # each choice's tokens, where they are given and only logprobs are wanted
-    keep_special: bool = False  # markers of reasoning and calls stay in the text, for the edge to parse
+    keep_special: bool = False  # markers of reasoning and calls stay in the text, for the gateway to parse
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -133,7 +133,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class Stage(Struct, frozen=True):
-    """A job that takes another's place in its request."""
+    """The next step of a job that needs several models: the job that follows it, and that job's lane."""
 
     lane: str
     job: Job
@@ -149,12 +149,14 @@ class Outline(Struct, frozen=True, array_like=True):
 
 
 class Request(Struct, frozen=True, kw_only=True):
+    """What is stored of an accepted request, apart from its jobs."""
+
     uid: str  # fresh for each use of a name
     id: str  # the name that clients know it by
     tenant: str
     created: float
     outlines: list[Outline]
-    edge: dict[str, Any] = {}  # what any gateway needs to put the answer in the client's format
+    edge: dict[str, Any] = {}  # its Shape: what any gateway needs to put the answer in the client's format
     trace: Trace | None = None
     format: int = FORMAT
 
@@ -216,6 +218,8 @@ class Usage(Struct, frozen=True):
 
 
 class Choice(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """One finished answer to one prompt."""
+
     index: int  # within the request
     task: str
     text: str
@@ -238,6 +242,6 @@ class Result(Struct, frozen=True):
 
 
 def common_fingerprint(fingerprints: Iterable[str | None]) -> str | None:
-    """The fingerprint of a text whose parts have these."""
+    """Return the fingerprint that all the parts of a text share: empty if they differ, and None if none has one."""
     known = {it for it in fingerprints if it is not None}
     return "" if len(known) > 1 else next(iter(known), None)

@@ -16,10 +16,10 @@ class ChoiceWriter(Protocol):
     """Writes one choice's server-sent events, with no line for their id unless the reply is `numbered`."""
 
     def write(self, events: Sequence[Event]) -> bytes | None:
-        """One event for the client, or None if these tell it nothing."""
+        """Encode these as one event for the client, or return None if they tell it nothing."""
 
     def write_text(self, text: str) -> bytes:
-        """The same for a lone `Text`. Nearly every token takes this way, so it has to be quick."""
+        """Do as `write` for a lone `Text`. Nearly every token takes this way, so it has to be quick."""
 
 
 class Reply(Protocol):

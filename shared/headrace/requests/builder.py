@@ -78,6 +78,7 @@ class JobBuilder(Generic[R]):
         self.request.shape.model = self.card.model
 
     def prepare(self, prompt: Prompt) -> None:
+        """Add a prompt's jobs, through the `prepare` function that its task has in the registry."""
         try:
             _resolve(prompt.task.prepare)(self, prompt)
         except TemplateError as error:

@@ -137,7 +137,10 @@ def _with_late_system_shown(turns: list[Json], tokenizer: Tokenizer) -> list[Jso
 
 @lru_cache(maxsize=16)
 def _shows_late_system(tokenizer: Tokenizer) -> bool:
-    """Some templates refuse such a turn or drop it. Others move it to the front, which defeats the prefix cache."""
+    """Whether the template keeps a system message that comes after the first turns in its place.
+
+    Some refuse it or drop it. Others move it to the front, which defeats the prefix cache.
+    """
     roles = ("user", "assistant", "system", "user")
     try:
         text = tokenizer.render([{"role": role, "content": f"probe-{role}"} for role in roles])

@@ -11,7 +11,7 @@ from headrace.settings.gateway import GatewaySettings
 
 
 async def count_tokens(request: ChatRequest, settings: GatewaySettings, models: Models) -> int:
-    """It is an estimate where a remote server has the tokenizer, or applies the template."""
+    """Count a chat's prompt tokens. It is an estimate where a remote server has the tokenizer or the template."""
     (card, tokenizer), attachments = await models.model(request.model), Attachments(settings)
     await attachments.receive_inserts(request, card)
 

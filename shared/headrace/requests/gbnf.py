@@ -22,7 +22,7 @@ def gbnf_of_choices(choices: Iterable[str]) -> str:
 
 
 def gbnf_of_regex(regex: str) -> str:
-    """Raises ValueError, naming the construct, for a regex that has no translation."""
+    """Translate a regex to GBNF. Raises ValueError, naming the construct, if it has no translation."""
     if _SET_OPERATION.search(re.sub(r"\\.", "x", regex)):
         raise ValueError("nested classes or set operations")
     try:
@@ -88,7 +88,7 @@ def _ranges(members: Any) -> Ranges:
 
 
 def _complement(ranges: Ranges) -> Ranges:
-    gaps, start = [], 1  # to llama.cpp, 0 ends a text
+    gaps, start = [], 1  # llama.cpp takes code point 0 for the end of a text
     for low, high in [*sorted(ranges), (sys.maxunicode + 1, 0)]:
         gaps += [(start, low - 1)] if start < low else []
         start = max(start, high + 1)

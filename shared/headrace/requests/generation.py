@@ -101,6 +101,7 @@ def prepare_completion(builder: JobBuilder[CompletionRequest], prompt: Prompt) -
 
 
 def _add_verbatim(builder: JobBuilder[Any], prompt: Prompt, default_length: int | None, chat: bool) -> None:
+    """Add a job whose prompt is tokenized as it stands. With `chat`, it has been through the chat template."""
     request: CompletionRequest = builder.request
     if not request.add_special_tokens:
         need_tokenizer(builder.card, request.param("add_special_tokens"))

@@ -87,7 +87,10 @@ def _syntaxes(calling: Calling, tokenizer: Tokenizer) -> Iterator[list[str]]:
     """Yield a syntax for each tool's arguments, and then those to fall back on. Every reader takes JSON too."""
 
     def compiles(tool: Tool) -> bool:
-        """A part that no value fits compiles within its schema, but not apart from it."""
+        """Whether the tool's arguments compile in the model's own syntax.
+
+        A part that no value fits compiles within its schema, but not apart from it.
+        """
         rules = Rules(tokenizer)
         rules["start"] = Schema(_parameters(tool)).rule(own, rules)
         return not _unsupported_reason(str(rules))

@@ -96,6 +96,7 @@ async def _add_conversation(builder: JobBuilder[ChatRequest], models: Models) ->
 
 
 async def _add_prompts(builder: JobBuilder[CompletionRequest], models: Models) -> None:
+    """Add the jobs of a completion, each prompt under the task that it names or is routed to."""
     request = builder.request
     custom, most = await models.custom_tasks(request.task), builder.settings.max_choices
     prompts = await computed(lambda: prompts_of(request, most, custom), long=request.size > SMALL)
@@ -115,6 +116,7 @@ async def _add_prompts(builder: JobBuilder[CompletionRequest], models: Models) -
 
 
 async def _add_audio(builder: JobBuilder[TranscriptionRequest | SpeechRequest], models: Models) -> None:
+    """Add the job of a transcription, or of a text to speak."""
     request, kind = builder.request, builder.request.kind
     text = request.text if isinstance(request, SpeechRequest) else ""
     if isinstance(request, SpeechRequest) and not any(character.isalnum() for character in text):
@@ -126,6 +128,7 @@ async def _add_audio(builder: JobBuilder[TranscriptionRequest | SpeechRequest], 
 
 
 async def _add_passages(builder: JobBuilder[PoolingRequest], models: Models) -> None:
+    """Add the jobs of an embedding or reranking request."""
     request, param, limit = builder.request, builder.request.param("texts"), builder.settings.max_choices
     count = len(request.tokens if isinstance(request, EmbeddingRequest) and request.tokens else request.texts)
     if count > limit:

@@ -117,7 +117,10 @@ class Attachments:
         return await _decode(lambda: [*map(stretch, range(0, len(samples), step))])
 
     async def _pictures(self, part: MediaPart, card: Card) -> list[Insert]:
-        """A picture, or a video's frames. Those are cut here, so that no answer depends on a worker's FFmpeg."""
+        """Decode a picture, or a video's frames.
+
+        Frames are cut here, so that no answer depends on a worker's FFmpeg.
+        """
         vision, settings = card.vision, self.settings
         if vision is None:
             raise BadMedia(f"the model {card.model} cannot see, so it takes no {part.label}", "unsupported_parameter")

@@ -29,6 +29,8 @@ class ServedModel(NamedTuple):
 
 
 class Models:
+    """A cache of the cards and tokenizers that workers have published."""
+
     def __init__(self, broker: Broker, default: str | None) -> None:
         self._broker = broker
         self._default = default

@@ -71,7 +71,10 @@ def _nearest_of_each(schemas: list[Json], param: str) -> list[Nearest | str]:
 
 @lru_cache(maxsize=64)
 def _searched(schemas: str) -> list[Nearest | str] | None:
-    """All of a request's tools share one call, and so one limit of time."""
+    """Find the nearest enforceable schema to each, or None if the sandbox gave up.
+
+    All of a request's tools share one call, and so one limit of time.
+    """
     try:
         return [it if isinstance(it, str) else Nearest(*it) for it in sandboxed(nearest_of_each, json.loads(schemas))]
     except LimitExceeded:

@@ -120,7 +120,7 @@ def _one_call_a_turn(turns: list[Json]) -> Iterator[Json]:
 
 
 def as_text(original: list[Json], tools: list[Json]) -> list[Json]:
-    """Alternating plain turns, in which the tools, calls and results are written out, for any other template."""
+    """Write tools, calls and results out as alternating plain turns, for a template that cannot write them."""
     form, turns, after_result = CALLS[DEFAULT_CALL], list[Json](), False
     for turn in original:
         role, parts = turn["role"], [turn["content"]]

@@ -33,11 +33,14 @@ _BASE = "https://schema.invalid/"  # of a schema with no `$id`; `urljoin` resolv
 
 
 class InvalidSchema(ValueError):
-    """The message says what is wrong with the schema, for its author."""
+    """A client's schema cannot be used. The message tells its author why."""
 
 
 def normalized(schema: Json) -> Json:
-    """Raises InvalidSchema for a reference to anything outside the schema. Nothing is ever fetched."""
+    """Rewrite a schema as one of draft 2020-12.
+
+    Raises InvalidSchema for a reference to anything outside the schema, since nothing is ever fetched.
+    """
     rewriter = _Rewriter(schema)
     root = rewriter.rewrite(schema, _BASE)
     root = root if isinstance(root, dict) else {"allOf": [root]}

@@ -1,3 +1,5 @@
+"""The gateway's settings."""
+
 import re
 from typing import Literal
 

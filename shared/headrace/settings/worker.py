@@ -1,3 +1,5 @@
+"""The worker's settings."""
+
 import re
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -191,7 +193,7 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
     @field_validator("tasks")
     @classmethod
     def _known_tasks(cls, value: str, info: ValidationInfo) -> str:
-        """Custom tasks' names are checked only once their modules have been imported."""
+        """Refuse an unknown task. Custom tasks' names are checked later, once their modules have been imported."""
         names = [name.strip() for name in value.split(",")]
         for name in names:
             if name not in TASKS and not (name and _has_custom_tasks(info.data.get("task_modules", ""))):
@@ -215,7 +217,7 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
-        """A name has one card, so two kinds of model under it would overwrite each other's."""
+        """Refuse two kinds of model under one name, since each would overwrite the other's card."""
         for task, model in self.other_models.items() if self.model_tasks else ():
             if model == self.served_name:
                 clash = f"--model and {MODEL_FLAGS[task]} would both be served as {model}"

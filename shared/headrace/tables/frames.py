@@ -32,7 +32,7 @@ _IN_PANDAS: dict[type, str] = {
 
 
 def wrapped(frame: Any, wanted: Sequence[str]) -> "Dicts | DataFrame":
-    """Raises TypeError for anything but a data frame or a list."""
+    """Wrap a data frame or a list of dicts for reading. Raises TypeError for anything else."""
     source = InputFile(Path(), "the table", wanted)
     if isinstance(frame, list | tuple):
         return Dicts(frame, source)
@@ -73,7 +73,7 @@ class DataFrame:
         self._titles = [str(title) for title in frame.columns]  # pandas names columns with anything
 
     def table(self, only_wanted: bool) -> Table:
-        """Only the wanted columns are read, since the others may hold anything, and decide no answer."""
+        """Read the frame's wanted columns. The others may hold anything, and decide no answer."""
         names, wanted = distinct(self._titles), set(map(folded, self._source.wanted))
         columns = zip(names, self._frame.iter_columns(), strict=True)
         read = {name: _values(column) for name, column in columns if folded(name) in wanted}

@@ -74,7 +74,7 @@ class PiperEngine:
 
 
 def _parts(phonemes: list[str]) -> Iterator[list[str]]:
-    """A long sentence is cut at a comma or else between words, as late as can be."""
+    """Cut a long sentence at a comma, or else between words, as late as possible."""
     while len(phonemes) > _LONGEST:
         cut = max(range(_LONGEST // 2, _LONGEST), key=lambda at: (phonemes[at] in ",;:", phonemes[at] == " ", at)) + 1
         yield phonemes[:cut]
@@ -119,7 +119,10 @@ def load_piper(config: EngineConfig) -> PiperEngine:
 
 
 def _file(name: str, suffix: str) -> Path:
-    """A copy is used without asking the hub, so that a restart needs no network and keeps its voice."""
+    """Find or download one of a voice's files.
+
+    A cached copy is used without asking the hub, so that a restart needs no network and keeps its voice.
+    """
     if name.endswith(".onnx"):
         return Path(name + suffix).expanduser()
     if (match := _NAME.fullmatch(name)) is None:

@@ -81,7 +81,10 @@ def gpus_for(device: str) -> int:
 
 @cache
 def _accelerators() -> tuple[int, bool]:
-    """A child process asks torch, and only if a driver is there, since importing it is slow."""
+    """Count the GPUs, and tell whether there is MPS.
+
+    A child process asks torch, and only if a driver is there, since importing torch is slow.
+    """
     apple = sys.platform == "darwin" and platform.machine() == "arm64"
     if not apple and not any(Path(driver).exists() for driver in _DRIVERS):
         return 0, False

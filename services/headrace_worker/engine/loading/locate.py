@@ -83,7 +83,7 @@ def _weights(folder: Path) -> list[Path]:
 
 
 def _is_adapter(folder: Path, snapshot: hub.Snapshot | None) -> bool:
-    """A merged model's folder may still hold its adapter, so whole weights come first."""
+    """Whether a folder is only an adapter. A merged model's may still hold one, so whole weights come first."""
     if not (folder / adapter.SETTINGS).is_file() or (folder / _SINGLE).is_file() or (folder / _INDEX).is_file():
         return False
     return not snapshot or (folder / adapter.WEIGHTS).is_file() or folder / _SINGLE not in snapshot.files()

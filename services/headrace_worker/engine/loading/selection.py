@@ -140,7 +140,10 @@ def kernels_name(bits: int = 0) -> str:
 
 
 def _check_draft(draft: Source, target: Source) -> None:
-    """Their vocabularies may differ in size, since models pad them beyond the tokenizer's."""
+    """Raise LoadError unless this model can draft for the target.
+
+    Their vocabularies may differ in size, since models pad them beyond the tokenizer's.
+    """
     name, other = draft.checkpoint.name, target.checkpoint.name
     if draft.tokenizer.backend.get_vocab() != target.tokenizer.backend.get_vocab():
         raise LoadError(f"the draft model {name} has another tokenizer than {other}; choose one of the same family")

@@ -111,7 +111,10 @@ class Arrival(_Pin):
 
 
 class KVConnector:
-    """`depart`, `arrive` and `load` are for the event loop. All else runs on the engine's thread."""
+    """Moves jobs' pages out of an engine and into it.
+
+    `depart`, `arrive` and `load` are for the event loop, and all else runs on the engine's thread.
+    """
 
     send: Callable[[Callable[[], None]], None]  # has the engine's thread run a command
 

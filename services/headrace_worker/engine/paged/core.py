@@ -44,6 +44,8 @@ class _Launched:
 
 
 class PagedCore(EngineCore):
+    """Steps a batch of sequences on a ModelRunner, with their keys and values in pages."""
+
     def __init__(
         self,
         runner: ModelRunner,
@@ -79,7 +81,8 @@ class PagedCore(EngineCore):
             self.count_step(len(plan.counts), time.perf_counter() - began)
         if not self.busy:
             self._connector.after_step()
-        self._turns += bool(launched or not self._embedder)  # only waiting for a file's decoder is no progress
+        # Every turn counts as progress, except one that did nothing but wait for a media file to be decoded.
+        self._turns += bool(launched or not self._embedder)
         return bool(launched or had_one_in_flight or self._embedder)
 
     def _schedule(self) -> Plan[Sequence]:
@@ -108,7 +111,7 @@ class PagedCore(EngineCore):
         return _Launched(step, plan.counts, spans, proposals, began)
 
     def _span_of(self, sequence: Sequence, count: int, proposal: Proposal | None) -> Span:
-        """The span of a sequence that does more than decode one token."""
+        """Build the span of a sequence that does more than decode one token."""
         assert sequence.row is not None
         start, end, length = sequence.computed, sequence.computed + count, len(sequence.tokens)
         first_output = length - 1 if sequence.scored_from is None else sequence.scored_from
@@ -186,7 +189,7 @@ class PagedCore(EngineCore):
                 self._charge(sequence, sequence.sampler.matcher.seconds)
 
     def _charge(self, sequence: Sequence, seconds: float) -> None:
-        """Have a slow mask count as so many tokens, for all the choices that follow that grammar."""
+        """Charge a slow grammar mask to the step's budget, as so many tokens for each choice of that grammar."""
         budget = self.scheduler.step_tokens
         cost = 1 + int(seconds / _MASK_SECONDS_A_STEP * budget) if seconds > _SLOW_MASK_SECONDS else 1
         if cost > sequence.cost:

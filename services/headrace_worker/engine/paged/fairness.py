@@ -28,9 +28,10 @@ class Demand(NamedTuple, Generic[S]):
 
 
 def demand_of(sequences: Iterable[S], request_budget: int) -> Demand[S]:
-    """Requests take turns, and none decodes more than `request_budget`.
+    """Sort sequences into the streams and the prompts that could run in this step.
 
-    Its other choices wait for these to end, and one that costs more than that waits until it has paid the rest.
+    Requests take turns, and each decodes at most `request_budget` tokens. A request's other choices wait for these
+    to end, and a choice that costs more than that waits until it has paid the rest.
     """
     streams, prompts = list[S](), list[S]()
     for it in sequences:
@@ -54,7 +55,7 @@ def max_min_shares(demands: Mapping[K, int], total: int) -> dict[K, int]:
 
 
 def pages_by_tenant(sequences: Iterable[S], priority: int) -> Counter[str]:
-    """A page that several sequences share counts for each."""
+    """Count each tenant's pages at one priority. A page that several sequences share counts for each."""
     pages = Counter[str]()
     for it in sequences:
         if it.pages and it.priority == priority:

@@ -27,7 +27,10 @@ class Lookup:
         self._length = 0
 
     def propose(self, end: int, least: float, most: int) -> tuple[list[int], float]:
-        """The tokens after the first `end`, while their chance is at least `least`; and how many should be right."""
+        """Propose tokens to follow the first `end`, while their chance is at least `least`.
+
+        Also returns how many of them are expected to be right.
+        """
         self._catch_up(end)
         tokens, chance, expected = self._tokens, 1.0, 0.0
         proposed: list[int] = []

@@ -12,7 +12,7 @@ def root_of(salt: str) -> bytes:
 
 
 def hash_of(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a page by its tokens and all that precedes them."""
+    """Name a page by its tokens and all that precedes them."""
     return hashlib.blake2b(parent + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -23,6 +23,8 @@ class _Contents(NamedTuple):
 
 
 class PagePool:
+    """Allocates KV pages, counts their users, and keeps freed ones as a prefix cache."""
+
     def __init__(self, size: int, keep: int | None = None) -> None:
         """With more than `keep` pages cached, it evicts one rather than touch new memory."""
         self.size = size

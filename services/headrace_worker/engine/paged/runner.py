@@ -44,7 +44,10 @@ class Step(Protocol):
 
 
 class ModelRunner(Protocol):
-    """Does what it is asked in that order, page transfers included, though it may do so after a call has returned."""
+    """A model on one back end.
+
+    Its calls, page transfers included, take effect in order, though perhaps after they have returned.
+    """
 
     name: str  # of the path in use, for logs and status
     overlaps: bool  # it computes apart from the calling thread, and takes spans that are `pending`
@@ -80,7 +83,7 @@ class ModelRunner(Protocol):
 
 
 class Proof(NamedTuple):
-    """What a runner has shown of itself at load."""
+    """The result of a runner's checks at load: whether its output is independent of the batch."""
 
     fingerprint: str = ""  # of its code and hardware, if its bits do not depend on the batch
     reason: str = ""  # why a runner on CUDA has none

@@ -34,6 +34,8 @@ _rank = attrgetter("rank")
 
 @dataclass(slots=True)
 class Plan(Generic[S]):
+    """What one step computes."""
+
     counts: dict[S, int] = field(default_factory=dict)  # tokens to compute, from `computed` on
     copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page, in order, before the step
     spare: int = 0  # what is left of the budget
@@ -50,6 +52,8 @@ class _Shortfall(NamedTuple):
 
 
 class Scheduler(Generic[S]):
+    """Holds the sequences in order of rank, and gives them pages and shares of each step."""
+
     def __init__(self, pool: PagePool, step_tokens: int, patience: int = _PATIENCE) -> None:
         self.pool = pool
         self.sequences: list[S] = []  # by rank
@@ -70,7 +74,7 @@ class Scheduler(Generic[S]):
 
     @property
     def awaited(self) -> int:
-        """The pages of the first sequence that has no room."""
+        """How many pages the first sequence that found no room needs."""
         blocked = self._blocked
         return blocked.pages_needed if blocked else 0
 
@@ -91,12 +95,12 @@ class Scheduler(Generic[S]):
         return pages + len(self.sequences) + self.awaited <= self.pool.available
 
     def kv_cache_full(self, priority: int) -> bool:
-        """Whether a newcomer of this priority would wait for pages."""
+        """Whether a new sequence of this priority would wait for pages."""
         blocked = self._blocked
         return blocked is not None and (blocked.priority <= priority or self._overdue(blocked))
 
     def add(self, sequence: S, sibling: S | None = None) -> None:
-        """`sibling` is another choice of the same generation, which was added before."""
+        """Queue a sequence. `sibling` is another choice of the same generation, which was added before."""
         arrival = next(self._arrivals)
         sequence.rank = (sequence.priority, sibling.request if sibling else arrival, arrival)
         insort(self.sequences, sequence, key=_rank)
@@ -120,6 +124,7 @@ class Scheduler(Generic[S]):
             self._blocked = self._shortfall = None
 
     def plan(self) -> Plan[S]:
+        """Plan the next step: grow the running sequences' pages, and then spend the token budget by priority."""
         plan = Plan[S]()
         classes = [list(group) for _, group in groupby(self.sequences, attrgetter("priority"))]
         self._steps += 1
@@ -234,9 +239,10 @@ class Scheduler(Generic[S]):
         return sequence.waited >= self._patience
 
     def _victim(self) -> S | None:
-        """The newest sequence of the lowest priority's tenant with the most pages, sparing any that was overdue.
+        """Choose whom to preempt: the newest sequence of the tenant with the most pages, at the lowest priority.
 
-        The oldest of a priority goes last, so that one sequence always gets to its end.
+        A sequence that was overdue is spared if possible. The oldest of a priority goes last, so that one sequence
+        always gets to its end.
         """
         holders = [it for it in reversed(self.sequences) if it.pages]
         if not (holders := list(filterfalse(self._overdue, holders)) or holders):
@@ -246,7 +252,7 @@ class Scheduler(Generic[S]):
         return max(newer, key=lambda it: pages[it.salt], default=oldest)
 
     def _grow(self, sequence: S) -> None:
-        """Find a page for its last token, unless it has to give way itself."""
+        """Find a page for a sequence's last token, by preempting if need be. The victim may be this sequence."""
         while sequence.pages and len(sequence.tokens) > len(sequence.pages) * PAGE:
             if self.pool.available:
                 sequence.pages.append(self.pool.allocate())
@@ -254,8 +260,8 @@ class Scheduler(Generic[S]):
                 self._preempt(self._victim() or sequence)
 
     def _admit(self, sequence: S, plan: Plan[S], preempting: bool = True) -> bool:
-        """Give it pages for all its tokens, taking them from lower priorities or larger tenants if need be."""
-        if sequence.lacking or self._blocked:  # to overtake one that is blocked might starve it
+        """Give a sequence pages for all its tokens, taking them from lower priorities or larger tenants if need be."""
+        if sequence.lacking or self._blocked:  # overtaking a blocked sequence might starve it
             return False
         if preempting and self._still_short(sequence, plan):
             self._blocked = sequence
@@ -300,7 +306,7 @@ class Scheduler(Generic[S]):
         return self.pool.available < known.pages and self._victim_of(sequence, plan) is None
 
     def _cached_prefix(self, sequence: S, tokens: int) -> list[int]:
-        """The full pages that the cache has of its first so many tokens."""
+        """Find the full pages that the prefix cache has of a sequence's first `tokens` tokens."""
         hashes, found = sequence.hashes, list[int]()
         for index in range(tokens // PAGE):
             if index + 1 == len(hashes):
@@ -322,7 +328,7 @@ class Scheduler(Generic[S]):
         return victim if is_larger else None
 
     def _preempt(self, sequence: S) -> None:
-        """Take its pages. Later it computes its tokens again, but for those that are still in the cache."""
+        """Take a sequence's pages away. Later it computes its tokens again, except those still in the cache."""
         self.preemptions += 1
         self._release(sequence)
 

@@ -39,7 +39,7 @@ class SequenceState:
 
     @property
     def request(self) -> int:
-        """Equal among the choices of one generation."""
+        """A number that the choices of one generation share."""
         return self.rank[1]
 
     @property

@@ -74,7 +74,10 @@ class _Dense(Struct):
 
 
 class Modules:
-    """Raises LoadError for a module that is not understood, since without it the vectors would be wrong."""
+    """A model's sentence-transformers modules.
+
+    Raises LoadError for one that is not understood, since without it the vectors would be wrong.
+    """
 
     modes: tuple[str, ...]  # empty where the model does not say
     transforms: list[Transform]

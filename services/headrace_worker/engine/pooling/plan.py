@@ -44,7 +44,7 @@ def pooling_kind(config: EngineConfig) -> ModelKind | None:
 
 
 def plan_pooler(config: EngineConfig, kind: str) -> Plan:
-    """Raises LoadError for a model that cannot run as this kind."""
+    """Decide how to run an embedding or reranking model. Raises LoadError if it cannot run as this kind."""
     cache_dir, scores = _cache_dir(config), kind == "rerank"
     checkpoint = locate(config.model, config.revision, cache_dir, with_weights=False)
     with naming(config.model):

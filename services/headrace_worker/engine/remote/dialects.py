@@ -52,7 +52,7 @@ class Dialect:
         if not sampling.logit_bias:
             body.pop("logit_bias", None)
         if sampling.logprobs is not None:
-            body |= {"logprobs": max(sampling.logprobs, 1), **(self.with_logprobs or {})}  # to llama.cpp, 0 is none
+            body |= {"logprobs": max(sampling.logprobs, 1), **(self.with_logprobs or {})}  # llama.cpp takes 0 as off
         for name, spell in self.constraints.items():
             body |= {} if (value := getattr(sampling, name)) is None else spell(value)
         if self.salt:

@@ -17,7 +17,7 @@ _GO_ON = "Finish your last sentence."
 
 
 class Attempt:
-    """Continues from the `tokens` and `text` that were given out before, which therefore never change.
+    """One request for the rest of a choice. It continues from the `tokens` and `text` already given out.
 
     A reply that the server could not continue is held back until it is whole, so that it can simply start again.
     """
@@ -67,7 +67,7 @@ class Attempt:
         return chunks
 
     def end(self) -> list[Chunk]:
-        """Once the stream has ended, or the reply is `over`."""
+        """Make the last chunks, once the stream has ended or the reply is `over`."""
         finish: Finish
         if self._stops.stopped or (self._reason in ("stop", "tool_calls") and not self.over):
             finish = "stop"
@@ -97,7 +97,10 @@ class Attempt:
         return chunks
 
     def _ask_in_tokens(self, tokens: list[int], text: str) -> str:
-        """Returns what the continued tokens spell, which may run past `text` into a possible stop string."""
+        """Put the prompt in the body as token ids, followed by the answer so far.
+
+        Returns what those last tokens spell, which may run past `text` into a possible stop string.
+        """
         dialect, tokenizer, prompt = self._upstream.dialect, self._upstream.tokenizer, list(self._generation.prompt)
         spelled = "\ufffd"
         if UNNAMED not in tokens:
@@ -184,7 +187,7 @@ class Attempt:
         return Chunk(choice=self._choice, tokens=[token], texts=[text], logprobs=list(logprobs))
 
     def _text(self, piece: Piece) -> str:
-        """Thinking that the server has set apart goes back between its tags, for the gateway to read."""
+        """Return a piece's text. Thinking that the server has set apart goes back between its tags, for the gateway."""
         text = ""
         if piece.thought and self._sampling.keep_special and not self._before:
             if not self._made:  # servers cannot continue a message that has thinking

@@ -15,7 +15,7 @@ FIRST_WAIT, LONGEST_WAIT = 0.25, 10.0
 
 
 def wait_after(failure: Failure, earlier: int) -> float:
-    """Backoff with jitter, and never less than the server asked for."""
+    """Choose the seconds before a retry: backoff with jitter, and never less than the server asked for."""
     backoff = min(FIRST_WAIT * 2.0 ** min(earlier, 16), LONGEST_WAIT) * random.uniform(0.5, 1)
     return max(backoff, failure.retry_after if isinstance(failure, Busy) else 0)
 
@@ -69,7 +69,7 @@ class Traffic:
                 self._admit()
 
     async def clear(self) -> int:
-        """Waits until a request may be sent. Pass what it returns to `recover`."""
+        """Wait until a request may be sent. Pass what it returns to `recover`."""
         while self.outage or self.paused:
             await self._rest()
             async with self._probing:

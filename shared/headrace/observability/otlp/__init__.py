@@ -37,7 +37,7 @@ def sending_traces(service: str, settings: CommonSettings, name: str | None = No
 
 
 def check_traces(settings: CommonSettings) -> None:
-    """Raises CannotStart where --otlp-endpoint cannot be honoured."""
+    """Raise CannotStart if --otlp-endpoint is set and traces cannot be sent."""
     if settings.otlp_endpoint and not _disabled() and (lack := _why_unavailable()):
         raise CannotStart(f"--otlp-endpoint is set, but {lack}")
 

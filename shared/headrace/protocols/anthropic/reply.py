@@ -33,7 +33,7 @@ _SIGNATURE = "unsigned"  # clients send a thinking block back only if it has one
 
 
 class MessageReply:
-    """It is also the writer of its one choice, and serves for one stream or one whole answer."""
+    """Writes one answer as an Anthropic message, whole or as a stream. It is its own ChoiceWriter."""
 
     numbered = True  # with no ids at all, as at Anthropic: a stream that is asked for again starts again
 
@@ -48,7 +48,7 @@ class MessageReply:
         return cls(request)
 
     def made_by(self, fingerprint: str | None) -> None:
-        """A message has no place for it."""
+        """Ignore the fingerprint, since a message has no field for it."""
 
     async def whole(self, answer: Result) -> bytes:
         if error := _error_in(answer):
@@ -155,7 +155,7 @@ def error_body(error: ApiError) -> Json:
 
 
 def _error_in(answer: Result) -> ApiError | None:
-    """Anthropic has no stop reason for an answer that failed or was stopped from outside."""
+    """Make the error for an answer that failed or was aborted, since Anthropic has no stop reason for either."""
     if answer.choices[0].finish == "abort":
         message = "the request was aborted, or was not answered within its deadline_seconds"
         return ApiError(409, message, code="request_aborted", headers=NO_RETRY)

@@ -85,7 +85,10 @@ def _format(body: CountTokensBody) -> OutputFormat | None:
 
 
 def _effort(body: CountTokensBody) -> str:
-    """A model thinks only when it is asked to, as at Anthropic: clients expect the text in the first block."""
+    """Choose the reasoning effort.
+
+    A model thinks only when it is asked to, as at Anthropic, because clients expect the text in the first block.
+    """
     if body.thinking is None or body.thinking.type == "disabled":
         return "none"
     if body.output_config and body.output_config.effort:

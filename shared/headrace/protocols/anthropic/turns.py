@@ -16,7 +16,10 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def messages_of(body: CountTokensBody) -> list[Message]:
-    """Consecutive messages of one role are one turn, as at Anthropic. A system message stays where it is."""
+    """Turn the body's system prompt and messages into neutral ones.
+
+    Consecutive messages of one role are one turn, as at Anthropic. A system message stays where it is.
+    """
     given = [("system", "system", body.system)] if body.system else []
     given += [(it.role, f"messages[{number}].content", it.content) for number, it in enumerate(body.messages)]
     messages: list[Message] = []

@@ -15,7 +15,7 @@ _BYTES = {0x100 + number: byte for number, byte in enumerate(sorted(set(range(25
 
 
 class Spelling:
-    """A token's own bytes, which decoding loses where they are part of a character."""
+    """Gives each token's own bytes, which decoding loses where they are part of a character."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.backend
@@ -59,7 +59,10 @@ def for_chat(logprobs: Sequence[Logprob], spell: Spelling) -> dict[str, Any]:
 def for_completion(
     logprobs: Sequence[Logprob], spell: Spelling, offset: int, first_token: int | None = None
 ) -> tuple[dict[str, Any], int]:
-    """Also returns the offset after them. `first_token` opens an echoed prompt, and has no probability."""
+    """Write logprobs in a completion's format, and return them with the text offset that follows them.
+
+    `first_token` opens an echoed prompt, and has no probability.
+    """
     opening = [] if first_token is None else [first_token]
     spelled = [spell(token) for token in (*opening, *(it.token for it in logprobs))]
     offsets = []
@@ -81,7 +84,7 @@ def characters_in(raw: bytes) -> int:
 
 
 def _alternatives(logprob: Logprob, spell: Spelling) -> dict[str, float]:
-    """The token's own is always among them. Of two that are spelled alike, the likelier stays."""
+    """Map the top tokens, and the chosen one, to their logprobs. Of two that are spelled alike, the likelier stays."""
     found: dict[str, float] = {}
     for token, value in (*logprob.top, (logprob.token, logprob.logprob)):
         found.setdefault(spell(token)[0], value)

@@ -12,7 +12,10 @@ from headrace.vectors import as_floats, split
 
 
 def pooled_reply(request: Request, shape: Shape, answer: Result) -> bytes:
-    """A request that was cut short has the vectors that were finished, but no ranking, and says why if it failed."""
+    """Write the reply to an embedding or reranking request.
+
+    A request that was cut short has the vectors that were finished, but no ranking, and says why if it failed.
+    """
     count = answer.usage.prompt_tokens
     fields: Json = {"id": request.id, "object": "list", "created": int(request.created), "model": shape.model}
     if shape.reply == "rerank":

@@ -45,6 +45,8 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 class CompletionReply:
+    """Writes one answer in OpenAI's format, whole or as a stream."""
+
     numbered = False
 
     def __init__(self, request: Request, shape: Shape, spelling: Spelling | None) -> None:

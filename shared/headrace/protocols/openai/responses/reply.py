@@ -22,7 +22,7 @@ _STATUSES = {"stop": "completed", "length": "incomplete", "abort": "cancelled", 
 
 
 class ResponseReply:
-    """It is also the writer of its one choice, and serves for one stream or one whole answer."""
+    """Writes one answer as a response, whole or as a stream. It is its own ChoiceWriter."""
 
     numbered = True
 
@@ -60,7 +60,7 @@ class ResponseReply:
         return encode(await self.finished(answer))
 
     def made_by(self, fingerprint: str | None) -> None:
-        """A response has no place for it."""
+        """Ignore the fingerprint, since a response has no field for it."""
 
     def first_events(self, last_event: str | None) -> bytes:
         if last_event and not (last_event.isascii() and last_event.isdigit() and len(last_event) < 20):
@@ -89,7 +89,7 @@ class ResponseReply:
         return b""  # the last event has it
 
     def error_event(self, error: ApiError) -> bytes:
-        """An error of this connection, which takes no number from the response. Clients raise on its `error`."""
+        """Write an error of this connection, which uses up no event number. Clients raise on its `error`."""
         body = error_body(error)
         fields = body["error"] | body | {"type": "error", "sequence_number": max(self._number, self._after)}
         return b"event: error\ndata: %b\n\n" % encode(fields)

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import msgspec
 
-from headrace.event_loop import SMALL, computed
+from headrace.event_loop import SMALL_JSON, computed
 from headrace.messages import encode
 from headrace.protocols.openai.requests import identify, text_fields
 from headrace.protocols.openai.responses.bodies import REFUSED, Item, ResponseBody, TextFormat
@@ -37,7 +37,7 @@ async def parse_response(
     data: bytes, models: Models, history: History | None, max_bytes: int, idempotency_key: str | None = None
 ) -> ChatRequest:
     """Read a body. With no `history`, as for a batch's row, it can refer to nothing and nothing of it is stored."""
-    fields, body = await computed(lambda: _read(data), long=len(data) > 16 * SMALL)
+    fields, body = await computed(lambda: _read(data), long=len(data) > SMALL_JSON)
     items = await _items(body, history)
     if history is None:
         body.store = body.background = False
@@ -55,7 +55,7 @@ async def parse_response(
 
     own = body.input if isinstance(body.input, list) else []
     refers = bool(body.previous_response_id) or any(item.kind == "item_reference" for item in own)
-    request = await computed(convert, long=len(data) > 16 * SMALL or refers)
+    request = await computed(convert, long=len(data) > SMALL_JSON or refers)
     await _fit_to_model(request, models)
     return request
 

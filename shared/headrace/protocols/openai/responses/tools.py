@@ -9,7 +9,7 @@ from headrace.requests.request import Json, Tool, ToolChoice
 
 
 def full_name(namespace: str | None, name: str | None) -> str:
-    """What the model calls a function. No chat template knows of namespaces."""
+    """Join a function's namespace and name, since no chat template knows of namespaces."""
     return f"{namespace}.{name or ''}" if namespace else name or ""
 
 
