@@ -13,7 +13,7 @@ from headrace.protocols.openai.bodies import ChatBody
 from headrace.protocols.openai.logprobs import Spelling
 from headrace.protocols.openai.requests import parse
 from headrace.requests.chat_template import render
-from headrace.requests.grammar import calling_of, grammar_of
+from headrace.requests.constraints.grammar import calling_of, grammar_of
 from headrace.tokenizer import Tokenizer
 from rig.scripted import TEMPLATE, TOKENIZER, ScriptedEngine
 

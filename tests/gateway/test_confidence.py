@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from tokenizers import models, normalizers, pre_tokenizers
 
 from headrace.messages import Vocabulary
+from headrace.requests.constraints.labels import spell_labels
 from headrace.requests.errors import ApiError
-from headrace.requests.labels import spell_labels
 from headrace.requests.request import ChatRequest, OutputFormat
 from headrace.tokenizer import Tokenizer
 from rig.scripted import TEMPLATE, TOKENIZER, ScriptedEngine, saying

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from headrace.families import CALLS, thought_in
 from headrace.protocols.openai.requests import parse
 from headrace.requests.chat_template import render
+from headrace.requests.constraints.grammar import calling_of, grammar_of, texts_of
 from headrace.requests.events import ChoiceReader, End, Reasoning, Text, ToolCall
-from headrace.requests.grammar import calling_of, grammar_of, texts_of
 from headrace.requests.request import Forms
 from headrace.requests.tool_turns import tool_use_of
 from rig.families import ARGUMENTS, END, FAMILIES, SpeakingEngine, allows, matcher_of, tokenizer_of

@@ -7,7 +7,7 @@ import pytest
 from headrace.families import CALLS
 from headrace.protocols.openai.requests import parse
 from headrace.protocols.openai.turns import arguments_of
-from headrace.requests.grammar import calling_of, grammar_of
+from headrace.requests.constraints.grammar import calling_of, grammar_of
 from rig.families import ARGUMENTS, FAMILIES, SpeakingEngine, allows, matcher_of, tokenizer_of
 from rig.schemas import REAL_SCHEMAS
 from rig.scripted import ScriptedEngine, saying

@@ -6,7 +6,7 @@ import socket
 import llguidance
 import pytest
 
-from headrace.requests.lark import json_rule
+from headrace.requests.constraints.lark import json_rule
 from headrace.schemas.check import mismatch
 from headrace.schemas.nearest import nearest_of_each
 from rig.heavy import optional_strings

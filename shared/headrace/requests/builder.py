@@ -14,6 +14,7 @@ from headrace.messages import Card, Job, Media, ModelKind, Outline, Passages, Sa
 from headrace.observability import tracing
 from headrace.registry import Options, Task
 from headrace.requests import remote
+from headrace.requests.constraints.schemas import check_of
 from headrace.requests.errors import ApiError, invalid, shown, unsupported
 from headrace.requests.media import Attachments
 from headrace.requests.models import Models, by_engine, check_ids, need_tokenizer
@@ -23,7 +24,6 @@ from headrace.requests.request import (
     ChatRequest,
     TextRequest,
 )
-from headrace.requests.schemas import check_of
 from headrace.settings.common import listed
 from headrace.settings.gateway import GatewaySettings
 from headrace.tokenizer import WINDOW, TemplateError, Tokenizer

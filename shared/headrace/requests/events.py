@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from headrace.families import CALLS, MARKER, NAME, PATTERNS, PLACEHOLDER, THOUGHTS, CallForm
 from headrace.messages import Choice, Finish, Logprob
-from headrace.requests.arguments import read_json, read_xml
+from headrace.requests.constraints.arguments import read_json, read_xml
 from headrace.requests.request import Calls, Forms, Thinking
 from headrace.requests.scanner import Reading, Scanner
 

@@ -12,9 +12,9 @@ from headrace.registry import ChatOptions
 from headrace.requests import remote
 from headrace.requests.builder import JobBuilder
 from headrace.requests.chat_template import render
+from headrace.requests.constraints.grammar import calling_of, grammar_of, texts_of
+from headrace.requests.constraints.labels import prepare_confidence, spell_labels
 from headrace.requests.errors import unsupported
-from headrace.requests.grammar import calling_of, grammar_of, texts_of
-from headrace.requests.labels import prepare_confidence, spell_labels
 from headrace.requests.media import with_spans
 from headrace.requests.models import by_engine, need_tokenizer
 from headrace.requests.prompts import Prompt

@@ -14,8 +14,8 @@ from headrace.observability import tracing
 from headrace.registry import TASKS
 from headrace.requests import openai_tokens
 from headrace.requests.builder import JobBuilder
+from headrace.requests.constraints.grammar import grammar_of
 from headrace.requests.errors import invalid, shown
-from headrace.requests.grammar import grammar_of
 from headrace.requests.media import Attachments, MediaStore
 from headrace.requests.models import Models
 from headrace.requests.prompts import Prompt, prompts_of, text_task

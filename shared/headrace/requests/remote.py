@@ -6,12 +6,12 @@ import re
 from msgspec.structs import replace
 
 from headrace.messages import DELEGATED, Card, Sampling
+from headrace.requests.constraints.gbnf import gbnf_of_choices, gbnf_of_regex
+from headrace.requests.constraints.grammar import Calling
+from headrace.requests.constraints.schemas import enforced_schema
 from headrace.requests.errors import unsupported
-from headrace.requests.gbnf import gbnf_of_choices, gbnf_of_regex
-from headrace.requests.grammar import Calling
 from headrace.requests.models import by_engine
 from headrace.requests.request import ChatRequest, Json, Message, OutputFormat
-from headrace.requests.schemas import enforced_schema
 from headrace.tokenizer import Tokenizer
 
 _METACHARACTER = re.compile(r"[\\.^$*+?()\[\]{}|]")  # re.escape escapes more, which not every engine takes

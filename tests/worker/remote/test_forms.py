@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from headrace.requests.gbnf import gbnf_of_regex
+from headrace.requests.constraints.gbnf import gbnf_of_regex
 from headrace_worker.engine.detokenizer import Stops
 from headrace_worker.engine.interface import EngineError
 from headrace_worker.engine.remote.server import Piece

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from headrace.messages import Sampling
-from headrace.requests.gbnf import gbnf_of_choices, gbnf_of_regex
+from headrace.requests.constraints.gbnf import gbnf_of_choices, gbnf_of_regex
 from headrace.schemas.nearest import nearest_of_each
 from headrace_worker.engine.interface import EngineConfig, Generation
 from headrace_worker.engine.loading.locate import locate

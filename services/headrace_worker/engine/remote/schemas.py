@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.messages import Sampling
-from headrace.requests.gbnf import MAX_RULES, gbnf_of_regex
+from headrace.requests.constraints.gbnf import MAX_RULES, gbnf_of_regex
 from headrace.schemas.dialects import Json, with_subschemas
 
 Loosen = Callable[[Json], Json]  # of one schema's own keywords

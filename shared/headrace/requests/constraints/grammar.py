@@ -8,11 +8,11 @@ from typing import NamedTuple
 import llguidance
 
 from headrace.families import CALLS, DEFAULT_CALL, DEFAULT_THOUGHT, NAME, NAME_RULE, PATTERNS, THOUGHTS, ThoughtForm
-from headrace.requests.arguments import Schema
+from headrace.requests.constraints.arguments import Schema
+from headrace.requests.constraints.lark import Rules, escaped, json_rule
+from headrace.requests.constraints.schemas import MAX_GRAMMAR_CHARACTERS, TOO_LARGE, enforced_schema, enforced_tools
 from headrace.requests.errors import invalid, shown, unsupported
-from headrace.requests.lark import Rules, escaped, json_rule
 from headrace.requests.request import ChatRequest, Json, OutputFormat, TextRequest, Thinking, Tool
-from headrace.requests.schemas import MAX_GRAMMAR_CHARACTERS, TOO_LARGE, enforced_schema, enforced_tools
 from headrace.requests.tool_turns import tool_use_of
 from headrace.schemas.sandbox import LimitExceeded, sandboxed
 from headrace.schemas.trial import unsupported_reason

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from headrace.families import GEMMA_QUOTE, NAME, PARAMETER, PARAMETER_END
-from headrace.requests.lark import Rules, json_rule
+from headrace.requests.constraints.lark import Rules, json_rule
 from headrace.requests.request import Json
 from headrace.requests.scanner import Emit, Reading, Scanner
 from headrace.schemas.dialects import ANNOTATIONS, DEFINITION

@@ -1,0 +1,1 @@
+"""Turns an output format, tools or labels into what holds a reply to them: a grammar, a schema or forced tokens."""
