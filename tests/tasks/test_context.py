@@ -260,3 +260,11 @@ def test_mistakes_are_named(function, message, monkeypatch):
 def test_a_bad_definition_is_refused(name, version, function, message):
     with pytest.raises((ValueError, TypeError), match=message):
         headrace.task(name, version)(function)
+
+
+def test_an_option_that_would_be_ignored_is_refused():
+    async def polite(_, context):
+        await context.chat("Hi", system="Be brief.")
+
+    with pytest.raises(TypeError, match=r"context\.chat takes no 'system'; its options are schema, "):
+        tried(polite)

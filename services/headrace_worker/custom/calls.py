@@ -19,7 +19,7 @@ from headrace.broker import Broker, TooLarge, persist
 from headrace.broker.custom import call_uid
 from headrace.broker.records import Lease, Settled, State, Submission, Watch, Wrote
 from headrace.call_record import CallRecord
-from headrace.event_loop import SMALL, computed, work_for
+from headrace.event_loop import SMALL_JSON, computed, work_for
 from headrace.files import FileStore
 from headrace.messages import Entry, Request, Result, encode
 from headrace.protocols.openai.bodies import AnyBody, ChatBody, CompletionBody, EmbeddingBody, RerankBody
@@ -104,7 +104,7 @@ class ModelCalls:
             seed = derived_seed(job.sampling.seed, int.from_bytes(call.path.encode()))
             fields = {"seed": seed} | job.options["defaults"] | fields
         while True:
-            parsed = await computed(lambda: parse(encode(fields), _BODIES[call.kind]), long=len(body) > 16 * SMALL)
+            parsed = await computed(lambda: parse(encode(fields), _BODIES[call.kind]), long=len(body) > SMALL_JSON)
             parsed.name, parsed.priority = job.request_id, lease.lane.priority
             try:
                 submission = await prepare(parsed, lease.lane.tenant, settings, models, self._media, uid)

@@ -28,6 +28,7 @@ class TextOptions(calls.Sampling, total=False):
     stream: bool  # pass the reply on to the client as it is written
     model: str
     ignore_eos: bool
+    reasoning_effort: str
     extra: Mapping[str, Any]  # any other fields of the request
 
 
@@ -64,7 +65,7 @@ class Context:
     async def complete(self, prompt: str, *, schema: Mapping[str, Any], **options: Unpack[TextOptions]) -> Any: ...
     async def complete(self, prompt: str, *, schema: Any = None, **options: Any) -> Any:
         """Continue a text, with no chat template."""
-        return await self._text("complete", prompt, schema, options | {"task": "completion"})
+        return await self._text("complete", prompt, schema, options)
 
     async def ask(self, prompt: Prompt, **options: Unpack[Options]) -> Answer:
         """Make any request that `Client.ask` can, for its tool calls, its several choices or a built-in task."""
@@ -121,7 +122,12 @@ class Context:
         raise TaskError(message)
 
     async def _text(self, name: str, prompt: Prompt, schema: Any, options: Any) -> Any:
+        if unknown := options.keys() - TextOptions.__annotations__.keys():
+            known = ", ".join(["schema", *TextOptions.__annotations__])
+            raise TypeError(f"context.{name} takes no {min(unknown)!r}; its options are {known}")
         stream, choices = options.pop("stream", False), options.pop("choices", None)
+        if name == "complete":
+            options["task"] = "completion"
         is_type = not (schema is None or isinstance(schema, Mapping))
         if isinstance(choices, str):
             raise TaskError(f"the choices of context.{name} must be a list of strings, and not one string")
