@@ -158,9 +158,17 @@ class Outcome(Accepted):
     result: Annotated[Completion | None, msgspec.Meta(extra_json_schema=_RESULTS)]
 
 
-class Summary(Receipt):
+class WorkFields(TypedDict):
+    """What a request asks for. All are null for one that an earlier release accepted."""
+
+    kind: str | None  # chat, response, message, completion, task, embedding, rerank, transcription or speech
+    inputs: int | None  # its prompts, the texts to embed, or the documents to rank
+    task: str | None  # the name of a custom task
+
+
+class Summary(Receipt, WorkFields):
     created: float
-    prompts: int
+    prompts: int  # its jobs
     tenant: NotRequired[str]  # in a list that was asked for by tenant
 
 
@@ -210,6 +218,20 @@ class Totals(TypedDict):
     queue_wait_seconds: Distribution
 
 
+class Percentiles(TypedDict):
+    p50: float | None  # null where nothing was timed
+    p95: float | None
+
+
+class Recent(TypedDict):
+    """How the totals have grown lately, up to `time`."""
+
+    time: float
+    seconds: float  # that the rates cover
+    per_second: dict[str, float]  # by the name of a counter among the totals
+    percentiles: dict[str, Percentiles]  # by the name of a histogram among the totals
+
+
 class Overview(TypedDict):
     workers: list[Json]
     deaths: list[Json]
@@ -225,3 +247,4 @@ class Overview(TypedDict):
     dead_letter_count: int
     models: list[Json]
     totals: Totals
+    recent: Recent | None  # null until this gateway has two readings of the totals

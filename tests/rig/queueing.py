@@ -8,7 +8,7 @@ from typing import Any
 from headrace.broker import Broker
 from headrace.broker.records import Bounds, Lease, Missed, Notice, State, Submission, Write
 from headrace.lanes import Lane
-from headrace.messages import FORMAT, Choice, Entry, Job, Member, Outline, Request, Result, Usage
+from headrace.messages import FORMAT, Choice, Entry, Job, Member, Outline, Request, Result, Usage, Work
 from headrace.settings.common import AggregatorSettings
 from headrace_aggregator.main import Aggregator
 
@@ -39,7 +39,8 @@ def submission(id: str, jobs: int | list[tuple[Lane, Job]] = 1, lane: Lane = LAN
         Outline(lane.task, job.first_choice, 1 if lane.task == "mmlu" else job.sampling.n, len(job.tokens))
         for lane, job in jobs
     ]
-    request = Request(uid=secrets.token_hex(12), id=id, tenant=jobs[0][0].tenant, created=0, outlines=outlines)
+    tenant, work = jobs[0][0].tenant, Work("completion", len(jobs))
+    request = Request(uid=secrets.token_hex(12), id=id, tenant=tenant, created=0, outlines=outlines, work=work)
     return Submission(request, jobs, **{"digest": "body"} | more)
 
 

@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from rich.text import Text
 from headrace import ApiError, Client, HeadraceError
 from headrace.terminal import UNLIMITED, Output, Row, literal, show, table
 from headrace_cli.operate import report
-from headrace_cli.operate.report import History, Point, Snapshot, duration, fetch
+from headrace_cli.operate.report import Snapshot, duration, fetch
 
 T = TypeVar("T")
 
@@ -26,11 +27,41 @@ _RESIZE_SECONDS = 0.2  # between checks of the terminal's size
 _LEVELS = "▁▂▃▄▅▆▇█"
 _MAX_SPARKLINE = 60
 _BAR = 8
+_PACE_SECONDS = 60
+_UNCOUNTED = (None, "embedding", "rerank")  # the kinds of worker whose jobs do not each take one place
 _LATENCIES = {
     "interactive_first_token_seconds": "First token",
     "token_gap_seconds": "Token gap",
     "queue_wait_seconds": "Queue wait",
 }
+
+
+class History:
+    """What earlier snapshots said: the gateway's recent figures, and how far each unfinished batch was."""
+
+    def __init__(self) -> None:
+        self.points: deque[Row] = deque(maxlen=_MAX_SPARKLINE)
+        self._began: float | None = None  # by the deployment's clock
+        self._progress: dict[str, list[tuple[float, int]]] = {}  # by batch: recent times, and the rows done by then
+
+    def add(self, snapshot: Snapshot) -> None:
+        now, recent = snapshot.overview["totals"]["time"], snapshot.overview.get("recent")
+        if self._began is None:
+            self._began = now
+        # The first figures are left out, since they may cover hours in which nobody asked.
+        if recent and recent["time"] > self._began and recent not in self.points:
+            self.points.append(recent)
+        marks = {it["id"]: (now, report.rows_done(it)) for it in snapshot.batches if report.is_unfinished(it)}
+        self._progress = {id: [*self._progress.get(id, ()), mark] for id, mark in marks.items()}
+        for own in self._progress.values():
+            while len(own) > 2 and now - own[0][0] > _PACE_SECONDS:
+                del own[0]
+
+    def seconds_left(self, batch: Row) -> float | None:
+        if not (marks := self._progress.get(batch["id"])):
+            return None
+        (then, before), (now, done) = marks[0], marks[-1]
+        return (batch["request_counts"]["total"] - done) * (now - then) / (done - before) if done > before else None
 
 
 def watch(client: Client, seconds: float, as_json: bool) -> None:
@@ -54,7 +85,7 @@ def _draw(client: Client, seconds: float) -> None:
     with _screen() as live:
         for snapshot, outage in chain([first], readings):
             if not outage:
-                history.add(snapshot, time.monotonic())
+                history.add(snapshot)
             title = f"Headrace at {time.strftime('%H:%M:%S')}, every {seconds:g} s"
             if not live:
                 show(*frame(title, outage, snapshot, history, UNLIMITED, UNLIMITED), "")
@@ -159,7 +190,7 @@ def frame(title: str, outage: str, snapshot: Snapshot, history: History, width: 
     return lines
 
 
-def _figures(overview: Row, points: list[Point], width: int) -> list[str]:
+def _figures(overview: Row, points: list[Row], width: int) -> list[str]:
     queues = overview["queues"]
     jobs = f"{sum(it['running'] for it in queues):,} running, {sum(it['waiting'] for it in queues):,} waiting"
     if not points:
@@ -167,16 +198,17 @@ def _figures(overview: Row, points: list[Point], width: int) -> list[str]:
 
     def line(name: str, figures: str, values: Sequence[float | None]) -> str:
         start = f"{name:<13}{figures:<32} "
-        return (start + _sparkline(values, min(width - len(start), _MAX_SPARKLINE))).rstrip()
+        return (start + _sparkline(values, width - len(start))).rstrip()
 
-    now, moves = points[-1], overview["handovers"] + overview["migrations"]
+    rates, moves = points[-1]["per_second"], overview["handovers"] + overview["migrations"]
     events = f"{overview['totals']['takeovers']:,.0f} takeovers, {moves:,} moves"
-    tokens = f"{_rate(now.rates['completion_tokens'])} tokens/s out, {_rate(now.rates['prompt_tokens'])} in"
-    lines = [f"{'Jobs':<13}{jobs}, {_rate(now.rates['jobs'])} done/s; {events}"]
-    lines.append(line("Throughput", tokens, [it.rates["completion_tokens"] for it in points]))
+    tokens = f"{_rate(rates['completion_tokens'])} tokens/s out, {_rate(rates['prompt_tokens'])} in"
+    lines = [f"{'Jobs':<13}{jobs}, {_rate(rates['jobs'])} done/s; {events}"]
+    lines.append(line("Throughput", tokens, [it["per_second"]["completion_tokens"] for it in points]))
     for key, name in _LATENCIES.items():
-        figures = f"p50 {_latency(now.medians[key]):<9}p95 {_latency(now.tails[key])}"
-        lines.append(line(name, figures, [it.medians[key] for it in points]))
+        timed = [it["percentiles"][key] for it in points]
+        figures = f"p50 {_latency(timed[-1]['p50']):<9}p95 {_latency(timed[-1]['p95'])}"
+        lines.append(line(name, figures, [it["p50"] for it in timed]))
     return lines
 
 
@@ -184,7 +216,7 @@ def _worker(worker: Row) -> Row:
     row, use = report.worker_row(worker), report.kv_use(worker)
     jobs, places = row["jobs"], row["places"]
     return {name: row[name] for name in ("name", "model", "tasks", "role", "state")} | {
-        "batch": f"{_bar(jobs / places)} {jobs}/{places}" if places and worker["model"] else jobs,
+        "batch": f"{_bar(jobs / places)} {jobs}/{places}" if places and worker.get("kind") not in _UNCOUNTED else jobs,
         "sequences": row["sequences"],
         "kv": "" if use is None else f"{_bar(use)} {row['kv']}",
     }

@@ -2,6 +2,7 @@
 
 import { abort, call, requestPath, send, session } from "./api.js";
 import { redraw } from "./dom.js";
+import { parseExactly, pretty } from "./format.js";
 
 const BROKEN = "The connection broke before the answer ended.";
 const RESUMING = "The connection broke. The answer will go on when the gateway is back";
@@ -17,6 +18,8 @@ export class Answer {
   text = "";
   reasoning = "";
   draft = ""; // shown until the text comes
+  progress = ""; // a custom task's latest, as JSON
+  output = ""; // what that task returned, as JSON
   remark = ""; // why the gateway is silent
   error = "";
   unstopped = ""; // why an abort has not arrived
@@ -106,7 +109,7 @@ export class Answer {
     this.id = response.headers.get("X-Request-Id") ?? "";
     redraw();
     if (body.stream) await this.#read(response);
-    else this.#take(await response.json());
+    else this.#take(parseExactly(await response.text()));
   }
 
   /** Submits and streams. The request outlives its connection, so a broken stream goes on at any gateway. */
@@ -156,7 +159,7 @@ export class Answer {
         if (line.startsWith("id: ")) position = line.slice("id: ".length);
         else if (line.startsWith(": ")) this.remark = line === ": keep-alive" ? "" : line.slice(": ".length);
         else if (line.startsWith("data: ")) {
-          this.#take(JSON.parse(line.slice("data: ".length)));
+          this.#take(parseExactly(line.slice("data: ".length)));
           this.#position = position; // only now, since the connection may break between the two lines
         }
       }
@@ -177,9 +180,22 @@ export class Answer {
     this.text += message.content ?? "";
     this.reasoning += message.reasoning_content ?? "";
     if (choice.draft) this.draft = (choice.draft.offset ? this.draft : "") + choice.draft.text;
+    if ("progress" in choice) this.progress = JSON.stringify(choice.progress);
+    if ("output" in choice) this.#takeOutput(choice.output);
     this.task = choice.task ?? this.task;
     this.votes = choice.votes ?? this.votes;
     this.finish = choice.finish_reason ?? this.finish;
     this.remark = "";
+  }
+
+  /** A task that streamed nothing has its output as its text too, and that is shown only once. */
+  #takeOutput(output) {
+    if (output === this.text && output) return;
+    this.output = pretty(output);
+    try {
+      if (pretty(parseExactly(this.text)) === this.output) this.text = "";
+    } catch {
+      // The text is no JSON, so it is the task's own.
+    }
   }
 }

@@ -13,12 +13,13 @@ const percentiles = (title, name, scope) => ({
   format: latency,
   least: 0.01,
   unit: "median",
-  main: (point) => point[name]?.p50,
-  tail: (point) => point[name]?.p95,
+  main: (point) => point.percentiles?.[name].p50,
+  tail: (point) => point.percentiles?.[name].p95,
 });
 const CHARTS = [
-  { title: "Throughput", format: rate, scale: count, least: 10, unit: "tokens/s", main: (it) => it.completion_tokens },
-  percentiles("Time to first token", "first_token_seconds", "without low priority"),
+  { title: "Throughput", format: rate, scale: count, least: 10, unit: "tokens/s", main: (it) => it.per_second?.completion_tokens },
+  // A batch's rows wait on purpose, and would drown out the figure that people feel.
+  percentiles("Time to first token", "interactive_first_token_seconds", "without low priority"),
   percentiles("Gap between tokens", "token_gap_seconds"),
   percentiles("Queue wait", "queue_wait_seconds", "all priorities"),
 ];

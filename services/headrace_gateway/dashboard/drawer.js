@@ -4,7 +4,7 @@ import { session, trouble } from "./api.js";
 import { batchView } from "./batch.js";
 import { h, href, patch, route } from "./dom.js";
 import { sentence } from "./format.js";
-import { timelineView } from "./timeline.js";
+import { timelineTitle, timelineView } from "./timeline.js";
 import { iconButton, notice } from "./widgets.js";
 
 const dialog = document.getElementById("drawer");
@@ -25,7 +25,7 @@ export function drawDrawer() {
     if (dialog.open) dialog.close();
     return patch(dialog, []);
   }
-  const title = h("div.grow", h("p.sub", batch ? "Batch" : "Request"), h("h2.mono.prose", { id: "drawer-title" }, batch || request));
+  const title = h("div.grow", h("p.sub", batch ? "Batch" : timelineTitle()), h("h2.mono.prose", { id: "drawer-title" }, batch || request));
   patch(
     dialog,
     h(

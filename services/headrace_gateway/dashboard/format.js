@@ -45,4 +45,10 @@ export const sentence = (text) => text.replace(/^[a-z](?![a-z]*_)/, (it) => it.t
 /** A model's name without its publisher or folder. */
 export const modelName = (model) => model.split("/").findLast(Boolean) ?? "";
 
+/** Parses JSON. Where the browser can, an integer too large for JavaScript is kept as written, to be written again. */
+export const parseExactly = (text) =>
+  JSON.parse(text, (_, value, context) => (Math.abs(typeof value === "number" && value) > Number.MAX_SAFE_INTEGER && JSON.rawJSON ? JSON.rawJSON(context.source) : value));
+
+export const pretty = (value) => JSON.stringify(value, null, 2);
+
 export const total = (items, of = (it) => it) => items.reduce((sum, it) => sum + of(it), 0);

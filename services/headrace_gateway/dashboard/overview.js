@@ -6,36 +6,38 @@ import { charts } from "./charts.js";
 import { h } from "./dom.js";
 import { NONE, count, percent, plural, rate, span, total } from "./format.js";
 import { deadLetters, isStranded, queues, workers } from "./panels.js";
+import { chooseTask } from "./playground.js";
 import { requests } from "./requests.js";
 import { deployment } from "./status.js";
+import { tasks } from "./tasks.js";
 import { definitions, notice } from "./widgets.js";
 
 export function overview() {
-  const { status, history } = deployment;
+  const { status, points } = deployment;
   if (!session.caller.operator) {
     const hint = ["These are ", h("strong", session.caller.tenant), "’s own. Workers, queues and charts need an operator’s key."];
-    return [h("p.dim", hint), h("div.columns", h("div.column", batches()), h("div.column", requests()))];
+    return [h("p.dim", hint), h("div.columns", h("div.column", batches()), h("div.column", requests(), tasks(chooseTask)))];
   }
   return [
-    h("div.panel.summary", h("div.charts", charts(history.points)), figures(status, history.points.at(-1) ?? {})),
+    h("div.panel.summary", h("div.charts", charts(points)), figures(status, points.at(-1)?.per_second ?? {})),
     h(
       "div.columns",
       h("div.column", workers(status), queues(status, deployment.queues), batches()),
-      h("div.column", requests(), deadLetters(status)),
+      h("div.column", requests(), tasks(chooseTask), deadLetters(status)),
     ),
   ];
 }
 
-function figures(status, point) {
+function figures(status, rates) {
   const known = (of) => (status ? of(status) : NONE);
   const oldest = ({ queues }) => (queues.length ? span(Math.max(...queues.map((it) => it.oldest_seconds))) : NONE);
   return definitions("strip", [
     ["Running", known(({ queues }) => count(total(queues, (it) => it.running)))],
     ["Waiting", known(({ queues }) => count(total(queues, (it) => it.waiting)))],
     ["Oldest job", known(oldest)],
-    ["Jobs/s", rate(point.jobs)],
-    ["Prompt tokens/s", rate(point.prompt_tokens)],
-    ["Prefix hits", percent(point.cached_tokens / point.prompt_tokens)],
+    ["Jobs/s", rate(rates.jobs)],
+    ["Prompt tokens/s", rate(rates.prompt_tokens)],
+    ["Prefix hits", percent(rates.cached_tokens / rates.prompt_tokens)],
     ["Takeovers", known(({ totals }) => count(totals.takeovers))],
     ["Moves", known(({ handovers, migrations }) => count(handovers + migrations))],
   ]);

@@ -3,7 +3,9 @@
 import { now } from "./api.js";
 import { h } from "./dom.js";
 import { NONE, count, modelName, percent, plural, span } from "./format.js";
+import { taskNamed } from "./tasks.js";
 import { age, clipped, empty, loading, meter, panel, state, table, tag, timelineLink } from "./widgets.js";
+import { wordsFor } from "./work.js";
 
 const NEARLY_FULL = 0.9;
 const MOST_LANES = 100;
@@ -14,17 +16,17 @@ const isSilent = (worker) => worker.silent_seconds > Math.min(SILENT_SECONDS, wo
 
 const WORKER_COLUMNS = [
   ["Worker", name, "main"],
-  ["Role", (it) => tag(it.role), "role"],
+  ["Role", (it) => tag(role(it)), "kind"],
   ["State", (it) => state(isSilent(it) ? "silent" : it.draining ? "draining" : it.ready ? "ready" : "loading"), "status"],
-  ["Batch", batch, "gauge"],
+  ["Jobs", held, "gauge"],
   ["KV cache", cache, "gauge"],
 ];
 
-/** The workers, with how full each one's batch and KV cache are. */
+/** The workers, with how full each one and its KV cache are. A process has a row for each model, and one for its custom tasks. */
 export function workers(status) {
   if (!status) return panel("Workers", null, loading());
   // A worker that is started again after a crash may be back before its old lease has ended.
-  const isReplaced = (it) => isSilent(it) && status.workers.some((other) => !isSilent(other) && other.name === it.name && other.model === it.model);
+  const isReplaced = (it) => isSilent(it) && status.workers.some((other) => !isSilent(other) && other.name === it.name && other.model === it.model && other.kind === it.kind);
   const rows = status.workers.filter((it) => !isReplaced(it)).map((it) => ({ ...it, key: `${it.name} ${it.id}` }));
   const others = ["gateway", "aggregator", "controller"]
     .filter((it) => status[`${it}s`].length)
@@ -32,7 +34,7 @@ export function workers(status) {
   const none = empty("No worker is running", "Start one with ", h("code", "headrace worker"), ". Prompts wait until then.");
   const recent = status.deaths.filter((it) => now() - it.time < DEATH_SHOWN_SECONDS);
   const deaths = recent.length > 0 && h("ul.items.rows", recent.map(death));
-  return panel("Workers", [plural(rows.length, "worker"), ...others].join(" · "), rows.length ? h("div.cards", table(WORKER_COLUMNS, rows)) : none, deaths);
+  return panel("Workers", [plural(new Set(rows.map((it) => it.name)).size, "worker"), ...others].join(" · "), rows.length ? h("div.cards", table(WORKER_COLUMNS, rows)) : none, deaths);
 }
 
 const death = ({ name, time }) =>
@@ -43,10 +45,14 @@ function name(worker) {
   return [clipped(worker.name, "strong"), clipped(modelName(worker.model) || tasks, "sub", `${worker.model}\n${tasks}`.trim())];
 }
 
-function batch({ figures, places, sequences, model }) {
+/** Only a worker that generates text can prefill or decode. Any other is called by the kind of work that it does. */
+const role = ({ kind, role }) => (kind === "text" ? role : kind === "task" ? "tasks" : (kind ?? "solver"));
+
+function held({ figures, places, sequences, kind }) {
   const jobs = figures.jobs ?? 0;
-  if (!places || !model) return h("span.dim", plural(jobs, "job"));
-  return gauge(`${count(jobs)} of ${count(places)}`, `${count(sequences)} seq`, [jobs / places]);
+  // A job of many texts takes several places, so their number would say nothing of how full the worker is.
+  if (!places || !kind || wordsFor(kind).pooled) return h("span.dim", plural(jobs, "job"));
+  return gauge(`${count(jobs)} of ${count(places)}`, kind === "text" && `${count(sequences)} seq`, [jobs / places]);
 }
 
 function cache({ figures: { pages, pages_used: used } }) {
@@ -67,7 +73,8 @@ export function queues(status, rows) {
   const severalModels = new Set([...rows, ...status.models].map((it) => it.model).filter(Boolean)).size > 1;
   const task = (it) => [
     clipped(it.task, "strong"),
-    severalModels && clipped(modelName(it.model), "sub", it.model),
+    severalModels && it.model && clipped(modelName(it.model), "sub", it.model),
+    taskNamed(it.task) && clipped(`custom task, version ${it.version}`, "sub"),
     clipped(`${it.priority} · ${it.tenant}`, "sub whose"), // where there is no room for their columns
   ];
   const columns = [
@@ -79,8 +86,9 @@ export function queues(status, rows) {
     ["Oldest", (it) => (it.oldest_seconds == null ? h("span.dim", NONE) : span(it.oldest_seconds)), "number"],
     ["Workers", (it) => (isStranded(it) ? tag("none", "bad") : (it.workers ?? h("span.dim", NONE))), "number"],
   ];
-  if (!rows.length) return panel("Queues", null, empty("The queue is empty", "No prompt is waiting or running."));
-  const aside = rows.length > MOST_LANES && `the ${MOST_LANES} most pressing of ${count(rows.length)} lanes`;
+  if (!rows.length) return panel("Queues", null, empty("The queue is empty", "No job is waiting or running."));
+  const packed = rows.some((it) => wordsFor(it.task).pooled) && "in jobs; one may hold many texts";
+  const aside = rows.length > MOST_LANES ? `the ${MOST_LANES} most pressing of ${count(rows.length)} lanes` : packed;
   return panel("Queues", aside, h("div.queues", table(columns, mostPressing(rows))));
 }
 
@@ -104,6 +112,6 @@ const letter = ({ time, tenant, id, index, task, reason }) =>
   h(
     "li",
     { key: [time, tenant, id, index].join(" ") },
-    h("div.line", timelineLink(id, tenant), clipped(`${tenant} · ${task} · prompt ${index}`, "sub grow"), age(time)),
+    h("div.line", timelineLink(id, tenant), clipped(`${tenant} · ${task} · ${taskNamed(task) ? "run" : wordsFor(task).job} ${index}`, "sub grow"), age(time)),
     h("p.sub.prose", reason),
   );

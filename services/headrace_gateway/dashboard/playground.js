@@ -1,9 +1,10 @@
-// The second view: try a routed prompt or a chat, and see what became of it.
+// The second view: try a chat, a routed prompt or a custom task, and see what became of it.
 
 import { Answer } from "./answer.js";
 import { call, poll, session, staysSignedIn, stored } from "./api.js";
 import { h, href, redraw, route } from "./dom.js";
-import { latency, modelName, plural, rate, sentence } from "./format.js";
+import { latency, modelName, parseExactly, plural, pretty, rate, sentence } from "./format.js";
+import { customTasks, exampleOf, taskNamed } from "./tasks.js";
 import { notice, select, tag } from "./widgets.js";
 
 const ROUTED = {
@@ -25,12 +26,14 @@ const CHAT = {
   ],
   answers: [],
 };
+const TASK = { name: "Task", answers: [] };
+const MODES = [CHAT, ROUTED, TASK];
 const TOUCH = matchMedia("(hover: none)"); // where Enter has to make a new line
 const ENDINGS = { abort: "stopped", length: "cut off at max tokens" };
 
 let mode = CHAT;
 let models = [];
-const form = { prompt: "", model: "auto", maxTokens: "256", temperature: "" };
+const form = { prompt: "", task: "", input: "", mistake: "", model: "auto", maxTokens: "256", temperature: "" };
 
 const refreshModels = poll(
   30,
@@ -42,13 +45,16 @@ const saved = stored("sessionStorage", "headrace.conversations");
 
 /** Brings back what the tab had before a reload, and has it saved for the next. Call it once the caller is known. */
 export function restoreConversations() {
-  const [modes, { tenant, conversations = [] }] = [[CHAT, ROUTED], JSON.parse(saved.get() || "{}")];
-  if (tenant === session.caller.tenant) conversations.forEach((answers, index) => (modes[index].answers = answers.map(Answer.restore)));
-  if (ROUTED.answers.length && !CHAT.answers.length) mode = ROUTED;
+  const { tenant, conversations = [], task = "", input = "" } = JSON.parse(saved.get() || "{}");
+  if (tenant === session.caller.tenant) {
+    conversations.forEach((answers, index) => (MODES[index].answers = answers.map(Answer.restore)));
+    Object.assign(form, { task, input });
+  }
+  mode = MODES.find((it) => it.answers.length) ?? CHAT;
   saved.set("");
   addEventListener("pagehide", () => {
-    const kept = staysSignedIn() && modes.some((it) => it.answers.length);
-    saved.set(kept && JSON.stringify({ tenant: session.caller.tenant, conversations: modes.map((it) => it.answers) }));
+    const kept = staysSignedIn() && MODES.some((it) => it.answers.length);
+    saved.set(kept && JSON.stringify({ tenant: session.caller.tenant, conversations: MODES.map((it) => it.answers), task: form.task, input: form.input }));
   });
 }
 
@@ -59,9 +65,16 @@ function change(values) {
   redraw();
 }
 
+/** Switches to a custom task, with an input of its shape to fill in. */
+export function chooseTask(task) {
+  mode = TASK;
+  if (task !== form.task) change({ task, input: pretty(exampleOf(taskNamed(task).input_schema)), mistake: "" });
+}
+
 export function playground() {
   const choose = (it) => () => {
     mode = it;
+    if (it === TASK) chooseTask(form.task || customTasks[0].name);
     redraw();
     refreshModels();
   };
@@ -71,12 +84,12 @@ export function playground() {
     document.getElementById("prompt").focus();
     redraw();
   };
-  const modes = [CHAT, ROUTED].map((it) => h("button", { "aria-pressed": it === mode, onclick: choose(it) }, it.name));
+  const modes = MODES.filter((it) => it !== TASK || customTasks.length).map((it) => h("button", { "aria-pressed": it === mode, onclick: choose(it) }, it.name));
   return h(
     "div.playground",
     h("div.line", h("div.segments", { role: "group", "aria-label": "Mode" }, modes), h("span.grow"), mode.answers.length > 0 && h("button.small", { onclick: clear }, "Clear")),
     // Reversed, the box stays scrolled to its end as text arrives, unless its reader has scrolled up.
-    h("div.transcript", { key: mode.name }, mode.answers.length ? h("ol", mode.answers.map(exchange)) : welcome()),
+    h("div.transcript", { key: mode.name }, mode.answers.length ? h("ol", mode.answers.map(exchange)) : mode === TASK ? aboutTask() : welcome()),
     composer(),
   );
 }
@@ -86,26 +99,39 @@ function welcome() {
   return h("div.welcome", h("h2", mode.name), h("p.dim", mode.about), h("div.examples", mode.examples.map(example)));
 }
 
+function aboutTask() {
+  const task = taskNamed(form.task);
+  const schema = (title, it) => h("details", h("summary", title), h("pre.json", pretty(it)));
+  return h(
+    "div.welcome",
+    h("h2.prose", form.task),
+    h("p.dim.prose", task?.description || "Give it an input as JSON. Its steps really run."),
+    task && h("div.schemas", schema("Schema of the input", task.input_schema), schema("Schema of the output", task.output_schema)),
+  );
+}
+
 function exchange(answer) {
-  const { id, task, text, reasoning, draft, over, error, votes, tokens, finish } = answer;
+  const { id, task, text, reasoning, draft, progress, output, over, error, votes, tokens, finish } = answer;
   const figures = [
-    answer.firstTokenSeconds && `${mode === CHAT || draft ? "first token" : "answered in"} ${latency(answer.firstTokenSeconds)}`,
-    answer.tokensPerSecond && `${rate(answer.tokensPerSecond)} tokens/s`,
+    mode !== TASK && answer.firstTokenSeconds && `${mode === CHAT || draft ? "first token" : "answered in"} ${latency(answer.firstTokenSeconds)}`,
+    mode !== TASK && answer.tokensPerSecond && `${rate(answer.tokensPerSecond)} tokens/s`,
     tokens && plural(tokens, "token"),
     votes && `votes ${Object.entries(votes).map(([label, number]) => `${label} ${number}`).join(", ")}`,
     ENDINGS[finish],
   ];
-  const begun = text || reasoning || draft;
-  const waiting = mode === ROUTED ? "Working" : "Waiting for the first token";
+  const begun = text || reasoning || draft || progress;
+  const waiting = mode === CHAT ? "Waiting for the first token" : "Working";
   return h(
     "li",
-    h("p.asked.prose", answer.prompt),
+    h("p.asked.prose", { class: mode === TASK && "mono" }, answer.prompt),
     h(
       "div.answer",
       { "aria-live": "polite", "aria-busy": !over },
       reasoning && h("p.reasoning.prose", reasoning),
       draft && !text && h("p.draft.reasoning.prose", { class: !over && "growing" }, tag("draft"), " ", draft),
+      progress && finish !== "stop" && h("p.reasoning.prose", { class: !over && !text && "growing" }, tag("progress"), " ", progress),
       text && h("p.text.prose", { class: !over && "growing" }, text),
+      output && h("pre.json", { "aria-label": "Output" }, output),
       !over && (answer.remark ? notice("warn", "It is waiting.", `${sentence(answer.remark)}.`) : !begun && h("p.dim.growing", waiting)),
       !over && answer.unstopped && notice("bad", "It has not stopped yet.", `${sentence(answer.unstopped)} Trying again…`),
       over && error && notice("bad", begun ? "It broke off." : "No answer.", sentence(error)),
@@ -124,12 +150,15 @@ function composer() {
   const field = (label, name, limits) => h("label", label, h("input", { type: "number", placeholder: "auto", ...limits, ...bound(name) }));
   const onsubmit = (event) => {
     event.preventDefault();
-    if (running() || !form.prompt.trim()) return;
+    if (running()) return;
+    if (mode === TASK) return runTask();
+    if (!form.prompt.trim()) return;
     ask(form.prompt);
     change({ prompt: "" });
   };
   const onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || TOUCH.matches) return;
+    const sends = mode === TASK ? event.ctrlKey || event.metaKey : !event.shiftKey && !TOUCH.matches;
+    if (event.key !== "Enter" || event.isComposing || !sends) return;
     event.preventDefault();
     event.target.form.requestSubmit();
   };
@@ -138,18 +167,34 @@ function composer() {
     if (event.detail <= 1) running().stop(); // the second half of a double click was meant for Send
   };
   const choices = [["auto", "Default model"], ...models.map((it) => [it, modelName(it)])];
+  const box =
+    mode === TASK
+      ? { class: "mono", "aria-label": "Input as JSON", placeholder: "The input, as JSON", spellcheck: "false", autocapitalize: "off", ...bound("input") }
+      : { "aria-label": "Prompt", placeholder: `Write a prompt${TOUCH.matches ? "" : ". Shift+Enter starts a new line."}`, ...bound("prompt") };
   return h(
     "form.composer.panel",
     { onsubmit },
-    h("textarea", { id: "prompt", rows: 3, "aria-label": "Prompt", placeholder: `Write a prompt${TOUCH.matches ? "" : ". Shift+Enter starts a new line."}`, onkeydown, ...bound("prompt") }),
+    h("textarea", { id: "prompt", rows: 3, onkeydown, ...box }),
+    mode === TASK && form.mistake && h("p.sub.prose.problem", { role: "alert" }, form.mistake),
     h(
       "div.line.wraps",
       field("Max tokens", "maxTokens", { min: 1 }),
       field("Temperature", "temperature", { min: 0, max: 2, step: "any" }),
       mode === CHAT && models.length > 1 && select("Model", form.model, choices, (model) => change({ model })),
-      h("button.send", running() ? { type: "button", onclick: stop } : { class: "primary" }, running() ? "Stop" : "Send"),
+      mode === TASK && select("Task", form.task, customTasks.map((it) => [it.name, it.name]), chooseTask),
+      h("button.send", running() ? { type: "button", onclick: stop } : { class: "primary" }, running() ? "Stop" : mode === TASK ? "Run" : "Send"),
     ),
   );
+}
+
+function runTask() {
+  try {
+    parseExactly(form.input);
+  } catch (error) {
+    return change({ mistake: `The input is not JSON. A text needs quotes around it. ${error.message}` });
+  }
+  change({ mistake: "" });
+  ask(form.input);
 }
 
 function ask(prompt) {
@@ -161,6 +206,9 @@ function ask(prompt) {
     const turns = mode.answers.filter((it) => it.text).flatMap((it) => [["user", it.prompt], ["assistant", it.text]]);
     const messages = [...turns, ["user", prompt]].map(([role, content]) => ({ role, content }));
     answer.ask("v1/chat/completions", { model: form.model, messages, ...settings }).then(offerAgain);
+  } else if (mode === TASK) {
+    answer.task = form.task;
+    answer.ask("v1/completions", { task: form.task, input: parseExactly(prompt), ...settings });
   } else {
     answer.ask("v1/completions", { prompt, stream_draft: true, ...settings }).then(offerAgain);
   }

@@ -2,8 +2,9 @@
 
 import { call, poll, requestPath, session } from "./api.js";
 import { h, href, redraw, route } from "./dom.js";
-import { count, plural } from "./format.js";
+import { plural } from "./format.js";
 import { age, clipped, empty, loading, panel, select, state, table, timelineLink } from "./widgets.js";
+import { wordsFor } from "./work.js";
 
 const UNFINISHED = ["queued", "running"];
 const STATUSES = [...UNFINISHED, "completed", "failed", "aborted", "expired"];
@@ -68,7 +69,7 @@ export function requests() {
     select("Status", query.status, options(["", "Any status"], STATUSES), (status) => ask({ status })),
   ];
   const columns = [
-    ["Request", (it) => h("span.line", timelineLink(it.id, it.tenant), it.prompts > 1 && h("span.sub", { title: plural(it.prompts, "prompt") }, `× ${count(it.prompts)}`)), "main"],
+    ["Request", (it) => [timelineLink(it.id, it.tenant), clipped(work(it), "sub")], "main"],
     several && ["Tenant", (it) => clipped(it.tenant), "tenant"],
     ["Status", (it) => state(it.status), "status"],
     ["Age", (it) => age(it.created), "number short"],
@@ -85,6 +86,12 @@ export function requests() {
       listed?.more && query.limit < MOST && h("button.small", { type: "button", onclick: more }, "Show more"),
     ),
   );
+}
+
+/** Says what a request asks for, such as "Embedding · 64 texts". */
+function work({ kind, task, inputs, prompts }) {
+  const [{ title, input, pooled }, number] = [wordsFor(kind), inputs ?? prompts];
+  return [task ? `Task ${task}` : title, (pooled || number > 1) && plural(number, input)].filter(Boolean).join(" · ");
 }
 
 function none() {

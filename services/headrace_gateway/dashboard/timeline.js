@@ -2,9 +2,10 @@
 
 import { abort, call, now, poll, pollNow, requestPath, session } from "./api.js";
 import { h, href, keptForAddress, redraw, route } from "./dom.js";
-import { count, latency, moment, plural, sentence, words } from "./format.js";
+import { count, latency, moment, plural, sentence, total, words } from "./format.js";
 import { deployment } from "./status.js";
 import { age, definitions, empty, loading, notice, state } from "./widgets.js";
+import { wordsFor } from "./work.js";
 
 // What each kind is called, its tone, and the words before its worker's name.
 const KINDS = new Map([
@@ -28,6 +29,7 @@ const KINDS = new Map([
 const MOST_BARS = 12;
 const PHASES = { waiting: "Waiting", reading: "Before the first token", writing: "Generating" };
 const MISHAPS = ["moved", "returned", "retried", "dead"];
+const SURELY_KEPT = 100; // events; a timeline with more may have had no room for its later calls and steps
 const AT_ONCE_SECONDS = 0.02;
 const MOST_TENANTS_SEARCHED = 50;
 const SEARCH_CUT = `only ${MOST_TENANTS_SEARCHED} tenants were searched, so add &tenant=NAME to the address`;
@@ -55,6 +57,8 @@ poll(
   },
 );
 
+export const timelineTitle = () => wordsFor(current().timeline?.kind).title;
+
 export function timelineView() {
   const { request, tenant } = route();
   const { timeline, namesakes, missing, failure } = current();
@@ -64,7 +68,7 @@ export function timelineView() {
   return [
     timeline?.warning && notice("warn", "It is waiting.", `${sentence(timeline.warning)}.`),
     failure && notice("bad", "It was not aborted.", sentence(failure.message)),
-    dead.map((it) => notice("bad", `Prompt ${it.index} is a dead letter.`, `${sentence(it.reason)}.`)),
+    dead.map((it) => notice("bad", `${sentence(wordsFor(timeline?.kind).job)} ${it.index} is a dead letter.`, `${sentence(it.reason)}.`)),
     missing ? absence(missing, dead) : namesakes ? choice(namesakes) : timeline ? details(timeline) : loading(),
   ];
 }
@@ -79,7 +83,8 @@ const absence = (why, dead) =>
   empty("No timeline", `${sentence(why)}.`, dead.length > 0 && " A batch’s rows have none: see the batch’s error file.");
 
 function details(timeline) {
-  const { events, tasks, usage, created } = timeline;
+  const { kind, events, tasks, inputs, usage, created, model } = timeline;
+  const { input, job, busy, pooled } = wordsFor(kind);
   const start = events[0]?.time ?? created;
   const last = events.at(-1)?.time ?? start;
   const end = isOpen(timeline) ? Math.max(now(), last) : last;
@@ -87,29 +92,37 @@ function details(timeline) {
     const found = events.find((it) => it.kind === kind);
     return latency(found && found.time - start);
   };
-  const prompts = Object.entries(tasks);
-  const several = prompts.length > 1 || prompts[0][1] > 1;
+  const jobs = total(Object.values(tasks));
+  const followed = jobsOf(events).length;
+  const partial = timeline.status === "completed" && followed > 0 && followed < jobs;
+  const ended = (kind) => count(events.filter((it) => [kind, `${kind}_failed`].includes(it.kind)).length) + (partial || events.length > SURELY_KEPT ? "+" : "");
+  const isCustom = kind === "task";
   return [
     h("div.line.actions", h("span.grow", { role: "status" }, state(timeline.status)), abortButton(timeline)),
     definitions("strip boxed", [
       ["Queue wait", until("started")],
-      ["First token", until("first_token")],
+      !busy && ["First token", until("first_token")],
+      pooled && [sentence(`${input}s`), count(inputs)],
+      isCustom && ["Model calls", ended("call")],
+      isCustom && ["Steps", ended("step")],
       [isOpen(timeline) ? "So far" : "In all", latency(end - start)],
     ]),
     definitions("pairs", [
-      ["Task", prompts.map(([task, jobs]) => (several ? `${task} × ${count(jobs)}` : task)).join(", ")],
-      ["Model", timeline.model],
+      (isCustom || !busy) && ["Task", Object.entries(tasks).map(([task, own]) => (jobs > 1 ? `${task} × ${count(own)}` : task)).join(", ")],
+      !(isCustom && model === "auto") && ["Model", model], // each of a task's calls may name its own
       ["Tenant", timeline.tenant],
       ["Accepted", moment(created)],
-      usage && ["Tokens", `${count(usage.prompt_tokens)} in, ${count(usage.completion_tokens)} out`],
+      usage?.total_tokens > 0 && ["Tokens", `${count(usage.prompt_tokens)} in${pooled ? "" : `, ${count(usage.completion_tokens)} out`}`],
     ]),
-    waterfall(events, start, end),
-    h("ol.events", { "aria-label": "Timeline" }, grouped(events).map((it) => step(it, start, several))),
-    unfollowed(timeline),
+    waterfall(events, start, end, busy),
+    h("ol.events", { "aria-label": "Timeline" }, grouped(events).map((it) => step(it, start, jobs > 1 && job))),
+    partial && h("p.sub", `Of ${plural(jobs, job)}, only the first few and those with a mishap are followed.`),
   ];
 }
 
-/** Merges the events that happen to several prompts at once into one step. */
+const jobsOf = (events) => [...new Set(events.map((it) => it.job).filter((job) => job !== null))].sort((a, b) => a - b);
+
+/** Merges the events that happen to several jobs at once into one step. */
 function grouped(events) {
   const steps = [];
   for (const event of events) {
@@ -121,22 +134,16 @@ function grouped(events) {
   return steps;
 }
 
-function step({ time, kind, jobs, worker, name }, start, several) {
+/** One line of the timeline. Where the request has several jobs, `noun` is the word for one. */
+function step({ time, kind, jobs, worker, name }, start, noun) {
   const [title, tone, before = "on"] = KINDS.get(kind) ?? [sentence(words(kind))];
   return h(
     "li",
     { class: tone },
     h("span.when", { title: moment(time) }, `+${latency(time - start)}`),
     h("p.prose", h("span.strong", title), name && [" ", h("bdi", name)], worker && [h("span.dim", ` ${before} `), h("bdi", worker)]),
-    several && jobs.length > 0 && h("span.sub", { title: jobs.join(", ") }, jobs.length > 1 ? `${jobs.length} prompts` : `prompt ${jobs}`),
+    noun && jobs.length > 0 && h("span.sub", { title: jobs.join(", ") }, jobs.length > 1 ? plural(jobs.length, noun) : `${noun} ${jobs}`),
   );
-}
-
-function unfollowed(timeline) {
-  const all = Object.values(timeline.tasks).reduce((a, b) => a + b);
-  const followed = new Set(timeline.events.map((it) => it.job).filter((job) => job !== null)).size;
-  const partial = timeline.status === "completed" && followed > 0 && followed < all;
-  return partial && h("p.sub", `Of ${plural(all, "prompt")}, only the first few and those with a mishap are followed.`);
 }
 
 function abortButton(timeline) {
@@ -152,9 +159,10 @@ function abortButton(timeline) {
   return session.caller.abort && isOpen(timeline) && h("button.danger", { disabled: into.aborting, onclick }, label);
 }
 
-/** Draws a timeline as bars: one for each prompt, coloured by what its job was doing. */
-function waterfall(events, start, end) {
-  const jobs = [...new Set(events.map((it) => it.job).filter((job) => job !== null))].sort((a, b) => a - b);
+/** Draws a timeline as bars: one for each job, coloured by what it was doing. With `busy`, all its work is one phase. */
+function waterfall(events, start, end, busy) {
+  const names = busy ? { waiting: PHASES.waiting, writing: busy } : PHASES;
+  const jobs = jobsOf(events);
   const at = (time) => Math.min(Math.max((time - start) / (end - start || 1), 0), 1);
   const bars = (jobs.length ? jobs.slice(0, MOST_BARS) : [null]).map((job) => {
     const own = events.filter((it) => it.job === job);
@@ -164,22 +172,22 @@ function waterfall(events, start, end) {
       jobs.length > 1 && h("span.sub", job),
       h(
         "div.track",
-        phases(own, start, end).map(({ phase, from, to }) =>
-          h("i", { class: phase, title: `${PHASES[phase]}: ${latency(to - from)}`, "--from": at(from), "--to": at(to) }),
+        phases(own, start, end, Boolean(busy)).map(({ phase, from, to }) =>
+          h("i", { class: phase, title: `${names[phase]}: ${latency(to - from)}`, "--from": at(from), "--to": at(to) }),
         ),
         own.filter((it) => MISHAPS.includes(it.kind)).map((it) => h("b", { class: it.kind, "--from": at(it.time) })),
       ),
     );
   });
-  const legend = Object.entries(PHASES).map(([phase, name]) => h("span", h("i", { class: phase }), name));
+  const legend = Object.entries(names).map(([phase, name]) => h("span", h("i", { class: phase }), name));
   return h("div.waterfall", { "aria-hidden": true }, bars, h("p.legend", legend));
 }
 
-function phases(events, start, end) {
+function phases(events, start, end, undivided) {
   const found = [{ phase: "waiting", from: start, to: end }];
   let begun = false;
   for (const { kind, time } of events) {
-    begun = kind === "first_token" || (begun && kind !== "stage");
+    begun = undivided || kind === "first_token" || (begun && kind !== "stage");
     const phase = phaseAfter(kind, begun);
     if (phase === undefined) continue;
     found.at(-1).to = time;

@@ -15,7 +15,7 @@ from headrace.observability.diagnosis.gathering import diagnose
 from headrace.observability.diagnosis.machine import check_disks
 from headrace.observability.metrics import catalog
 from headrace.observability.metrics.counts import Totals
-from headrace.registry import text_tasks
+from headrace.registry import MODEL_SETTINGS, TASKS, text_tasks
 from headrace.requests.errors import RETRY_SOON, ApiError, shown
 from headrace_gateway import openapi
 from headrace_gateway.gateway import Gateway
@@ -64,7 +64,7 @@ async def ready(request: Request) -> Response:
 
 @router.get("/v1/status", **described(Overview))
 async def status(request: Request) -> Response:
-    """Services, queues, dead letters, models and totals. Where there are keys, it needs an operator's."""
+    """Services, queues, dead letters, models, totals and recent rates. Where there are keys, it needs an operator's."""
     gateway = _admit_operator(request)
     leases, survey = await gateway.broker.readings.leases(), await gateway.broker.survey()
     members = [member for member, _ in leases]
@@ -75,9 +75,10 @@ async def status(request: Request) -> Response:
         found = [member for member in members if member.service == service]
         return [_record(member) for member in sorted(found, key=lambda member: (member.name, member.model))]
 
+    deaths, totals = await gateway.broker.readings.deaths(), _summary(await gateway.broker.readings.totals())
     overview: Overview = {
         "workers": _workers([member for member in members if member.service == "worker"], silences),
-        "deaths": [{"name": name, "time": time} for name, time in (await gateway.broker.readings.deaths()).items()],
+        "deaths": [{"name": name, "time": time} for name, time in deaths.items()],
         "aggregators": running("aggregator"),
         "gateways": running("gateway"),
         "controllers": [it | {"in_charge": it["id"] == control.controller} for it in running("controller")],
@@ -94,7 +95,8 @@ async def status(request: Request) -> Response:
         "dead_letters": survey.dead,
         "dead_letter_count": survey.dead_count,
         "models": [_record(card) for _, card in sorted(cards.items())],
-        "totals": _summary(await gateway.broker.readings.totals()),
+        "totals": totals,
+        "recent": gateway.recent.add(totals),
     }
     return json_response(overview)
 
@@ -160,19 +162,31 @@ def _admit_operator(request: Request) -> Gateway:
 
 
 def _workers(members: list[Member], silences: dict[str, float]) -> list[Json]:
-    """Make one row for each worker process. Its tasks that need no model are a member apart, which is folded in."""
+    """Make a row for each model of each worker process, and one for its custom tasks.
+
+    Its built-in tasks that need no model are a member apart, which is folded into its first row that has a model.
+    """
     rows: list[Json] = []
-    for member in sorted(members, key=lambda member: (member.name, not member.model)):
-        load = member.load or Load()
-        if not member.model and rows and rows[-1]["name"] == member.name and rows[-1]["model"]:
-            row = rows[-1]
+    first_with_model: dict[str, Json] = {}
+    for member in sorted(members, key=lambda it: (it.name, not it.model, _kind(it) != "text", _kind(it) or "")):
+        load, kind = member.load or Load(), _kind(member)
+        if kind is None and (row := first_with_model.get(member.name)):
             row["tasks"] = member.tasks | row["tasks"]
             row["figures"] = row["figures"] | {"jobs": row["figures"].get("jobs", 0) + load.jobs}
-        else:
-            doing = {"role": load.role, "draining": load.draining, "sequences": load.sequences}
-            room = {"pages": load.pages_used, "places": load.places if member.load else 0}
-            rows.append(_record(member) | doing | room | {"silent_seconds": silences[member.id]})
+            continue
+        doing = {"kind": kind, "role": load.role, "draining": load.draining, "sequences": load.sequences}
+        room = {"pages": load.pages_used, "places": load.places if member.load else 0}
+        rows.append(_record(member) | doing | room | {"silent_seconds": silences[member.id]})
+        if member.model:
+            first_with_model.setdefault(member.name, rows[-1])
     return rows
+
+
+def _kind(worker: Member) -> str | None:
+    """Name the kind of its model. With no model it is "task" for custom tasks, and None for built-in ones."""
+    if worker.model:
+        return next((task for task in worker.tasks if task in MODEL_SETTINGS), "text")
+    return "task" if worker.tasks.keys() - TASKS.keys() else None
 
 
 def _record(record: Member | Card | Wanted) -> Json:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 
 from headrace.broker.records import Event, State
 from headrace.messages import Request as Record
-from headrace.messages import Result, Status
+from headrace.messages import Result, Status, Work
 from headrace.messages.webhooks import WebhookState
 from headrace.protocols.openai.bodies import AbortBody
 from headrace.protocols.openai.reply import CompletionReply, usage
@@ -20,7 +20,7 @@ from headrace.requests.errors import NO_RETRY, ApiError, shown, unsupported
 from headrace.requests.request import shape_of
 from headrace_gateway.delivery import deliver_stream
 from headrace_gateway.gateway import Gateway
-from headrace_gateway.openapi import Json, Outcome, Page, Receipt, described
+from headrace_gateway.openapi import Json, Outcome, Page, Receipt, WorkFields, described
 from headrace_gateway.routes.batches import outcome_of, own_batch
 from headrace_gateway.routes.context import Tenant, Tenants, admit, oversee, read_as, switched_off
 from headrace_gateway.wire import Exchange, Wire, json_response
@@ -40,7 +40,7 @@ class Moment(TypedDict):
     name: NotRequired[str]  # of a custom task's step, or of the context's method that made a model call
 
 
-class Timeline(TypedDict):
+class Timeline(WorkFields):
     object: Literal["timeline"]
     id: str
     tenant: str
@@ -68,12 +68,19 @@ def timeline_of(state: State, events: Sequence[Event], warning: str | None) -> T
         "tenant": request.tenant,
         "status": state.status,
         "created": request.created,
+        **_work_fields(request.work),
         "model": shape_of(request).model,
         "tasks": dict(Counter(outline.task for outline in request.outlines)),
         "usage": usage(state.answer.usage) if state.answer else None,
         "warning": warning,
         "events": [*map(_moment, events)],
     }
+
+
+def _work_fields(work: Work | None) -> WorkFields:
+    if work is None:
+        return {"kind": None, "inputs": None, "task": None}
+    return {"kind": work.kind, "inputs": work.inputs, "task": work.task or None}
 
 
 def _moment(event: Event) -> Moment:
@@ -93,7 +100,7 @@ async def list_requests(
     gateway, tenants = oversee(request, tenant)
     rows = await gateway.broker.requests(tenants, status, limit + 1, after)
     data = [
-        {"id": it.id, "status": it.status, "created": it.created, "prompts": it.prompts}
+        {"id": it.id, "status": it.status, "created": it.created, "prompts": it.prompts, **_work_fields(it.work)}
         | ({"tenant": it.tenant} if tenant else {})
         for it in rows[:limit]
     ]

@@ -91,6 +91,7 @@ class Broker:
         request, (lane, job) = submission.request, submission.jobs[0]
         arguments: list[Argument] = [
             *(request.uid, request.tenant, request.id, submission.digest, encode(request)),
+            encode(request.work) if request.work else "",
             *(submission.gateway, submission.watch or "", int(submission.abort_on_disconnect), self._lease_ms),
             max(1, round(submission.deadline_seconds * 1000)) if submission.deadline_seconds else 0,
             *(bounds.jobs, bounds.bytes, submission.input),

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from headrace.lanes import Lane, Waiting
-from headrace.messages import Entry, Job, Order, Request, Result, Stage, Status
+from headrace.messages import Entry, Job, Order, Request, Result, Stage, Status, Work
 from headrace.messages.webhooks import Callback
 
 # A gateway that is waiting hears only that a request settled; one that is reading hears its text too.
@@ -67,6 +67,7 @@ class Listed:
     status: Status
     created: float
     prompts: int
+    work: Work | None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any, cast
 from urllib.parse import unquote
 
+import msgspec
+
 from headrace.broker.records import (
     CardChanged,
     Event,
@@ -20,7 +22,7 @@ from headrace.broker.records import (
     Wrote,
 )
 from headrace.lanes import Lane, Waiting, lane_named
-from headrace.messages import Damaged, Entry, Outline, Record, Request, Result, Status, UnknownFormat, decode
+from headrace.messages import Damaged, Entry, Outline, Record, Request, Result, Status, UnknownFormat, Work, decode
 
 
 def pairs(flat: list[bytes]) -> dict[str, str]:
@@ -124,5 +126,6 @@ def notices(message: bytes) -> Iterator[Notice]:
 
 
 def listed(row: list[Any]) -> Listed:
-    place, tenant, id, status, prompts = (field.decode() for field in row)
-    return Listed(place, tenant, id, status, int(place.partition(":")[0]) / 1e6, int(prompts))
+    place, tenant, id, status, prompts, work = (field.decode() for field in row)
+    created, described = int(place.partition(":")[0]) / 1e6, msgspec.json.decode(work, type=Work) if work else None
+    return Listed(place, tenant, id, status, created, int(prompts), described)

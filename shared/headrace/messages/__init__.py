@@ -41,6 +41,7 @@ from headrace.messages.jobs import (
     Status,
     Trace,
     Usage,
+    Work,
     common_fingerprint,
 )
 
@@ -89,6 +90,7 @@ __all__ = [
     "VisionConfig",
     "Vocabulary",
     "Wanted",
+    "Work",
     "common_fingerprint",
     "decode",
     "encode",

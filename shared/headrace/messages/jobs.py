@@ -148,6 +148,14 @@ class Outline(Struct, frozen=True, array_like=True):
     prompt_tokens: int
 
 
+class Work(Struct, frozen=True, array_like=True):
+    """What a request asks for, as lists and timelines say it."""
+
+    kind: str  # "chat", "response", "message", "completion", "task", or the kind of a model that does not generate
+    inputs: int  # its prompts, the texts to embed, or the documents to rank
+    task: str = ""  # the name of a custom task
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """What is stored of an accepted request, apart from its jobs."""
 
@@ -158,6 +166,7 @@ class Request(Struct, frozen=True, kw_only=True):
     outlines: list[Outline]
     edge: dict[str, Any] = {}  # its Shape: what any gateway needs to put the answer in the client's format
     trace: Trace | None = None
+    work: Work | None = None  # None from an earlier release
     format: int = FORMAT
 
 

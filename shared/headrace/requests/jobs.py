@@ -27,6 +27,7 @@ from headrace.requests.request import (
     PoolingRequest,
     SpeechRequest,
     TranscriptionRequest,
+    work_of,
 )
 from headrace.service import new_id
 from headrace.settings.gateway import GatewaySettings
@@ -56,9 +57,10 @@ async def prepare(
         return replace(job, media=media, then=[replace(it, job=await with_files(it.job)) for it in job.then])
 
     jobs = [(lane, await with_files(job)) for lane, job in builder.jobs] if attachments.files else builder.jobs
-    edge, trace = msgspec.to_builtins(request.shape), tracing.current()
+    edge, trace, outlines = msgspec.to_builtins(request.shape), tracing.current(), builder.outlines
+    work = work_of(request, outlines[0].task)
     record = Request(
-        uid=uid, id=id, tenant=tenant, created=time.time(), outlines=builder.outlines, edge=edge, trace=trace
+        uid=uid, id=id, tenant=tenant, created=time.time(), outlines=outlines, edge=edge, trace=trace, work=work
     )
     digest = request.digest or uid
     return Submission(record, jobs, digest, deadline_seconds=request.deadline_seconds, input=request.stored_input)

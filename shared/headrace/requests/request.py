@@ -8,7 +8,8 @@ from msgspec import Struct, field
 
 from headrace.families import DEFAULT_CALL, DEFAULT_THOUGHT
 from headrace.media import SpeechFormat
-from headrace.messages import ModelKind, Priority, Request, Sampling
+from headrace.messages import ModelKind, Priority, Request, Sampling, Work
+from headrace.registry import TASKS
 
 Json = dict[str, Any]
 
@@ -162,6 +163,7 @@ class TextRequest(BaseRequest, kw_only=True):
 
 
 class CompletionRequest(TextRequest, kw_only=True):
+    kind: ClassVar[str] = "completion"
     prompts: list[str | list[int]]  # all texts, or all lists of token ids
     is_input: bool = False  # the one prompt is a task's input, as JSON
     echo: bool = False
@@ -169,6 +171,7 @@ class CompletionRequest(TextRequest, kw_only=True):
 
 
 class ChatRequest(TextRequest, kw_only=True):
+    kind: Literal["chat", "response", "message"] = "chat"  # what its client calls it
     messages: list[Message]
     continues: bool = False  # the reply goes on from the last message's text, and is no turn of its own
     tools: list[Tool] = []
@@ -218,3 +221,12 @@ class RerankRequest(PoolingRequest, kw_only=True):
 
 
 AnyRequest = CompletionRequest | ChatRequest | TranscriptionRequest | SpeechRequest | EmbeddingRequest | RerankRequest
+
+
+def work_of(request: AnyRequest, task: str) -> Work:
+    """Describe a request, given the task of its first job."""
+    if isinstance(request, CompletionRequest):
+        return Work(request.kind, len(request.prompts)) if task in TASKS else Work("task", len(request.prompts), task)
+    if isinstance(request, EmbeddingRequest):
+        return Work(request.kind, len(request.tokens or request.texts))
+    return Work(request.kind, len(request.texts) if isinstance(request, RerankRequest) else 1)

@@ -17,8 +17,8 @@ from rich.cells import cell_len as width
 
 from headrace import Client
 from headrace_cli.failure import Exit
-from headrace_cli.operate.report import COUNTERS, HISTOGRAMS, History, Snapshot, fetch
-from headrace_cli.operate.watch import frame
+from headrace_cli.operate.report import Snapshot, fetch
+from headrace_cli.operate.watch import History, frame
 from rig.stack import HEADRACE, Process, Stack, clean_environment, wait_for
 
 GRAPH = "Edges: A -> B: 1. What is the shortest path from A to B?"
@@ -146,7 +146,8 @@ def test_a_bad_interval_is_one_line(headrace: Callable, seconds: str) -> None:
 
 def crowded(snapshot: Snapshot) -> Snapshot:
     [worker] = snapshot.overview["workers"]
-    worker = worker | {"model": "org/" + "m" * 60, "places": 8, "figures": {"jobs": 2, "pages": 10, "pages_used": 5}}
+    worker = worker | {"model": "org/" + "m" * 60, "kind": "text", "places": 8}
+    worker["figures"] = {"jobs": 2, "pages": 10, "pages_used": 5}
     lane = {"task": "chat", "model": "m", "revision": "", "priority": "low", "tenant": "acme"}
     queue = lane | {"waiting": 3, "running": 0, "oldest_seconds": 1, "workers": 0}
     letter = {"time": 0, "tenant": "acme", "id": "r", "index": 0, "task": "chat", "reason": NAME}
@@ -166,9 +167,8 @@ def test_a_frame_fits_and_says_what_it_leaves_out(snapshot: Snapshot, columns: i
         assert re.search(shown, " ".join(lines))
 
 
-def test_rates_and_percentiles_survive_a_reset() -> None:
+def test_figures_from_before_the_watch_began_are_not_drawn_and_none_is_drawn_twice() -> None:
     history = History()
-    for time, tokens, counts in [(0, 500, [9, 0, 0]), (2, 600, [9, 4, 0]), (3, 0, [0, 0, 0]), (4, 7, [0, 0, 1])]:
-        histograms = {name: {"bounds": [1, 3], "counts": counts} for name in HISTOGRAMS}
-        history.add(Snapshot({"totals": {"time": time} | dict.fromkeys(COUNTERS, tokens) | histograms}, []), time)
-    assert [(it.rates["jobs"], it.medians["token_gap_seconds"]) for it in history.points] == [(50, 2), (7, 3)]
+    for now, measured in [(100, 100), (100.2, 100), (101, 101), (101.2, 101), (102, None), (103, 103)]:
+        history.add(Snapshot({"totals": {"time": now}, "recent": measured and {"time": measured}}, []))
+    assert [it["time"] for it in history.points] == [101, 103]

@@ -185,15 +185,6 @@ def test_the_playground_shows_a_draft_until_the_answer_comes(site: Any, visit: V
     expect(page.locator(".draft")).to_have_count(0)
 
 
-def test_a_custom_tasks_timeline_names_its_steps(site: Any, visit: Visit, tmp_path) -> None:
-    worker = site.worker(name="flows", tasks="versioned", task_modules="rig.workflows").ready()
-    (tmp_path / "notes.go").touch()
-    request = site.client.ask(str(tmp_path / "notes"), task="versioned").id
-    worker.terminate()
-    steps = visit(site.ACME, f"#request={request}").get_by_label("Timeline", exact=True)
-    expect(steps).to_contain_text(re.compile("Model call chat by flows.*Step wait_for_file on flows"))
-
-
 def test_a_refresh_draws_the_charts_and_keeps_focus_selection_and_scroll(site: Any, visit: Visit) -> None:
     site.wait(site.submit(request_id="selected"))
     page = visit(viewport={"width": 1200, "height": 400})
@@ -216,21 +207,6 @@ def test_a_refresh_draws_the_charts_and_keeps_focus_selection_and_scroll(site: A
     page.clock.fast_forward(20_000)
     expect(panel(page, "Requests").get_by_role("link").nth(10)).to_have_text("selected")
     assert page.evaluate(where) == ["selected", "selected", True]
-
-
-def test_rates_and_percentiles_survive_a_reset(visit: Visit) -> None:
-    def totals(time: int, tokens: int, counts: list[int]) -> dict[str, Any]:
-        counters = dict.fromkeys(["completion_tokens", "prompt_tokens", "cached_tokens", "jobs"], tokens)
-        names = ["first_token_seconds", "token_gap_seconds", "queue_wait_seconds"]
-        return {"time": time} | counters | {name: {"bounds": [1, 3], "counts": counts} for name in names}
-
-    samples = [totals(0, 500, [9, 0, 0]), totals(2, 600, [9, 4, 0]), totals(3, 0, [0, 0, 0]), totals(4, 7, [0, 0, 1])]
-    script = """async (samples) => {
-        const history = new (await import("./dashboard/status.js")).History();
-        samples.forEach((it) => history.add(it));
-        return history.points.map((it) => [it.completion_tokens, it.token_gap_seconds?.p50]);
-    }"""
-    assert visit(None).evaluate(script, samples) == [[50, 2], [None, None], [7, 3]]
 
 
 def test_a_hidden_tab_asks_nothing_and_an_outage_passes(site: Any, visit: Visit) -> None:

@@ -1,5 +1,5 @@
 -- The newest requests or batches of several lists, whose entries all sort by age.
--- Returns {{place, tenant, id, status, jobs}...} for requests, and the hashes of batches.
+-- Returns {{place, tenant, id, status, jobs, work}...} for requests, and the hashes of batches.
 local kind, before, limit = arg(), arg(), tonumber(arg())
 local from, to, places = before == '' and '+' or '(' .. before, '-', {}
 while more() do
@@ -17,10 +17,10 @@ for i, place in ipairs(places) do
     page[i] = call('HGETALL', P .. 'batch:' .. place)
   else
     local uid = string.match(place, ':(.*)$')
-    local request = call('HMGET', P .. 'request:' .. uid, 'tenant', 'id', 'status', 'jobs')
+    local request = call('HMGET', P .. 'request:' .. uid, 'tenant', 'id', 'status', 'jobs', 'work')
     local it = not request[1] and moved(uid)
-    if it then request = {it.tenant, it.id, it.status, it.jobs} end
-    page[i] = {place, request[1], request[2], request[3], request[4]}
+    if it then request = {it.tenant, it.id, it.status, it.jobs, it.work} end
+    page[i] = {place, request[1], request[2], request[3], request[4], request[5] or ''}
   end
 end
 return page

@@ -3,6 +3,7 @@
 --
 --   name:TENANT:ID        string  the uid of the request that has this id
 --   request:UID           hash    format, record, tenant, id, digest, status, listed, jobs, open, tether,
+--                                 work (the record's Work again, for lists: JSON with no space in it),
 --                                 waiting and reading (gateways to tell), timeline, trail:NAME (what short event ids
 --                                 stand for), input (a stored response's items), and at last the answer and its size;
 --                                 receiver and callback until it settles (see common/webhooks.lua);
@@ -30,7 +31,8 @@
 --   deadlines, expiry     zset    uid -> when
 --   kept                  zset    "uid size" of each finished request that is whole in Redis -> when it settled
 --   kept-bytes            hash    total -> the sum of those sizes
---   moved                 hash    uid -> "pack start length status jobs created tenant id", once it is in the file store
+--   moved                 hash    uid -> "pack start length status jobs created tenant id", once it is in the file store;
+--                                 its work, if it has one, follows jobs directly
 --   moved-names:TENANT    hash    id -> uid, for those; archive/prelude.lua lists the keys of packs
 --   members               zset    service -> when its lease ends, by the clock below
 --   about                 hash    service -> its Member record

@@ -1,5 +1,5 @@
 -- Enqueues a whole request or none of it. Returns {verdict, ...}.
-local uid, tenant, id, digest, record = arg(), arg(), arg(), arg(), arg()
+local uid, tenant, id, digest, record, work = arg(), arg(), arg(), arg(), arg(), arg()
 local gateway, watch, tethered, lease = arg(), arg(), arg() == '1', arg()
 local deadline, max_jobs, max_bytes = tonumber(arg()), tonumber(arg()), tonumber(arg())
 local input, prefixes = arg(), arg()
@@ -37,7 +37,7 @@ local request, time = P .. 'request:' .. uid, call('TIME')
 local listed = string.format('%011d%06d:%s', tonumber(time[1]), tonumber(time[2]), uid)
 call('SET', name, uid)
 call('HSET', request, 'format', FORMAT, 'record', record, 'tenant', tenant, 'id', id, 'digest', digest,
-  'listed', listed, 'jobs', whole(#jobs), 'open', whole(#jobs))
+  'listed', listed, 'work', work, 'jobs', whole(#jobs), 'open', whole(#jobs))
 if input ~= '' then call('HSET', request, 'input', input) end
 if callback ~= '' then call('HSET', request, 'receiver', receiver, 'callback', callback) end
 set_status(uid, 'queued')

@@ -27,6 +27,7 @@ def parse_message(data: bytes, kind: type[CountTokensBody], idempotency_key: str
     body = typed(fields, kind)
     messages, tools = messages_of(body), body.tools or []
     request = ChatRequest(
+        kind="message",
         messages=messages,
         tools=[_tool(it, f"tools[{number}]") for number, it in enumerate(tools) if _is_custom(it)],
         tool_choice=_tool_choice(body.tool_choice or MessagesToolChoice("auto")),

@@ -13,8 +13,9 @@ while more() do
     rest = it.rest
     leave_pack(source)
   elseif source == '' and call('EXISTS', P .. 'request:' .. uid) == 1 and trail_bytes(uid) == trails then
+    local work = call('HGET', P .. 'request:' .. uid, 'work') or ''
     local tenant, id, status, listed, jobs = drop_keys(uid)
-    rest = table.concat({string.sub(status, 1, 1), jobs, string.match(listed, '^%d+'), tenant, id}, ' ')
+    rest = table.concat({string.sub(status, 1, 1), jobs .. work, string.match(listed, '^%d+'), tenant, id}, ' ')
     call('HSET', P .. 'moved-names:' .. tenant, id, uid)
   end
   if rest then

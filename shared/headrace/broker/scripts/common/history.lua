@@ -21,9 +21,9 @@ local function moved(uid)
   local row = call('HGET', P .. 'moved', uid)
   if not row then return nil end
   local pack, start, length, rest = string.match(row, '^(%S+) (%d+) (%d+) (.*)$')
-  local status, jobs, created, tenant, id = string.match(rest, '^(%a) (%d+) (%d+) (%S+) (.*)$')
+  local status, jobs, work, created, tenant, id = string.match(rest, '^(%a) (%d+)(%S*) (%d+) (%S+) (.*)$')
   return {pack = pack, start = start, length = length, rest = rest, status = ENDINGS[status], jobs = jobs,
-    listed = created .. ':' .. uid, tenant = tenant, id = id}
+    work = work, listed = created .. ':' .. uid, tenant = tenant, id = id}
 end
 
 local function labels_of(lane)

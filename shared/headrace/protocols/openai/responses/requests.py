@@ -48,6 +48,7 @@ async def parse_response(
             message = f"the conversation has {len(kept)} bytes with its stored items, and the limit is {max_bytes}"
             raise ApiError(413, f"{message}; begin a new one", param="input", code="body_too_large")
         request = _request(body, items)
+        request.kind = "response"
         request.stored_input = b"" if body.store is False else kept
         # The same fields can be a body for another route, which is another request.
         identify(request, body, fields | {"object": "response"}, idempotency_key, max(len(data), len(kept)), "resp_")
