@@ -24,6 +24,17 @@ UNITS = (
     "0 -> ",
     "json ",
     "Aa ",
+    "Mia and Noor are friends. ",
+    "Aa and Bb are friends, ",
+    "Avoid 1. ",
+    "via 1, ",
+    "[0, 1], ",
+    "matrix 0 1\n",
+    "Q: Shortest path from 0 to 1?\nA: 1\n",
+    "if there is no ",
+    "(u, v) means ",
+    "a b ",
+    "A. ",
     *' \n-([{1a"',
 )
 PARSERS: dict[str, Callable[[str], object]] = {

@@ -66,8 +66,8 @@ def test_the_short_cut_changes_no_reading_and_no_refusal(wording, monkeypatch):
 
 @pytest.mark.parametrize("wording", WORDINGS)
 def test_a_long_run_is_not_read_token_by_token(wording, monkeypatch):
-    tokens, lengths = reader.Tokens, []
-    monkeypatch.setattr(reader, "Tokens", lambda text: lengths.append(len(text)) or tokens(text))
+    split, lengths = reader.split_sentences, []
+    monkeypatch.setattr(reader, "split_sentences", lambda text: lengths.append(len(text)) or split(text))
     problem = read_graph(f"Edges:\n{written(wording, 200, random.Random(0))}\n{QUESTIONS[0]}")
     assert len(problem.edges) == 200
     assert max(lengths, default=0) < 300

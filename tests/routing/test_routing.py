@@ -13,7 +13,10 @@ OPEN = "explain what a graph is"
         ("", GRAPH, "graph"),
         ("", QUESTION, "mmlu"),
         ("", OPEN, "infobench"),
-        ("", f"{GRAPH} Keep off node 1.", "infobench"),
+        ("", f"{GRAPH} Keep off node 1.", "graph"),
+        ("", f"{GRAPH} Node 1 is haunted.", "infobench"),
+        ("", '{"edges": [[0, 1, 4]], "source": 0, "target": 1}', "graph"),
+        ("", '{"edges": "sharp"}', "infobench"),
         ("Graph: ", GRAPH, "graph"),
         ("graph:", OPEN, "infobench"),
         ("GRAPH:\n", QUESTION, "mmlu"),
@@ -33,7 +36,7 @@ def test_a_forced_task_beats_the_label() -> None:
 
 @pytest.mark.parametrize(
     ("prompt", "task", "message"),
-    [(f"{GRAPH} Avoid node 1.", "graph", "Avoid"), (OPEN, "mmlu", "2 to 26 options"), (OPEN, "poem", "poem")],
+    [(f"{GRAPH} Node 1 is haunted.", "graph", "haunted"), (OPEN, "mmlu", "2 to 26 options"), (OPEN, "poem", "poem")],
 )
 def test_a_forced_task_says_what_it_cannot_take(prompt: str, task: str, message: str) -> None:
     with pytest.raises(Unroutable, match=message):

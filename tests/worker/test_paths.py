@@ -1,4 +1,5 @@
 import json
+import random
 from dataclasses import replace
 from itertools import pairwise, permutations
 
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from headrace.routing.graphs import GraphProblem, read_graph
 from headrace_worker.tasks import paths
 from headrace_worker.tasks.graph import answer
-from headrace_worker.tasks.paths import TooMuchWork, solve
+from headrace_worker.tasks.paths import NegativeCycle, TooMuchWork, solve
 
 EDGES = "A->B 0.1, B->C 0.2, A->C 4."
 
@@ -35,6 +36,75 @@ def test_against_brute_force(edges: list[tuple[int, int, int]], directed: bool, 
     assert solve(GraphProblem(tuple(edges), directed, 2, 3, count)) == [(p, str(w)) for w, p in ranked[:count]]
 
 
+def random_problem(chance: random.Random) -> GraphProblem:
+    lowest = chance.choice([0, 0, 0, -1, -2])
+    edges = [(*chance.sample(range(7), 2), chance.randint(lowest, 4)) for _ in range(chance.randint(6, 22))]
+    goal = chance.choice(["shortest", "shortest", "all_shortest", "exists"])
+    return GraphProblem(
+        tuple(edges),
+        directed=lowest < 0 or chance.random() < 0.5,
+        source=0,
+        target=1,
+        count=chance.choice([1, 3, 20]) if goal == "shortest" else 1,
+        goal=goal,
+        avoid=frozenset(chance.sample(range(1, 7), chance.choice([0, 0, 1]))),
+        avoid_edges=frozenset(edge[:2] for edge in chance.sample(edges, chance.choice([0, 2]))),
+        via=frozenset(chance.sample(range(7), chance.choice([0, 0, 1, 1, 2, 3]))),
+        max_hops=chance.choice([None, None, None, 0, 2, 3, 4]),
+    )
+
+
+def open_arcs(problem: GraphProblem) -> dict[tuple[int, int], int]:
+    turns = [1] if problem.directed else [1, -1]
+    closed = {arc[::turn] for arc in problem.avoid_edges for turn in turns}
+    arcs = {(u, v)[::turn]: w for u, v, w in sorted(problem.edges, key=lambda edge: -edge[2]) for turn in turns}
+    return {arc: w for arc, w in arcs.items() if arc not in closed and problem.avoid.isdisjoint(arc)}
+
+
+def test_conditions_and_negative_weights_against_brute_force() -> None:
+    chance, cycles, answered = random.Random(0), 0, 0
+    candidates = [[0, *middle, 1] for size in range(6) for middle in permutations(range(2, 7), size)]
+    for problem in (random_problem(chance) for _ in range(1000)):
+        arcs, most = open_arcs(problem), 9 if problem.max_hops is None else problem.max_hops
+        allowed = [p for p in candidates if all(arc in arcs for arc in pairwise(p)) and problem.via <= set(p)]
+        ranked = sorted((sum(arcs[arc] for arc in pairwise(p)), p) for p in allowed if len(p) <= most + 1)
+        try:
+            found = [(int(weight), path) for path, weight in solve(problem)]
+        except NegativeCycle as error:
+            assert sum(arcs[arc] for arc in pairwise(error.cycle)) < 0 and error.cycle[0] == error.cycle[-1]
+            cycles += 1
+            continue
+        answered += bool(found)
+        if problem.goal == "exists":
+            assert bool(found) == bool(ranked) and all(it in ranked for it in found), problem
+        elif problem.goal == "all_shortest":
+            assert found == [it for it in ranked if it[0] == ranked[0][0]], problem
+        else:
+            assert found == ranked[: problem.count], problem
+    assert cycles > 10 and answered > 300
+
+
+def test_a_negative_cycle_counts_only_on_the_way() -> None:
+    edges = "A -> B: 1, B -> C: -3, C -> B: 1, C -> D: 1, A -> E: -2."
+    assert answer(read_graph(f"{edges} Shortest path from A to D?")) == (
+        "No route from A to D is the shortest, because the negative cycle B -> C -> B lies on the way."
+    )
+    assert answer(read_graph(f"{edges} Shortest path from A to E?")).endswith("A -> E with a total weight of -2.")
+
+
+def test_a_waypoint_at_a_dead_end_is_settled_without_listing_paths() -> None:
+    problem = grid(12, 1)
+    problem = replace(problem, edges=(*problem.edges, (77, "pier", 1)), via=frozenset({"pier"}), count=1)
+    first, second = answer(problem).split("\n")
+    assert first == "There is no path from node 0 to node 143 (via pier)."
+    assert "77 -> pier -> 77" in second and second.endswith("comes to 24.")
+
+
+def test_too_many_shortest_paths_are_cut_short() -> None:
+    lines = answer(replace(grid(10, 1), goal="all_shortest", count=1)).split("\n")
+    assert (len(lines), lines[-1]) == (102, "More than 100 paths are equally short, and these are the first.")
+
+
 @pytest.mark.parametrize("weight", [0, 1])
 def test_countless_ties_stay_within_the_bound(weight: int) -> None:
     found = solve(grid(20, weight))
@@ -47,6 +117,12 @@ def test_countless_ties_stay_within_the_bound(weight: int) -> None:
     ("question", "expected"),
     [
         ("Shortest path from A to C?", "The shortest path from A to C is A -> B -> C with a total weight of 0.3."),
+        ("Is there a path from A to C?", "Yes, there is a path from A to C: A -> C."),
+        ("Can C reach A?", "No, there is no path from C to A."),
+        (
+            "Shortest path from A to C, avoiding B, in at most 1 hop?",
+            "The shortest path from A to C (avoiding B, in at most 1 hop) is A -> C with a total weight of 4.",
+        ),
         ("Shortest path from C to A?", "There is no path from C to A."),
         ("Shortest path from A to A?", "The shortest path from A to A is A with a total weight of 0."),
         (
@@ -84,7 +160,8 @@ def test_an_answer_stands_where_only_the_other_direction_is_too_much_work(monkey
     assert answer(problem).endswith("this takes its edges as one-way.")
 
 
-def test_bounds(monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.mark.parametrize("conditions", [{}, {"via": frozenset({55})}, {"max_hops": 30}])
+def test_bounds(monkeypatch: pytest.MonkeyPatch, conditions: dict) -> None:
     monkeypatch.setattr(paths, "MAX_STEPS", 500)
     with pytest.raises(TooMuchWork, match="500 steps"):
-        solve(grid(10, 1))
+        solve(replace(grid(10, 1), **conditions))

@@ -5,12 +5,13 @@ import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from decimal import MAX_PREC, Context, Decimal
 from typing import TypeVar
 
 from headrace.messages import Choice, Job, Result
-from headrace.routing.graphs import GraphProblem, NotUnderstood, read_graph
+from headrace.routing.graphs import MAX_PATHS, GraphProblem, NotUnderstood, read_graph
 from headrace.tasks.errors import TaskError
-from headrace_worker.tasks.paths import Solution, TooMuchWork, solve
+from headrace_worker.tasks.paths import NegativeCycle, Solution, TooMuchWork, solve
 
 T = TypeVar("T")
 
@@ -23,10 +24,17 @@ _THREAD = ThreadPoolExecutor(1, "graph")  # more would only take the GIL from th
 async def run(job: Job) -> Result:
     try:
         problem = await _do(lambda: read_graph(job.text), len(job.text) <= _SMALL_TEXT)
-        text = await _do(lambda: answer(problem), len(problem.edges) * problem.count <= _SMALL_SEARCH)
+        text = await _do(lambda: answer(problem), _is_small(problem))
     except (NotUnderstood, TooMuchWork) as error:
         raise TaskError(str(error)) from error
-    return Result([Choice(index=job.first_choice, task="graph", text=text, finish="stop")])
+    details = {"set_aside": list(problem.set_aside)} if problem.set_aside else {}
+    return Result([Choice(index=job.first_choice, task="graph", text=text, finish="stop", details=details)])
+
+
+def _is_small(problem: GraphProblem) -> bool:
+    """Whether the search is sure to be brief. With a condition or a negative weight, even a small one can be long."""
+    is_plain = not problem.via and problem.max_hops is None and problem.goal != "all_shortest"
+    return is_plain and len(problem.edges) * problem.count <= _SMALL_SEARCH and all(e[2] >= 0 for e in problem.edges)
 
 
 async def _do(work: Callable[[], T], small: bool) -> T:
@@ -44,53 +52,95 @@ def _columns(solutions: list[Solution]) -> tuple[str, str]:
     return paths, f"[{', '.join(weight for _, weight in solutions)}]"
 
 
-def _call(problem: GraphProblem, solutions: list[Solution]) -> str:
+def _call(solutions: list[Solution], remark: str) -> str:
     paths, weights = _columns(solutions)
-    call = f"submit_paths(paths={paths}, weights={weights})"
-    return call if solutions else f"There is no path {_between(problem)}.\n{call}"
+    return f"{remark}\nsubmit_paths(paths={paths}, weights={weights})".lstrip()
 
 
-def _json(problem: GraphProblem, solutions: list[Solution]) -> str:
+def _json(problem: GraphProblem, solutions: list[Solution], fields: dict[str, object]) -> str:
     *outer, path_key, weight_key = problem.json_keys
-    note = "" if solutions else ', "message": "no path"'
+    more = f", {json.dumps(fields, ensure_ascii=False)[1:-1]}" if fields else ""
     if path_key.endswith("s"):
         paths, weights = _columns(solutions)
-        return f'{{"{path_key}": {paths}, "{weight_key}": {weights}{note}}}'
-    records = [
-        f'{{"{path_key}": {json.dumps(path, ensure_ascii=False)}, "{weight_key}": {weight}}}'
-        for path, weight in solutions
-    ]
+        return f'{{"{path_key}": {paths}, "{weight_key}": {weights}{more}}}'
+    records = [f'"{path_key}": {json.dumps(path, ensure_ascii=False)}, "{weight_key}": {w}' for path, w in solutions]
+    listed = f"[{', '.join(f'{{{record}}}' for record in records)}]"
     if outer:
-        return f'{{"{outer[0]}": [{", ".join(records)}]{note}}}'
+        return f'{{"{outer[0]}": {listed}{more}}}'
     if not records:
-        return f'{{"{path_key}": null, "{weight_key}": null{note}}}'
-    return records[0] if problem.count == 1 else f"[{', '.join(records)}]"
+        return f'{{"{path_key}": null, "{weight_key}": null{more}}}'
+    return f"{{{records[0]}{more}}}" if problem.count == 1 and problem.goal != "all_shortest" else listed
+
+
+def _conditions(problem: GraphProblem) -> str:
+    """Restate the conditions, so that the reader of an answer can see which were understood."""
+    avoided = sorted(map(str, problem.avoid)) + sorted(f"the edge from {a} to {b}" for a, b in problem.avoid_edges)
+    parts = [f"avoiding {' and '.join(avoided)}"] if avoided else []
+    if problem.via:
+        parts.append(f"via {' and '.join(sorted(map(str, problem.via)))}")
+    if problem.max_hops is not None:
+        parts.append(f"in at most {problem.max_hops} hop{'s' * (problem.max_hops != 1)}")
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def _sentence(problem: GraphProblem, solutions: list[Solution]) -> str:
     measure = "a total weight" if problem.weighted else "a length"
     lines = [f"{' -> '.join(map(str, path))} with {measure} of {weight}" for path, weight in solutions]
-    between = _between(problem)
+    between = _between(problem) + _conditions(problem)
     if not lines:
-        text = f"There is no path {between}."
-    elif len(lines) == 1:
-        text = f"The {'shortest' if problem.count == 1 else 'only'} path {between} is {lines[0]}."
-    else:
-        which = f"{len(lines)} shortest" if len(lines) == problem.count else f"only {len(lines)}"
-        text = f"The {which} paths {between} are:" + "".join(f"\n{n}. {line}" for n, line in enumerate(lines, 1))
-    if problem.direction_assumed and _direction_matters(problem, solutions):
+        return f"{'No, there' if problem.goal == 'exists' else 'There'} is no path {between}."
+    if problem.goal == "exists":
+        return f"Yes, there is a path {between}: {' -> '.join(map(str, solutions[0][0]))}."
+    if len(lines) == 1:
+        return f"The {'shortest' if problem.count == 1 else 'only'} path {between} is {lines[0]}."
+    which = f"only {len(lines)}" if len(lines) < problem.count else f"{len(lines)} shortest"
+    return f"The {which} paths {between} are:" + "".join(f"\n{n}. {line}" for n, line in enumerate(lines, 1))
+
+
+def _outcome(problem: GraphProblem) -> list[Solution] | None:
+    """The solutions to a variant of the problem, or None where it has none that can be given."""
+    try:
+        return solve(problem)
+    except (TooMuchWork, NegativeCycle):
+        return None
+
+
+def _caveats(problem: GraphProblem, solutions: list[Solution] | None) -> str:
+    """Say where another reading of the prompt has another answer."""
+    text = ""
+    if problem.direction_assumed and _outcome(replace(problem, directed=not problem.directed)) != solutions:
         taken = "one-way" if problem.directed else "two-way"
         text += f"\nThe prompt does not say whether the graph is directed; this takes its edges as {taken}."
+    if len(problem.via) == 1 and problem.max_hops is None and solutions is not None:
+        [stop], direct = problem.via, replace(problem, via=frozenset(), count=1, goal="shortest")
+        there, onward = _outcome(replace(direct, target=stop)), _outcome(replace(direct, source=stop))
+        if there and onward:
+            total = Context(prec=MAX_PREC).add(Decimal(there[0][1]), Decimal(onward[0][1]))
+            if not solutions or (problem.goal != "exists" and total < Decimal(solutions[0][1])):
+                walk = " -> ".join(map(str, there[0][0] + onward[0][0][1:]))
+                text += f"\nA path visits no node twice. If a route may, the best is {walk}, which comes to {total:f}."
     return text
-
-
-def _direction_matters(problem: GraphProblem, solutions: list[Solution]) -> bool:
-    try:
-        return solve(replace(problem, directed=not problem.directed)) != solutions
-    except TooMuchWork:  # it may matter, and the problem as it was read has its answer all the same
-        return True
 
 
 def answer(problem: GraphProblem) -> str:
     """The solution, in the form that the prompt asked for. Raises TooMuchWork past the bounds."""
-    return {"call": _call, "json": _json, "sentence": _sentence}[problem.form](problem, solve(problem))
+    fields: dict[str, object] = {}
+    remark = ""
+    try:
+        solutions = solve(problem)
+    except NegativeCycle as error:
+        remark = f"No route {_between(problem)} is the shortest, because the negative cycle {error} lies on the way."
+        if problem.form == "sentence":
+            return remark + _caveats(problem, None)
+        solutions, fields = [], {"message": "negative cycle", "cycle": error.cycle}
+    if len(solutions) > MAX_PATHS:
+        remark = f"More than {MAX_PATHS} paths are equally short, and these are the first."
+        fields = {"message": f"more than {MAX_PATHS} paths"}
+    elif not solutions and not remark:
+        remark, fields = f"There is no path {_between(problem)}.", {"message": "no path"}
+    shown = solutions[:MAX_PATHS]
+    if problem.form == "call":
+        return _call(shown, remark)
+    if problem.form == "json":
+        return _json(problem, shown, fields | ({"exists": bool(shown)} if problem.goal == "exists" else {}))
+    return _sentence(problem, shown) + (f"\n{remark}" if shown and remark else "") + _caveats(problem, solutions)

@@ -1,6 +1,6 @@
-"""Read a shortest-path question, and the graph it is about, from a prompt."""
+"""Read a question about paths, and the graph that it is about, from a prompt."""
 
-from headrace.routing.graphs.problem import AnswerForm, Edge, GraphProblem, Node, NotUnderstood, Weight
+from headrace.routing.graphs.problem import MAX_PATHS, Edge, GraphProblem, Node, NotUnderstood
 from headrace.routing.graphs.reader import read_graph
 
-__all__ = ["AnswerForm", "Edge", "GraphProblem", "Node", "NotUnderstood", "Weight", "read_graph"]
+__all__ = ["MAX_PATHS", "Edge", "GraphProblem", "Node", "NotUnderstood", "read_graph"]

@@ -1,206 +1,177 @@
-"""Finds the edges in a text's shape, and whether they are directed. vocabulary.py has the key to the patterns."""
+"""Find the edges by their form, whatever the words in it, and check that they repeat one template."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections import Counter
+from collections.abc import Collection
+from typing import Literal, NamedTuple
 
-from headrace.routing.graphs.problem import Node, NotUnderstood, Weight
-from headrace.routing.graphs.tokens import Tokens
+from headrace.routing.graphs.grammar import form, unfamiliar
+from headrace.routing.graphs.problem import Edge, Node, NotUnderstood
+from headrace.routing.graphs.sentences import Sentence, node, weight
 
 #: What a notation says of direction. "ordered" and "pair" say nothing for certain; "hyphen" leans to two-way.
 Sense = Literal["oneway", "twoway", "hyphen", "ordered", "pair"]
 
 
-@dataclass(frozen=True, slots=True)
-class Written:
-    """An edge as the prompt wrote it."""
-
-    tail: Node
-    head: Node
-    weight: Weight | None
-    sense: Sense
+class Template(NamedTuple):
     style: str
-    #: As in "0 -> 1, 2", where the weight could be a second neighbour.
-    doubtful: bool = False
+    sense: Sense
+    weighted: bool
 
 
-_TAIL, _HEAD, _AMOUNT = "(?P<tail>[NW])", "(?P<head>[NW])", "(?P<weight>N)u?"
-_NO_EDGE_NEXT = r"(?![><=\-tc]|:[(\[NW])"
-_WEIGHT = (
-    rf"(?:[,:]?e?w{{0,2}}[(\[]w{{0,2}}:?(?P<inner>N)u?[)\]]"
-    rf"|(?:[,:]?(?:[&h]?h?e?w{{1,2}}:?|e)?|(?<=W)-|(?<=W)>(?=Nu))(?P<weight>N){_NO_EDGE_NEXT}u?(?:w(?!:?N))?)"
-)
-_SENSES: dict[str, Sense] = {">": "oneway", "<": "oneway", "=": "twoway", "-": "hyphen"}
+Groups = dict[Template, list[Edge]]
 
-# Tried in this order at each token. A style without a sense takes it from its link.
-_STYLES: list[tuple[str, Sense | None, str]] = [
-    ("arrow", None, rf"{_TAIL}[-=][(\[]?{_AMOUNT}[)\]]?(?P<link>>)(?=(?P<head>[NW]))"),
-    ("arrow", None, rf"(?P<tail>W)[-=][(\[]?{_AMOUNT}[)\]]?(?P<link>[-=])(?=(?P<head>W))"),
-    ("arrow", None, rf"\({_TAIL}(?P<link>[><=-]){_HEAD}\){_WEIGHT}"),
-    ("arrow", None, rf"{_TAIL}(?P<link>[><=-]){_HEAD}{_WEIGHT}"),
-    ("arrow", None, rf"{_TAIL}(?P<link>[><=-])(?=(?P<head>[NW]))"),
-    ("tuple", "pair", rf"[(\[]/?{_TAIL},/?{_HEAD},/?\[?(?:[wW]:|w)?{_AMOUNT}/?[)\]]"),
-    ("tuple", "pair", rf"[(\[]{_TAIL},{_HEAD}[)\]](?:(?!,N){_WEIGHT})?"),
-    ("prose", "twoway", rf"b{_TAIL}&{_HEAD}{_WEIGHT}"),
-    ("prose", "twoway", rf"(?:ec?b|c){_TAIL}&{_HEAD}{_WEIGHT}?"),
-    ("prose", "twoway", rf"{_TAIL}&{_HEAD}c{_WEIGHT}?"),
-    ("prose", "twoway", rf"{_TAIL}&{_HEAD}{_AMOUNT}w"),
-    ("prose", "twoway", rf"{_TAIL}{_AMOUNT}w?f{_HEAD}"),
-    ("prose", "twoway", rf"(?P<weight>N)-?ue(?:c?b|c){_TAIL}[&t]{_HEAD}"),
-    ("prose", "twoway", rf"ew{_AMOUNT}(?:c?b|c){_TAIL}&{_HEAD}"),
-    ("prose", "ordered", rf"(?:ew|w|(?=N-?u))(?P<weight>N)-?u?e?c?(?:tg)?f{_TAIL}t{_HEAD}(?!N)"),
-    ("prose", "ordered", rf"(?:ec?)?f{_TAIL}t{_HEAD}{_WEIGHT}"),
-    ("prose", "ordered", rf"(?:ec?|c)f{_TAIL}t{_HEAD}"),
-    ("prose", "ordered", rf"{_TAIL}[DU]?et{_HEAD}{_WEIGHT}?"),
-    ("prose", "pair", rf"(?<!f){_TAIL}t{_HEAD}{_WEIGHT}?"),
-    ("row", "pair", rf"(?<![^/.:,]){_TAIL},?{_HEAD}[,:]?w?:?{_AMOUNT}(?=,?(?:[/.]|$)|,W)"),
-    ("row", "pair", rf"(?<![^/]),?{_TAIL},?{_HEAD},?(?=/|$)"),
-]
-_PATTERNS = [(style, sense, re.compile(pattern)) for style, sense, pattern in _STYLES]
-_START = re.compile(r"[NW(\[bcefw]")
-
-# A node and then its neighbours: "A: B (3), C (4)", {"A": {"B": 3}}, "A -> [B, C]", "A connects to B and C".
-_OWNER = re.compile(
-    rf"(?P<from>f)?{_TAIL}(?(from),?h{{0,2}}[ge]t|(?:(?P<colon>:)|(?P<arrow>>)(?=[(\[])|(?P<verb>c[t:]?)))"
-    rf"(?P<open>\[/*+)?"
-)
-_NEIGHBOURS = [
-    re.compile(rf"[(\[]{_HEAD},w?:?{_AMOUNT}[)\]]"),
-    re.compile(rf"{_HEAD}:\[[wW]:{_AMOUNT}\]"),
-    re.compile(rf"{_HEAD}(?!,N){_WEIGHT}"),
-    re.compile(rf"{_HEAD}(?![><=\-tc:NW])"),
-]
-_COMMA = re.compile(r",?&?t?")
-_COMMA_OR_LINE = re.compile(r",?/*+")
-_AND_TO = re.compile(r"(?:,&?|&)(?:t|(?=[NW][(w]))")
-_MORE_PROSE = re.compile(rf"(?:,&?|&)(?:f{_TAIL}t|b(?P<other>[NW])&){_HEAD}(?![Nw(:])")
-
-_MENTION = re.compile("[DU]")
-_BESIDE_AN_EDGE = re.compile(r"_,?\(?[DU](?![eGh])|[DU]_")
+# The grammar's rules for one edge, in the order in which they are tried, and the style of each.
+_FORMS = dict.fromkeys(("LABELLED_ARROW", "BRACKETED_ARROW", "BARE_ARROW"), "arrow")
+_FORMS |= {"TRIPLE": "tuple", "PAIR": "tuple", "ROW": "row", "BARE_ROW": "row"}
+_FORMS |= dict.fromkeys(("WEIGHT_FIRST", "WEIGHT_LAST", "RELATION", "WEIGHT_BETWEEN"), "prose")
+_ARROWS: dict[str, Sense] = {"->": "oneway", "<-": "oneway", "<->": "twoway", "--": "twoway", "-": "hyphen"}
 
 
-class EdgeFinder:
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens = tokens
-        self._shape = tokens.shape
-        self.edges: list[Written] = []
-        self.spans: list[tuple[int, int]] = []
-        #: Nodes that head an adjacency list, which may be empty.
-        self.owners: list[Node] = []
-        at = 0
-        while start := _START.search(self._shape, at):
-            at = start.start()
-            end = self._adjacency(at) or self._edge(at)
-            if end:
-                self.spans.append((at, end))
-            at = end or at + 1
-        tokens.take(self.spans)
+def _sense(style: str, lead: str, link: str) -> Sense:
+    if link in _ARROWS:
+        return _ARROWS[link]
+    if lead == "from" or style == "list":
+        return "ordered"
+    if link in ("and", "with", "from"):
+        return "twoway"
+    return "pair" if style != "prose" or lead or form("MUTUAL").search(f"{link} ") else "ordered"
 
-    def _add(self, tail: Node, found: re.Match[str], sense: Sense, style: str) -> None:
-        groups = found.groupdict()
-        at = next((found.start(name) for name in ("weight", "inner") if groups.get(name)), None)
-        head = self._tokens.node(found.start("head"))
-        if groups.get("link") == "<":
-            tail, head = head, tail
-        doubtful = at is not None and (style, self._shape[at - 2 : at]) in (("arrow", "N,"), ("adjacency", ":N"))
-        self.edges.append(Written(tail, head, None if at is None else self._tokens.number(at), sense, style, doubtful))
+
+class _EdgeFinder:
+    """Takes the edges out of sentences. If `lists`, the 2 of "0 -> 1, 2" is a neighbour, and otherwise a weight."""
+
+    def __init__(self, sentences: list[Sentence], lists: bool) -> None:
+        self._lists = lists
+        self.doubtful = False  # `lists` made a difference
+        self.found: list[tuple[Sentence, Template, Edge]] = []
+        for sentence in sentences:
+            self._sentence, self._text, rest, done, at = sentence, sentence.rest, [], 0, 0
+            while start := form(r"NODE | AMOUNT | [(\[{<,] | between | from | JOINS").search(self._text, at):
+                at = start.start()
+                if end := self._edge(at) or self._neighbours(at):
+                    # The words inside an edge stay, to be judged with the rest of the sentence.
+                    rest += [self._text[done:at], "_ ", *form("WORD").findall(self._text, at, end)]
+                    done = end
+                at = end or at + 1
+            sentence.rest = "".join([*rest, self._text[done:]])
+
+    def _match(self, at: int, *patterns: str) -> re.Match[str] | None:
+        return next(filter(None, (form(pattern).match(self._text, at) for pattern in patterns)), None)
+
+    def _add(self, tail: str, found: re.Match[str], style: str, sense: Sense, backwards: bool) -> int:
+        parts = found.groupdict()
+        amount, end = parts.get("weight") or parts.get("inner"), found.end()
+        loose = parts.get("loose") is not None and ("," in parts["loose"]) == (style == "arrow") and style != "prose"
+        if loose and form(r"\d+ \d+").fullmatch(f"{found['head']}{amount}"):
+            self.doubtful = True
+            amount, end = (None, found.end("head")) if self._lists else (amount, end)
+        first, second = (node(tail), node(found["head"]))[:: -1 if backwards else 1]
+        self.found.append(
+            (self._sentence, Template(style, sense, bool(amount)), (first, second, weight(amount or "1")))
+        )
+        return end
 
     def _edge(self, at: int) -> int | None:
-        for style, fixed, pattern in _PATTERNS:
-            if not (found := pattern.match(self._shape, at)):
-                continue
-            sense = fixed or _SENSES[found["link"]]
-            tail, end = self._tokens.node(found.start("tail")), found.end()
-            self._add(tail, found, sense, style)
-            if end == found.start("head"):
-                # In a chain, this edge's head is the next one's tail.
-                if self._shape[end + 1 : end + 2] in _SENSES:
-                    if self._shape[at : end + 3] == "N-N-N":
-                        raise self._tokens.not_understood(end + 2)
-                    return end
-                end += 1
-            if style == "arrow" and sense == "oneway" and found["link"] == ">":
-                return self._more_neighbours(tail, end, sense, style, _COMMA)
-            if style == "prose" and "et" in found[0][:4]:  # "A has edges to B (3) and to C (4)"
-                return self._more_neighbours(tail, end, sense, style, _AND_TO)
-            while style == "prose" and (more := _MORE_PROSE.match(self._shape, end)):
-                self._add(self._tokens.node(max(more.start("tail"), more.start("other"))), more, sense, style)
-                end = more.end()
-            return end
+        for pattern, style in _FORMS.items():
+            if found := self._match(at, pattern):
+                lead, link = (found.groupdict().get(name, "").strip() for name in ("lead", "link"))
+                end = self._add(found["tail"], found, style, sense := _sense(style, lead, link), link == "<-")
+                # In a chain, each edge's head is the next one's tail.
+                while style == "arrow" and end == found.end("head") and self._match(end, "ARROW NODE"):
+                    if self._match(found.start(), r"\d+ - \d+ - \d+"):
+                        raise NotUnderstood("cannot tell whether the numbers between hyphens are nodes or weights")
+                    found = self._match(found.start("head"), "LABELLED_ARROW", "BARE_ARROW") or found
+                    link = found["link"].strip()
+                    end = self._add(found["tail"], found, style, sense := _ARROWS[link], link == "<-")
+                return self._more(found["tail"], end, style, sense) if link == "->" or link.endswith("to") else end
         return None
 
-    def _neighbour(self, at: int) -> re.Match[str] | None:
-        return next((found for pattern in _NEIGHBOURS if (found := pattern.match(self._shape, at))), None)
-
-    def _more_neighbours(self, tail: Node, end: int, sense: Sense, style: str, comma: re.Pattern[str]) -> int:
-        while (gap := comma.match(self._shape, end)) and (found := self._neighbour(gap.end())):
-            if not gap[0] and found[0][0] not in "([" and self._shape[end - 1] != ")":
-                break
-            self._add(tail, found, sense, style)
-            end = found.end()
+    def _more(self, tail: str, end: int, style: str, sense: Sense, backwards: bool = False) -> int:
+        """Read the rest of a list of neighbours."""
+        forms = ("NEIGHBOUR_TUPLE", "NEIGHBOUR")[style != "list" :]
+        while (gap := self._match(end, ",? (and|or)? (to)?")) and (found := self._match(gap.end(), *forms)):
+            end = self._add(tail, found, style, sense, backwards)
         return end
 
-    def _adjacency(self, at: int) -> int | None:
-        if not (owner := _OWNER.match(self._shape, at)):
+    def _neighbours(self, at: int) -> int | None:
+        """Read a node and its neighbours: "A: B (3), C (4)", {"A": {"B": 3}}, or "A is friends with B and C"."""
+        owner = self._match(at, "OWNER")
+        first = owner and self._match(owner.end(), "NEIGHBOUR_TUPLE", "NEIGHBOUR", "HEAD (?!ARROW | : | to NODE)")
+        # In "Caves: (0, 1) (1, 2)", the first word is a heading.
+        if not owner or not first or (first["head"][0].isdigit() and re.fullmatch(r"@\D{4,}", owner["tail"])):
             return None
-        tail, end = self._tokens.node(owner.start("tail")), owner.end()
-        sense: Sense = "oneway" if owner["arrow"] else "ordered"
-        if owner["verb"] and not self._tokens.words[at + 1].lower().startswith(("lead", "go", "run", "point")):
-            sense = "pair"
-        style = "prose" if owner["verb"] or owner["from"] else "adjacency"
-        if first := self._neighbour(end):
-            self._add(tail, first, sense, style)
-            end = self._more_neighbours(tail, first.end(), sense, style, _COMMA_OR_LINE if owner["open"] else _COMMA)
-        elif not (owner["open"] and self._shape.startswith("]", end)) and not self._ends_a_list(owner):
-            return None
-        self.owners.append(tail)
-        return end
-
-    def _ends_a_list(self, owner: re.Match[str]) -> bool:
-        """Whether this is a bare "D:" below other nodes' neighbours."""
-        return bool(self.owners and owner["colon"]) and self._shape[owner.end() : owner.end() + 1] in ("/", ".", "")
-
-    def nodes(self) -> Iterator[Node]:
-        for edge in self.edges:
-            yield edge.tail
-            yield edge.head
+        link = owner["link"].rstrip(": ") or ":"
+        style = "prose" if link[0].isalpha() else "list"
+        sense = _sense(style, "", link)
+        how = style, sense, sense == "ordered" and link.endswith((" from", " by"))
+        return self._more(owner["tail"], self._add(owner["tail"], first, *how), *how)
 
 
-def stated_direction(tokens: Tokens, spans: list[tuple[int, int]], edges: int) -> bool | None:
-    """True or False where the prompt calls the whole graph directed or undirected."""
-    mentions = [found.start() for found in _MENTION.finditer(tokens.kinds)]
-    if not mentions:
-        return None
-    if len({tokens.kinds[at] for at in mentions}) > 1:
-        raise NotUnderstood("the prompt speaks of both one-way and two-way edges; write them as A -> B and A <-> B")
-    if spans and len(mentions) < edges and not any(_is_general(tokens, at, spans) for at in mentions):
-        raise NotUnderstood(f"{tokens.words[mentions[0]]!r} is said of some edges only; use A -> B and A <-> B")
-    return tokens.kinds[mentions[0]] == "D"
+def find_edges(sentences: list[Sentence], ends: Collection[Node]) -> tuple[Groups, set[Node]]:
+    """Take the edges out of the sentences. Return them, and the nodes that are said to have none."""
+    mentions = Counter(token for sentence in sentences for token in sentence.rest.split())
+    # "Mill:" has an empty list of neighbours only if Mill is named elsewhere. Otherwise it is a heading.
+    listing = [it for it in sentences if not it.find(r"^@\D{4,} : $") or mentions[it.rest.split()[0]] > 1]
+    lone = {node(found["tail"] or found["empty"]) for it in listing for found in it.take("NO_NEIGHBOURS")}
+    before = {sentence: sentence.rest for sentence in sentences}
+    finder = _EdgeFinder(sentences, lists=False)
+    if finder.doubtful and (len({it[1] for it in finder.found}) > 1 or any(it.find(r"\d+") for it in sentences)):
+        for sentence in sentences:
+            sentence.rest = before[sentence]
+        finder = _EdgeFinder(sentences, lists=True)
+    elif finder.doubtful and not form("MEASURE|weighted").search("".join(before.values())):
+        raise NotUnderstood("cannot tell whether the last number of each edge is a weight or a neighbour")
+    # "Welcome to Zorbia" has the form of an edge, but no other sentence has its wording or an edge at its names.
+    homes = Counter(end for end, _ in {(end, it) for it, _, edge in finder.found for end in edge[:2]})
+    wordings = Counter(sentence.rest for sentence in sentences)
+    real = {it for it, template, _ in finder.found if template.weighted or template.style != "prose"}
+    real |= {it for it, _, edge in finder.found for end in edge[:2] if homes[end] > 1 or end in ends}
+    real |= {it for it, _, edge in finder.found if wordings[it.rest] > 1 or int in map(type, edge[:2])}
+    groups: Groups = {}
+    for sentence, template, edge in finder.found:
+        if sentence in real:
+            groups.setdefault(template, []).append(edge)
+        else:
+            sentence.rest = before[sentence]
+    return groups, lone
 
 
-def _is_general(tokens: Tokens, at: int, spans: list[tuple[int, int]]) -> bool:
-    if spans[0][0] < at < spans[-1][1]:
-        return False
-    if tokens.words[at].lower().endswith("directed") and tokens.kinds[at + 1 : at + 2] != "e":
-        return True
-    if tokens.kinds[at + 1 : at + 2] == "e" and tokens.words[at + 1].endswith("s"):
-        return at < spans[0][0] or "_" not in tokens.shape[at : at + 4]
-    return not _BESIDE_AN_EDGE.search(tokens.shape, max(0, at - 3), at + 2)
+def check_wording(sentences: list[Sentence], groups: Groups) -> bool:
+    """Refuse what stands out among the edges, since it may be a remark on some. Return whether their wording varies.
+
+    Unknown words that every edge repeats, such as "are colleagues", are this prompt's way of writing an edge.
+    """
+    places = [at for at, sentence in enumerate(sentences) if "_" in sentence.rest.split()]
+    among = sentences[places[0] : places[-1] + 1] if places else []
+    counts = Counter(word.lower().strip("@s") for it in among for word in unfamiliar(it.rest))
+    edges = sum(it.rest.split().count("_") for it in among)
+    is_story = all(template.weighted and template.style == "prose" for template in groups)
+    varies, usual = len(groups) > 1, set(form("WORD").findall(among[0].rest if among else ""))
+    for sentence in among:
+        heading, _, body = sentence.rest.partition("_ ") if sentence is among[0] else ("", "", sentence.rest)
+        # An edge on the far side of the question is a condition.
+        splits = re.search("[†¤]" if sentence is not among[-1] else "[†¤].*_ ", body)
+        if splits or ("†" in heading and ":" not in heading and len(among) > 1):
+            raise among[-1].not_understood(among[-1].text)
+        odd = [word for word in unfamiliar(re.split("[¶†]", body)[0]) if counts[word.lower().strip("@s")] < edges]
+        remark = sentence.find(r"NAME (,|and) _ | _ .*? NAME") or (
+            odd and sentence.find(r"\( | which | (is|are) WORD $")
+        )
+        if remark or (odd and not (is_story and sentence.find("_"))):
+            raise sentence.not_understood(odd[0] if odd else sentence.text)
+        varies |= bool(odd or set(form("WORD").findall(body)) - usual)
+    return varies
 
 
-def settle(stated: bool | None, senses: set[Sense]) -> tuple[bool, bool]:
-    """Return whether the graph is directed, and whether that is only assumed from its notation."""
-    if "oneway" in senses:
-        if stated is False:
-            raise NotUnderstood("the graph is called undirected, but has one-way arrows; write its edges as A -- B")
-        if stated is None and senses & {"hyphen", "pair"}:
-            raise NotUnderstood("some edges have arrows and others no direction; write two-way edges as A <-> B")
-        return True, False
-    if stated and senses == {"twoway"}:
-        raise NotUnderstood("the graph is called directed, but all its edges are two-way; write them as A -> B")
-    if stated is not None:
-        return stated, False
-    if senses <= {"twoway", "hyphen"}:
-        return False, False
-    return senses == {"ordered"}, True
+def check_groups(groups: Groups, varies: bool) -> None:
+    usual = max(groups, key=lambda template: (template.weighted, len(groups[template])), default=None)
+    seen: dict[tuple[Node, Node], object] = {}
+    for template, edges in groups.items() if usual and varies else ():
+        which = f"the edge from {edges[0][0]!r} to {edges[0][1]!r}"
+        if usual and not template.weighted and (usual.weighted or template.style != usual.style):
+            raise NotUnderstood(f"found no weight for {which}" if usual.weighted else f"{which} is unlike the others")
+        for tail, head, amount in edges:
+            for pair in [(tail, head), (head, tail)][: 1 if template.sense in ("oneway", "ordered") else 2]:
+                if seen.setdefault(pair, amount) != amount:
+                    raise NotUnderstood(f"cannot tell whether the edge from {tail!r} to {head!r} is given anew")

@@ -1,105 +1,77 @@
 """What a prompt declares about its nodes, and checks that the edges and the question agree with it."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.routing.graphs.problem import Node, NotUnderstood
-from headrace.routing.graphs.tokens import Tokens
-
-_RANGE = re.compile(r"(?:O[h,:(]{0,2}l?|l):?f?(?P<first>[NW])[t\-x](?P<last>[NW])(?![N(:><=\-]|,?[/&]?[NW][t\-]|,?w)")
-_LIST = re.compile(r"(?:O[h,]?l?|l):?[(\[]?(?P<names>[NW](?:(?:,&?|&)?[NW](?![><=\-tc:]))++)(?!c)")
-_SIZE = re.compile(r"(?<![><=\-tw])N-?[hDU]?(?P<noun>[Oe])(?![fb][NW]|c[NW])|(?<![^/.,])(?P<label>O):N(?=[/.]|,[^NW])")
-_IN_QUESTION = re.compile(r"[sp][^G./]*+$")
+from headrace.routing.graphs.sentences import Sentence, node, nodes_in
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Declared:
-    names: Collection[Node] | None = None
+    names: Sequence[Node] | None = None
     nodes: int | None = None
     edges: int | None = None
+    base: int | None = None  # the first node's number
+
+    def read(self, sentence: Sentence) -> None:
+        """Take a list or a range of nodes, and counts of nodes and edges, out of the sentence."""
+        # A list that follows a node's name is of its neighbours.
+        if (
+            self.names is None
+            and not sentence.find(r"^NODE (is|has) (?!\d)")
+            and (found := sentence.find("RANGE|ROSTER"))
+        ):
+            self.names = (
+                nodes_in(found["names"]) if found["names"] else _range(node(found["first"]), node(found["last"]))
+            )
+            sentence.rest = sentence.rest.replace(found[0], "nodes ", 1)
+        is_condition = sentence.find(r"(PATH|[¶†]|use|take) ((?!GRAPH) WORD){0,6} \d+ WORD")  # "a path with 3 edges"
+        for found in () if is_condition else sentence.take("SIZE", "graph "):
+            what, size = "nodes" if found["nodes"] or found["label"] else "edges", int(found["size"] or found["late"])
+            if getattr(self, what) not in (None, size):
+                raise sentence.not_understood(found[0])
+            setattr(self, what, size)
+        for found in sentence.take("BASE"):
+            self.base = int(found["base"] or found["start"])
+
+    def check(self, nodes: set[Node], ends: set[Node]) -> None:
+        """Refuse nodes that were not declared, and names that look like stray words."""
+        if self.names is not None and (strangers := [it for it in nodes if not self._has(it)]):
+            raise NotUnderstood(f"an edge names {min(map(repr, strangers))}, which is not among the nodes declared")
+        if self.nodes is not None and len(nodes) > self.nodes:
+            raise NotUnderstood(f"the graph is said to have {self.nodes} nodes, but its edges name {len(nodes)}")
+        names = sorted(name for name in nodes if isinstance(name, str))
+        spellings = {name.lower(): name for name in names}
+        long = [name for name in names if len(name) > 2 and not re.search(r"\d", name)]
+        for name in names if self.names is None else ():
+            stands_out = (long == [name] and len(name) > 3) or not nodes.isdisjoint(
+                name.split(" ", 1)[" " not in name :]
+            )
+            if spellings[name.lower()] != name or (stands_out and name not in ends):
+                raise NotUnderstood(f"cannot tell whether {name!r} is a node of its own")
+
+    def _has(self, name: Node) -> bool:
+        # A range would be searched item by item for anything but an int.
+        return (isinstance(name, int) or not isinstance(self.names, range)) and name in (self.names or ())
+
+    def resolve(self, name: Node, nodes: set[Node]) -> Node:
+        """Find the node that the question means. One with no edges must have been declared."""
+        counted = self.names is None and isinstance(name, int) and len(nodes) < (self.nodes or 0) >= name + (0 in nodes)
+        if name in nodes or self._has(name) or counted:
+            return name
+        for other in nodes:
+            if str(other).lower() == str(name).lower():
+                return other
+        raise NotUnderstood(f"the question names {name!r}, which is not a node of the graph")
 
 
-def _range(tokens: Tokens, found: re.Match[str]) -> Collection[Node] | None:
-    if tokens.kinds[found.start("first") + 1] == "x" and tokens.words[found.start("first") + 1] != "through":
-        return None
-    first, last = tokens.node(found.start("first")), tokens.node(found.start("last"))
+def _range(first: Node, last: Node) -> Sequence[Node]:
     if isinstance(first, int) and isinstance(last, int):
         return range(first, last + 1)
-    if isinstance(first, str) and isinstance(last, str) and len(first) == len(last) == 1:
-        return frozenset(map(chr, range(ord(first), min(ord(last), ord(first) + 25) + 1)))
-    return None
-
-
-def _of_the_graph(tokens: Tokens, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-    """Find the matches that describe the graph, leaving out conditions such as "a path with 3 edges"."""
-    return [
-        found
-        for found in pattern.finditer(tokens.shape)
-        if not _IN_QUESTION.search(tokens.shape, max(0, found.start() - 20), found.start())
-    ]
-
-
-def declarations(tokens: Tokens) -> Declared:
-    names: Collection[Node] | None = None
-    sizes: dict[str, int] = {}
-    spans = []
-    for found in _of_the_graph(tokens, _RANGE)[:1]:
-        if (names := _range(tokens, found)) is not None:
-            spans.append(found.span())
-    for found in _of_the_graph(tokens, _LIST)[:1] if names is None else ():
-        names = frozenset(tokens.node(at) for at in range(*found.span("names")) if tokens.kinds[at] in "NW")
-        spans.append(found.span())
-    for found in _of_the_graph(tokens, _SIZE):
-        noun = found["noun"] or "O"
-        if noun not in sizes and (noun == "O" or tokens.words[found.end() - 1].endswith("s")):
-            sizes[noun] = tokens.whole_number(found.start() + found[0].index("N"))
-            spans.append(found.span())
-    tokens.take(spans)
-    return Declared(names, sizes.get("O"), sizes.get("e"))
-
-
-def check_declared(declared: Declared, nodes: set[Node], edges: int) -> None:
-    if declared.names is not None:
-        # A range would be searched item by item for anything but an int.
-        numeric = isinstance(declared.names, range)
-        strangers = [node for node in nodes if (numeric and isinstance(node, str)) or node not in declared.names]
-        if strangers:
-            raise NotUnderstood(f"an edge names {min(map(repr, strangers))}, which is not among the nodes declared")
-    if declared.nodes is not None and len(nodes) > declared.nodes:
-        raise NotUnderstood(f"the graph is said to have {declared.nodes} nodes, but its edges name {len(nodes)}")
-    if declared.edges is not None and edges != declared.edges:
-        raise NotUnderstood(f"the graph is said to have {declared.edges} edges, but {edges} were found")
-
-
-def check_names(mentions: Sequence[Node]) -> None:
-    """Refuse names that look like stray words which happened to stand where a node could."""
-    counts = Counter(mentions)
-    spellings: dict[str, str] = {}
-    words = [name for name in counts if isinstance(name, str) and len(name) > 3 and name.isalpha()]
-    for name, count in counts.items():
-        if isinstance(name, int):
-            continue
-        if spellings.setdefault(name.lower(), name) != name:
-            raise NotUnderstood(f"cannot tell whether {name!r} and {spellings[name.lower()]!r} are one node")
-        first, _, rest = name.partition(" ")
-        extends_another = bool(rest) and (rest in counts or first in counts)
-        if count == 1 and (extends_another or (words == [name] and all(len(str(n)) < 4 for n in counts if n != name))):
-            raise NotUnderstood(f"cannot tell whether {name!r} is a node")
-
-
-def resolve(node: Node, nodes: set[Node], declared: Declared) -> Node:
-    """Find the node that the question means. One with no edges must have been declared."""
-    if node in nodes:
-        return node
-    if isinstance(node, str):
-        for other in nodes:
-            if isinstance(other, str) and other.lower() == node.lower():
-                return other
-    if declared.names is not None:
-        if (isinstance(node, int) or not isinstance(declared.names, range)) and node in declared.names:
-            return node
-    elif isinstance(node, int) and len(nodes) < (declared.nodes or 0) >= node + (0 in nodes):
-        return node
-    raise NotUnderstood(f"the question names {node!r}, which is not a node of the graph")
+    if len(f"{first}{last}") == 2:
+        return [chr(code) for code in range(ord(str(first)), ord(str(last)) + 1)[:26]]
+    if found := re.fullmatch(r"(\D++)(\d{1,3}) \1(\d{1,3})", f"{first} {last}"):
+        return [f"{found[1]}{number}" for number in range(int(found[2]), int(found[3]) + 1)]
+    raise NotUnderstood(f"cannot tell which nodes lie between {first!r} and {last!r}")

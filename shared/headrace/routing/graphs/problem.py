@@ -8,17 +8,20 @@ Node = int | str
 Weight = int | Decimal
 Edge = tuple[Node, Node, Weight]
 AnswerForm = Literal["call", "json", "sentence"]
+Goal = Literal["shortest", "all_shortest", "exists"]
 
 MAX_CHARACTERS = 1_000_000
-#: Text outside bulk edge lines may be read token by token, which is a hundred times slower.
-MAX_FREE_FORM_CHARACTERS = 100_000
+MAX_FREE_FORM_CHARACTERS = 100_000  # outside a run of edges that differ only in their numbers
 MAX_EDGES = 20_000
 MAX_PATHS = 100
+MAX_VIA = 5
 MAX_DIGITS = 18
+STAND_IN = "7390"  # how the numbers begin that stand for a run of edges; see repeats.py
+MAX_SET_ASIDE = 20  # sentences that a choice lists
 
 
 class NotUnderstood(ValueError):
-    """The prompt is not a shortest-path question that can be read with certainty."""
+    """The prompt is not a question about paths that can be read with certainty."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,16 +35,20 @@ class GraphProblem:
     count: int = 1
     form: AnswerForm = "sentence"
     weighted: bool = True
-    #: The prompt left the direction open, so `directed` follows the convention of its notation.
-    direction_assumed: bool = False
-    #: (paths, weights), (path, weight) or (paths, path, weight), as the prompt spells them.
-    json_keys: tuple[str, ...] = ("paths", "weights")
+    direction_assumed: bool = False  # the prompt left it open, so `directed` follows the convention of its notation
+    json_keys: tuple[str, ...] = ("paths", "weights")  # or (path, weight) or (paths, path, weight), as spelt
+    goal: Goal = "shortest"
+    avoid: frozenset[Node] = frozenset()
+    avoid_edges: frozenset[tuple[Node, Node]] = frozenset()
+    via: frozenset[Node] = frozenset()  # in any order
+    max_hops: int | None = None
+    set_aside: tuple[str, ...] = ()  # the sentences that only frame the task
 
 
 def excerpt(text: str) -> str:
-    """Quote a part of a prompt, short enough for an error message."""
+    """Shorten a part of a prompt, to show it in an error or a choice."""
     words = " ".join(text[:200].split())
-    return repr(words if len(words) <= 80 else words[:77] + "...")
+    return words if len(words) <= 80 else words[:77] + "..."
 
 
 def check_limit(what: str, actual: int, limit: int) -> None:

@@ -1,102 +1,92 @@
-"""Finds what is asked: the two ends, how many paths, and the answer's form. vocabulary.py explains the patterns."""
+"""Find what is asked: the goal, the two ends, how many paths, the conditions, and the form of the answer."""
 
 import re
 
-from headrace.routing.graphs.problem import MAX_PATHS, AnswerForm, Node, NotUnderstood, check_limit, excerpt
-from headrace.routing.graphs.tokens import Tokens
+from headrace.routing.graphs.grammar import form
+from headrace.routing.graphs.problem import MAX_PATHS, AnswerForm, Goal, Node, NotUnderstood, check_limit
+from headrace.routing.graphs.sentences import Sentence, node, nodes_in
 
-_SOURCE, _TARGET = "(?P<source>[NW])", "(?P<target>[NW])"
-_FROM_TO = rf"(?:fS?|Sf?){_SOURCE},?&?h?(?:tT?|T){_TARGET}"
-_PAIRS = (_FROM_TO, rf"[bc]{_SOURCE}[&t]{_TARGET}", rf"[tT]{_TARGET}S?f{_SOURCE}")
-_FILLER = r"[hwpgtGDU1Oe&,:()\-]{0,12}?"
-_ASKED = [
-    *(re.compile(rf"s{_FILLER}(?P<taken>{pair})") for pair in _PAIRS),
-    re.compile(rf"s[wp]{{1,2}}h?[:(]?(?P<taken>{_SOURCE}[t>\-]{_TARGET})(?=\)?(?:[./hJ]|$))"),
-    re.compile(rf"s(?P<taken>{_SOURCE}[t>\-]{_TARGET})p"),
-    *(re.compile(rf"(?<!Nu)(?<!Nt)(?<!Nut)[pg](?P<taken>{pair})(?!,?[(:w]{{0,3}}N)") for pair in _PAIRS),
-]
-_LABELLED = [
-    re.compile(rf"(?P<taken>So?[:f]?{_SOURCE})(?![><=\-N(])"),
-    re.compile(rf"(?P<taken>To?:?{_TARGET})(?![><=\-N(])"),
-    re.compile(rf"(?<![^/.,])(?P<taken>f:{_SOURCE}[/.,]*+t:{_TARGET})"),
-]
-_LEFT_OVER = [
-    *(re.compile(rf"(?P<taken>{pair})") for pair in _PAIRS),
-    re.compile(rf"(?P<taken>f{_SOURCE})"),
-    re.compile(rf"(?P<taken>t{_TARGET})"),
-]
-_COUNT = re.compile(r"KN|(?<![NW><=\-t:])N(?=-?h{0,2}s|ps)|(?<=s)N(?=p)")
-_PLURAL = re.compile(r"s[hw]{0,2}p")
-# A superlative of something other than a path: "the minimum cost network", "the smallest edge weight on...".
-_OTHER_QUESTION = re.compile(r"sw?G|sw?e(?!w?[pfb])|swtc")
-
-_DEFAULT_KEYS = ("paths", "weights")
-_JSON = re.compile(r"\bjson\b", re.IGNORECASE)
-_ANSWERING = re.compile(r"\b(?:answer|return|output|respond|reply|result|response|shortest|cheapest)", re.IGNORECASE)
-_DESCRIBING = re.compile(r"\b(?:graph|edges?|network|adjacency|input|data)\b", re.IGNORECASE)
-_PATH_KEY = r"(?:shortest_)?(?:path|route)s?"
-_WEIGHT_KEY = r"(?:total_)?(?:weight|cost|distance|length|time)s?"
+_BESIDE_THE_GOAL = [f"(kept: ¶ FILLER) {ends}" for ends in ("FROM_TO", "BETWEEN", "TO_FROM", "SIDE_BY_SIDE")]
+_BESIDE_THE_GOAL += [f"{ends} (kept: FILLER ¶)" for ends in ("FROM_TO", "BETWEEN", "TO_FROM")]
+_ELSEWHERE = [r"(kept: WANTS) FROM_TO (?=$ | [?,]\s\D)", "SOURCE_ALONE", "TARGET_ALONE"]
+_JSON = re.compile(r"(?i)\bjson\b")
+_DESCRIBING = re.compile(r"(?i)\b(?:graph|edges?|network|adjacency|input|data)\b")
+_ANSWERING = re.compile(r"(?i)\b(?:answer|return|output|respond|reply|result|response|shortest|cheapest)")
+_PATH_KEY, _WEIGHT_KEY = r"(?:shortest_?)?(?:path|route)s?", r"(?:total_?)?(?:weight|cost|distance|length|time)s?"
 _TEMPLATE = re.compile(
-    rf"(?:(?:for example|e\.g\.|such as)[,:]? ?)?\{{\s*+[\"']?{_PATH_KEY}\b"
-    rf"(?:[^{{}}]|\{{[^{{}}]{{0,200}}+\}}){{0,300}}+\}}"
+    rf"(?i)\{{\s*+[\"']?(?:{_PATH_KEY}|{_WEIGHT_KEY}(?=[^{{}}]{{0,40}}path))\b(?:[^{{}}]|\{{[^{{}}]{{0,200}}+\}}){{0,300}}+\}}"
 )
-_KEY = re.compile(r"\b(\w++)[\"']?\s*+:")
 _NAMED_KEYS = re.compile(rf"(?:keys|fields):? [\"']?({_PATH_KEY})[\"']?(?:,| and) [\"']?({_WEIGHT_KEY})\b[\"']?")
-_LAYOUT = re.compile(rf"(?:(?:paths|routes) (?=\w+[he] ))?{_PATH_KEY} {_WEIGHT_KEY}")
+_LAYOUT = re.compile(rf"(?i)(?:(?:paths|routes) (?=\w+[he] ))?{_PATH_KEY} {_WEIGHT_KEY}")
 
 
-class Asked:
-    """Reads the question. That comes before the edges, since "from A to B" could also be one of them."""
+def asks(sentence: Sentence) -> bool:
+    """Whether the sentence asks about a path between two particular nodes."""
+    marked = form("SHORTEST|EXISTS").sub("¶ ", sentence.rest)
+    return "¶" in marked and any(form(pattern).search(marked) for pattern in _BESIDE_THE_GOAL)
 
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens = tokens
-        self._ends: dict[str, Node] = {}
-        if other := _OTHER_QUESTION.search(tokens.shape):
-            raise tokens.not_understood(other.end() - 1)
-        if "s" not in tokens.shape:
-            raise NotUnderstood("the prompt does not ask for a shortest path")
-        self.positions = self._read(_ASKED)
-        self._read(_LABELLED)
-        self.count = self._count()
 
-    def _read(self, patterns: list[re.Pattern[str]]) -> list[int]:
-        positions = []
-        for pattern in patterns:
-            spans = []
-            for found in pattern.finditer(self._tokens.shape):
-                for role in pattern.groupindex.keys() - {"taken"}:
-                    node = self._tokens.node(found.start(role))
-                    if self._ends.setdefault(role, node) != node:
-                        raise NotUnderstood(f"the prompt names more than one start or end, among them {node!r}")
-                spans.append(found.span("taken"))
-            if spans:
-                self._tokens.take(spans)
-                positions += [start for start, _ in spans]
-        return positions
+class Question:
+    """Takes the question out of the sentences. That comes before the edges, as "from A to B" could be one of them."""
 
-    def _count(self) -> int:
-        tokens = self._tokens
-        matches = list(_COUNT.finditer(tokens.shape))
-        counts = sorted({tokens.whole_number(found.end() - 1) for found in matches})
-        tokens.take([found.span() for found in matches])
-        if len(counts) > 1:
-            raise NotUnderstood(f"the prompt asks for both {counts[0]} and {counts[1]} paths")
-        if not counts:
-            if any(tokens.words[found.end() - 1].lower().endswith("s") for found in _PLURAL.finditer(tokens.shape)):
-                raise NotUnderstood("the prompt asks for shortest paths without saying how many")
-            return 1
-        if counts[0] == 0:
-            raise NotUnderstood("the prompt asks for 0 paths")
-        check_limit("paths to find", counts[0], MAX_PATHS)
-        return counts[0]
+    def __init__(self) -> None:
+        self.ends: dict[str, Node] = {}
+        self.goals: set[Goal] = set()
+        self.counts: set[int] = set()
+        self.by_hops: set[bool] = set()  # for each mention of the goal, whether it counts edges rather than weights
+        self.plural = False
+        self.avoid: list[Node] = []
+        self.avoid_edges: list[tuple[Node, Node, str]] = []  # each with the word or arrow between its ends
+        self.via: list[Node] = []
+        self.hop_limits: list[int] = []
 
-    def ends(self) -> tuple[Node, Node]:
-        """Return the source and the target. Call it once the edges are taken."""
-        if len(self._ends) < 2:
-            self._read(_LEFT_OVER)
-        if len(self._ends) < 2:
-            raise NotUnderstood("found no start and end; ask for the shortest path from one node to another")
-        return self._ends["source"], self._ends["target"]
+    def read(self, sentence: Sentence) -> None:
+        if sentence.find("NODE"):
+            self._read_conditions(sentence)
+            self.counts.update(int(n) for found in sentence.take("COUNT") for n in re.findall(r"\d+", found[0]))
+        if sentence.take("EVERY"):
+            self.goals.add("all_shortest")
+        if sentence.take("EXISTS", "¶ "):
+            self.goals.add("exists")
+        for found in (shortest := sentence.take("SHORTEST", "¶ ")):
+            self.goals.add("shortest")
+            self.by_hops.add(bool(found["hops"] or found["many"] or found["few"]))
+        if "¶" in sentence.rest and any(self._read_ends(sentence, pattern) for pattern in _BESIDE_THE_GOAL):
+            self.plural |= any(found[0].endswith(("paths ", "routes ", "ways ")) for found in shortest)
+        for pattern in _ELSEWHERE if sentence.find("NODE") else ():
+            self._read_ends(sentence, pattern)
+
+    def _read_ends(self, sentence: Sentence, pattern: str) -> bool:
+        matches = sentence.take(pattern, "† ")
+        for role, name in (item for found in matches for item in found.groupdict().items() if item[0] != "kept"):
+            if self.ends.setdefault(role, node(name)) != node(name):
+                raise NotUnderstood(f"the prompt names more than one start or end, among them {node(name)!r}")
+        return bool(matches)
+
+    def _read_conditions(self, sentence: Sentence) -> None:
+        for found in sentence.take("HOP_LIMIT", "¤ "):
+            self.hop_limits.append(int(found["most"] or found["late"]) - bool(found["under"]) + bool(found["stops"]))
+        for found in [*sentence.take("AVOID", "¤ "), *sentence.take("IS_SHUT", "¤ ")]:
+            self.avoid += nodes_in(found["nodes"] or "")
+            pairs = form(r"TAIL (link: \S+) HEAD").finditer(found["edges"] or "")
+            self.avoid_edges += [(node(pair["tail"]), node(pair["head"]), pair["link"]) for pair in pairs]
+        for found in () if sentence.find("RANGE") else sentence.take("VIA", "¤ "):
+            if " or " in found[0]:
+                raise sentence.not_understood(found[0])
+            self.via += nodes_in(found["nodes"] or found["first"])
+
+    def finish(self, sentences: list[Sentence]) -> tuple[Goal, int]:
+        """Once the edges are taken, look for any end that is still missing. Return the goal and the count."""
+        for pattern in ("FROM_TO", "BETWEEN", "from SOURCE", "(to|reach) TARGET"):
+            for sentence in sentences if len(self.ends) < 2 else ():
+                self._read_ends(sentence, pattern)
+        if not self.goals or len(self.ends) < 2:
+            raise NotUnderstood("the prompt does not ask for a shortest path from one node to another")
+        amounts = len(self.counts) + ("all_shortest" in self.goals)
+        if amounts > 1 or 0 in self.counts or (self.plural and not amounts):
+            raise NotUnderstood("cannot tell how many paths are wanted; ask for, say, the top 3")
+        check_limit("paths to find", count := max(self.counts, default=1), MAX_PATHS)
+        return min(self.goals, key=("all_shortest", "shortest", "exists").index), count
 
 
 def _asks_for_json(text: str) -> bool:
@@ -108,22 +98,22 @@ def _asks_for_json(text: str) -> bool:
         if _DESCRIBING.search(after) or (_DESCRIBING.search(before[-30:]) and introduces_data):
             continue
         if _ANSWERING.search(before) or not (_DESCRIBING.search(before) or introduces_data):
-            return True
+            return not re.search(r"(?i)\b(?:no|not|don't|without)(?: \w+)? $", before)
     return False
 
 
 def answer_form(text: str) -> tuple[AnswerForm, tuple[str, ...], str]:
     """Return the form of the answer, its JSON keys, and the text without the template that gave them."""
+    keys: tuple[str, ...] = ("paths", "weights")
     if "submit_paths" in text:
-        return "call", _DEFAULT_KEYS, text
+        return "call", keys, re.sub(r"submit_paths\((?:[^()\n]{0,300}+)\)", "submit_paths", text)
     if found := _TEMPLATE.search(text):
-        keys = tuple(dict.fromkeys(_KEY.findall(found[0])))
+        named = tuple(dict.fromkeys(re.findall(r"\b(\w++)[\"']?\s*+:", found[0])))
     elif not _asks_for_json(text):
-        return "sentence", _DEFAULT_KEYS, text
+        return "sentence", keys, text
     elif found := _NAMED_KEYS.search(text):
-        keys = found.groups()
+        named = found.groups()
     else:
-        return "json", _DEFAULT_KEYS, text
-    if not _LAYOUT.fullmatch(" ".join(keys)):
-        raise NotUnderstood(f"cannot fill in the answer template {excerpt(found[0])}")
-    return "json", keys, text[: found.start()] + text[found.end() :]
+        return "json", keys, text
+    keys = next((order for order in (named, named[::-1]) if _LAYOUT.fullmatch(" ".join(order))), keys)
+    return "json", keys, f"{text[: found.start()]}JSON{text[found.end() :]}"

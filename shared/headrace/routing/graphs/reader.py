@@ -1,156 +1,138 @@
-"""Read a whole prompt. Every token must be an edge, the question, a declaration or a word known to be harmless."""
+"""Read a whole prompt: find the question and the edges, judge what is left, and check that the parts agree."""
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from headrace.routing.graphs import nodes, phrases, tables
-from headrace.routing.graphs.edges import EdgeFinder, Sense, Written, settle, stated_direction
-from headrace.routing.graphs.problem import (
-    MAX_CHARACTERS,
-    MAX_EDGES,
-    MAX_FREE_FORM_CHARACTERS,
-    Edge,
-    GraphProblem,
-    Node,
-    NotUnderstood,
-    check_limit,
+from headrace.routing.graphs import problem as limits
+from headrace.routing.graphs.direction import settle_direction, stated_direction
+from headrace.routing.graphs.edges import Groups, check_groups, check_wording, find_edges
+from headrace.routing.graphs.framing import Framing, drop_examples, judge
+from headrace.routing.graphs.grammar import unfamiliar
+from headrace.routing.graphs.layouts import flatten_tables, plain
+from headrace.routing.graphs.matrix import take_matrix
+from headrace.routing.graphs.nodes import Declared
+from headrace.routing.graphs.problem import Edge, GraphProblem, Node, NotUnderstood, check_limit, excerpt
+from headrace.routing.graphs.question import Question, answer_form
+from headrace.routing.graphs.repeats import find_repeats
+from headrace.routing.graphs.sentences import split_sentences
+from headrace.routing.graphs.structured import read_structured
+
+# Most prompts are not about paths, and this turns them away without reading them.
+_MAY_ASK = re.compile(
+    r" (?:(?:short|cheap|fast|quick|light|few)est|how (?:far|quickly|fast|cheaply|many (?:hops|edges|steps))"
+    r"|(?:min|least|lowest|smallest|optimal|best|most eff)\S{0,9}+(?: \S++){0,3}? (?:path|route|way [tf]|cost|dist|time"
+    r"|weigh|number|hops|lat|len|price|fare|exp)|the distance|as \w++ (?:\w++ )?as possible|reach(?:able|ed|es)? "
+    r"|a(?:ny)? (?:\w++ )?(?:path|route)|connected(?:\?| by| in)|(?:get|go|travel|drive|fly|way) (?:from|to))"
 )
-from headrace.routing.graphs.question import Asked, answer_form
-from headrace.routing.graphs.repeats import STAND_INS, find_repeats
-from headrace.routing.graphs.tokens import Tokens
-from headrace.routing.graphs.vocabulary import UNITS
-
-_CUES = ("shortest", "cheapest", "fastest", "quickest", "lightest", "fewest", "how far", "the distance")
-_WEAK_CUES = ("minim", "least", "lowest", "smallest", "optimal", "best", "min-", "most efficient")
-_SUBJECTS = ("path", "route", " way ", "cost", "distance", "weight", " time ", "number of")
-# Generated prompts are mostly lines of this kind, which are read in bulk rather than token by token.
-_BULK = re.compile(r"\n((?:[0-9]{1,9}+ -> [0-9]{1,9}+, weight: [0-9]{1,15}+\n)++)")
-_UNEXPLAINED = re.compile(r"[NWx><=K]")
-_REMEMBERED_CHARACTERS = 1_000
-
-
-@dataclass(frozen=True, slots=True)
-class _Wording:
-    """All that a prompt says apart from its bulk edges."""
-
-    problem: GraphProblem
-    declared: nodes.Declared
-    named: frozenset[Node]
-    edges_written: int
+_SPACES = str.maketrans(dict.fromkeys('\n\t*-"(:_', " "))
 
 
 def read_graph(prompt: str) -> GraphProblem:
     """The problem that `prompt` sets. Raises NotUnderstood, naming the part, rather than guess."""
-    check_limit("characters", len(prompt), MAX_CHARACTERS)
-    if not _may_ask(prompt.lower()):
+    check_limit("characters", len(prompt), limits.MAX_CHARACTERS)
+    if not (prompt.lstrip().startswith("{") and prompt.rstrip().endswith("}")):
+        return _read_prose(prompt)
+    try:
+        return read_structured(prompt)
+    except NotUnderstood:
+        with suppress(NotUnderstood):  # an object may also hold a graph and a question in prose
+            return _read_prose(prompt)
+        raise
+
+
+def _read_prose(prompt: str) -> GraphProblem:
+    if not _MAY_ASK.search(f" {prompt.lower()}".translate(_SPACES)):
         raise NotUnderstood("the prompt does not ask for a shortest path")
-    text, numbers = prompt, []
-    if bulk := _BULK.search(prompt):
-        text = f"{prompt[: bulk.start()]}\n§\n{prompt[bulk.end() :]}"
-        numbers = list(map(int, bulk[1].replace(" ->", "").replace(", weight:", "").split()))
-    check_limit("characters outside lines like '0 -> 1, weight: 5'", len(text), MAX_FREE_FORM_CHARACTERS)
-    tails, heads = numbers[::3], numbers[1::3]
-    wording = _recall(text, bulk=True) if bulk else _read_repeats(text) or _read_wording(text)
-    edges = len(tails) + wording.edges_written
-    check_limit("edges", edges, MAX_EDGES)
-    named: set[Node] = {*wording.named, *tails, *heads}
-    nodes.check_declared(wording.declared, named, edges)
-    problem = wording.problem
-    return replace(
-        problem,
-        edges=(*zip(tails, heads, numbers[2::3], strict=True), *problem.edges),
-        source=nodes.resolve(problem.source, named, wording.declared),
-        target=nodes.resolve(problem.target, named, wording.declared),
-    )
+    reading = groups = None
+    if repeats := find_repeats(prompt):
+        with suppress(NotUnderstood):
+            reading = (_remembered if len(repeats.text) <= 2_000 else _Reading)(repeats.text)
+            groups = repeats.restore(reading.groups)
+    if not reading or not groups:
+        reading = _Reading(prompt)
+    return reading.problem(groups or reading.groups)
 
 
-def _may_ask(lower: str) -> bool:
-    contains = lower.__contains__
-    return any(map(contains, _CUES)) or (any(map(contains, _WEAK_CUES)) and any(map(contains, _SUBJECTS)))
+class _Reading:
+    """What a prompt says. The checks that depend on every edge wait for `problem`."""
 
+    def __init__(self, prompt: str) -> None:
+        check_limit("characters outside a run of like edges", len(prompt), limits.MAX_FREE_FORM_CHARACTERS)
+        self.form, self.json_keys, text = answer_form(plain(prompt))
+        text, matrix = take_matrix(text)
+        everything = split_sentences(flatten_tables(text))
+        preamble, sentences = drop_examples(everything)
+        self.framing, self.question, self.declared = Framing(preamble + sentences, bool(matrix)), Question(), Declared()
+        for sentence in sentences:
+            self.question.read(sentence)
+            self.declared.read(sentence)
+        self.groups, self.lone = find_edges(sentences, self.question.ends.values())
+        self.goal, self.count = self.question.finish(sentences)
+        self.varies = check_wording(sentences, self.groups)
+        said = " " + "".join(sentence.rest for sentence in sentences)
+        if matrix and (self.groups or "§" not in said):
+            raise NotUnderstood("the prompt has both a matrix and other edges")
+        if matrix:
+            self.lone = set(names := matrix.names(self.declared, self.question.ends.values()))
+            self.groups = matrix.edges(names, self.framing.absent)
+        if not self.groups and (self.declared.names is None or unfamiliar(said.replace("friendship", ""))):
+            raise NotUnderstood("found no edges; write them as, for example, A -> B: 3")
+        named = self.lone.union(self.question.ends.values(), *(e[:2] for it in self.groups.values() for e in it))
+        spelt = set(map(str, named))
+        for sentence in preamble + sentences:
+            judge(sentence, spelt)
+        self.weighted = any(template.weighted for template in self.groups)
+        if (" unweighted " if self.weighted else " weighted ") in said and (self.weighted or not matrix):
+            raise NotUnderstood(f"the edges have {'' if self.weighted else 'no '}weights, but are said to be otherwise")
+        if len(units := {unit for sentence in sentences for unit in sentence.units}) > 1:
+            raise NotUnderstood(f"the prompt mixes units: {', '.join(sorted(units))}")
+        self.stated = stated_direction(preamble) if "directed " not in said else stated_direction(sentences)
+        used = {sentence for sentence in sentences if sentence.find("[_†¤§]")}
+        self.set_aside = [excerpt(it.text) for it in everything if it not in used and re.search(r"\w\w", it.text)]
 
-def _read_repeats(text: str) -> _Wording | None:
-    """Read a run of like edges in bulk. In any doubt it returns None, and the caller reads token by token."""
-    with suppress(NotUnderstood):
-        if repeats := find_repeats(text):
-            short = _recall(repeats.text, shortened=True)
-            if restored := repeats.restore(short.problem.edges):
-                edges, more = restored
-                named = (short.named - STAND_INS).union(*list(zip(*edges, strict=True))[:2])
-                return _Wording(
-                    replace(short.problem, edges=tuple(edges)), short.declared, named, short.edges_written + more
-                )
-    return None
-
-
-def _recall(text: str, bulk: bool = False, shortened: bool = False) -> _Wording:
-    """Read the wording, through a cache if the text is short."""
-    return (_remembered if len(text) <= _REMEMBERED_CHARACTERS else _read_wording)(text, bulk, shortened)
-
-
-def _read_wording(text: str, bulk: bool = False, shortened: bool = False) -> _Wording:
-    form, json_keys, text = answer_form(phrases.plain(text))
-    tokens = Tokens(phrases.simplify(tables.flatten(text)))
-    asked = Asked(tokens)
-    declared = nodes.declarations(tokens)
-    found = EdgeFinder(tokens)
-    if not (found.edges or bulk):
-        raise NotUnderstood("found no edges; write them as, for example, A -> B: 3")
-    source, target = asked.ends()
-    _check_accounted_for(tokens, found.spans, asked.positions)
-    if shortened and (len(set(tokens.nouns.values())) > 1 or str in map(type, (*found.nodes(), source, target))):
-        raise NotUnderstood("names can be checked only against all the edges")
-    nodes.check_names([*found.nodes(), source, target] if source in set(found.nodes()) else list(found.nodes()))
-    weighted = _weighted(tokens, found.edges, bulk)
-    senses: set[Sense] = {edge.sense for edge in found.edges} | ({"oneway"} if bulk else set())
-    if senses == {"pair"} and phrases.ORDERED_LEGEND.search(text):
-        senses = {"ordered"}
-    stated = stated_direction(tokens, found.spans, MAX_EDGES if shortened else len(found.edges))
-    directed, assumed = settle(stated, senses)
-    edges: list[Edge] = []
-    for edge in found.edges:
-        weight = 1 if edge.weight is None else edge.weight
-        edges.append((edge.tail, edge.head, weight))
-        if directed and edge.sense == "twoway":
-            edges.append((edge.head, edge.tail, weight))
-    problem = GraphProblem(tuple(edges), directed, source, target, asked.count, form, weighted, assumed, json_keys)
-    return _Wording(problem, declared, frozenset((*found.nodes(), *found.owners)), len(found.edges))
+    def problem(self, groups: Groups) -> GraphProblem:
+        question, declared = self.question, self.declared
+        edges = [edge for group in groups.values() for edge in group]
+        check_limit("edges", written := len(edges), limits.MAX_EDGES)
+        check_limit("nodes to pass through", len(question.via), limits.MAX_VIA)
+        check_groups(groups, self.varies)
+        senses = {template.sense for template in groups}
+        senses = {"ordered"} if self.framing.ordered and senses == {"pair"} else senses
+        directed, assumed = settle_direction(self.stated, senses)
+        if declared.edges not in (None, written) and (
+            directed or declared.edges != len({frozenset(e[:2]) for e in edges})
+        ):
+            raise NotUnderstood(f"the graph is said to have {declared.edges} edges, but {written} were found")
+        edges += [(b, a, w) for it, group in groups.items() if directed and it.sense == "twoway" for a, b, w in group]
+        nodes, ends = self.lone.union(*list(zip(*edges, strict=True))[:2]), set(question.ends.values())
+        declared.check(nodes, ends)
+        if self.goal == "exists" and declared.names is None and all(isinstance(it, int) for it in nodes | ends):
+            nodes |= ends  # a list of edges leaves out the nodes that have none
+        if self.weighted and len(question.by_hops) > 1:
+            raise NotUnderstood("cannot tell whether the path is measured by its weights or by its number of edges")
+        by_hops = True in question.by_hops
+        source, target = (declared.resolve(question.ends[role], nodes) for role in ("source", "target"))
+        avoid, via = (frozenset(declared.resolve(it, nodes) for it in of) for of in (question.avoid, question.via))
+        return GraphProblem(
+            tuple((a, b, 1) for a, b, _ in edges) if by_hops else tuple(edges), directed, source, target, self.count,
+            self.form, self.weighted and not by_hops, assumed, self.json_keys, self.goal, avoid,
+            _avoided_edges(question, edges, directed), via, min(question.hop_limits, default=None),
+            tuple(self.set_aside[: limits.MAX_SET_ASIDE]),
+        )  # fmt: skip
 
 
 # Generated prompts repeat their wording around different edges.
-_remembered = lru_cache(maxsize=512)(_read_wording)
+_remembered = lru_cache(maxsize=512)(_Reading)
 
 
-def _check_accounted_for(tokens: Tokens, edges: list[tuple[int, int]], questions: list[int]) -> None:
-    if (at := tokens.shape.find("x")) >= 0:
-        raise tokens.not_understood(at)
-    if stray := _UNEXPLAINED.search(tokens.shape):
-        raise tokens.not_understood(stray.start())
-    # An edge on the far side of the question is an example or a condition.
-    starts = [start for start, _ in edges] + ([tokens.shape.index("§")] if "§" in tokens.shape else [])
-    first, last = min(starts), max(starts)
-    if any(first < question < last for question in questions):
-        raise tokens.not_understood(last)
-    units = {UNITS[word.lower()] for kind, word in zip(tokens.kinds, tokens.words, strict=True) if kind == "u"}
-    if len(units) > 1:
-        raise NotUnderstood(f"the prompt mixes units: {', '.join(sorted(units))}")
-
-
-def _weighted(tokens: Tokens, edges: list[Written], bulk: bool) -> bool:
-    bare = [edge for edge in edges if edge.weight is None]
-    if bare and (bulk or len(bare) < len(edges) or "weighted" in map(str.lower, tokens.words)):
-        raise NotUnderstood(f"found no weight for the edge from {bare[0].tail!r} to {bare[0].head!r}")
-    # Without weights, little tells an edge from other words, so one that is written differently is suspect.
-    if odd := next((edge for edge in bare if edge.style != bare[0].style), None):
-        raise NotUnderstood(f"cannot tell whether {odd.tail!r} to {odd.head!r} is an edge")
-    if not bare and "1" in tokens.kinds:
-        raise NotUnderstood("the prompt counts edges or calls the graph unweighted, but its edges have weights")
-    doubtful = next((edge for edge in edges if edge.doubtful), None)
-    if doubtful and "w" not in tokens.kinds and "weighted" not in map(str.lower, tokens.words):
-        raise NotUnderstood(f"cannot tell whether {doubtful.weight} is a weight or a neighbour of {doubtful.tail!r}")
-    rows = [(edge.tail, edge.head, edge.weight) for edge in edges[:4] if edge.style in ("tuple", "row")]
-    if len(edges) == len(rows) == 3 and all(row[at] == 0 for at, row in enumerate(rows)):
-        raise NotUnderstood("cannot tell whether the three rows are edges or an adjacency matrix")
-    return not bare
+def _avoided_edges(question: Question, edges: list[Edge], directed: bool) -> frozenset[tuple[Node, Node]]:
+    arcs = {edge[:2] for edge in edges} if question.avoid_edges else set()
+    avoided: set[tuple[Node, Node]] = set()
+    for tail, head, link in question.avoid_edges:
+        one_way = directed and link in ("to", "->", ",")
+        found = arcs & ({(tail, head)} if one_way else {(tail, head), (head, tail)})
+        if not found or (directed and len(found) > 1 and link in ("-", "<-")):
+            raise NotUnderstood(f"cannot tell which edge between {tail!r} and {head!r} is to be avoided")
+        avoided |= found
+    return frozenset(avoided)

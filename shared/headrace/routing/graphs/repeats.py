@@ -4,48 +4,45 @@ Three stand-ins take the run's place. What the reader makes of them, in the prom
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from headrace.routing.graphs.problem import Edge
+from headrace.routing.graphs.edges import Groups
+from headrace.routing.graphs.problem import STAND_IN, Edge
 
-_NUMBER = re.compile(r"((?<![\w.])(?:0|[1-9][0-9]{0,8}+)(?:\.[0-9]{1,6}+)?+(?!\.?\d))")
+_NUMBER = re.compile(r"([0-9](?<![\w.].)(?:(?<!0)[0-9]{0,14}+)?+(?:\.[0-9]{1,3}+)?+(?!\.?\d))")
 _KEPT = 3  # the first and the last have other neighbours than the rest
 _SHORTEST = 5  # edges
-_STAND_INS = tuple(range(73_901, 73_901 + 3 * _KEPT))
-STAND_INS = frozenset(_STAND_INS)
+_STAND_INS = [f"{STAND_IN}{digit}" for digit in range(3 * _KEPT)]
 
 
 @dataclass(frozen=True, slots=True)
 class Repeats:
     text: str  # the prompt with the stand-ins
-    columns: list[list[str]]  # each edge's first number, each one's second, and the weight's if there is one
+    columns: list[list[str]]  # each edge's first number, each one's second, and its third if it has one
 
-    def restore(self, edges: Sequence[Edge]) -> tuple[list[Edge], int] | None:
-        """The real edges, given those read from `text`, and how many more the prompt writes.
-
-        None unless each stand-in was read as one edge, and all of them alike.
-        """
+    def restore(self, groups: Groups) -> Groups | None:
+        """Put the real edges among those read from `text`. None unless the stand-ins were read as three like edges."""
         width = len(self.columns)
-        places = [at for at, edge in enumerate(edges) if not STAND_INS.isdisjoint(edge)]
-        found = edges[places[0] : places[-1] + 1] if places else ()
-        first = found[: len(found) // _KEPT]  # a two-way edge of a directed graph is there twice
-        forms = [[_STAND_INS.index(n) if n in _STAND_INS[:width] else -1 for n in edge[:width]] for edge in first]
-        if not forms or any(sorted(form) != list(range(width)) for form in forms):
-            return None
-        stand_ins = [[str(number) for number in _STAND_INS[at : width * _KEPT : width]] for at in range(width)]
-        if any("." in "".join(self.columns[at]) for at in forms[0][:2]) or list(found) != _edges(stand_ins, forms):
-            return None
-        real = _edges(self.columns, forms)
-        return [*edges[: places[0]], *real, *edges[places[-1] + 1 :]], len(self.columns[0]) - _KEPT
+        stand_ins = [_STAND_INS[at : width * _KEPT : width] for at in range(width)]
+        for template, edges in groups.items():
+            for at, edge in enumerate(edges):
+                if sorted(written := list(map(str, edge[:width]))) != _STAND_INS[:width]:
+                    continue
+                order = list(map(_STAND_INS.index, written))
+                if edges[at : at + _KEPT] != _edges(stand_ins, order) or any(
+                    "." in "".join(self.columns[it]) for it in order[:2]
+                ):
+                    return None
+                return groups | {template: [*edges[:at], *_edges(self.columns, order), *edges[at + _KEPT :]]}
+        return None
 
 
 def find_repeats(text: str) -> Repeats | None:
     """Find the longest run of like edges with three numbers each or, failing that, with two."""
     parts = _NUMBER.split(text)
     gaps, numbers = parts[2:-1:2], parts[1::2]  # each gap follows the number of its index
-    if len(numbers) < 2 * _SHORTEST or "7390" in text:
+    if len(numbers) < 2 * _SHORTEST or STAND_IN in text:
         return None
     for width in (3, 2):
         alike = bytes(map(str.__eq__, gaps, gaps[width:]))
@@ -54,13 +51,11 @@ def find_repeats(text: str) -> Repeats | None:
         if edges >= _SHORTEST:
             end = start + edges * width
             kept = parts[: 2 * (start + width * _KEPT)]
-            kept[2 * start + 1 :: 2] = map(str, _STAND_INS[: width * _KEPT])
+            kept[2 * start + 1 :: 2] = _STAND_INS[: width * _KEPT]
             return Repeats("".join(kept + parts[2 * end :]), [numbers[start + at : end : width] for at in range(width)])
     return None
 
 
-def _edges(columns: list[list[str]], forms: list[list[int]]) -> list[Edge]:
-    values = [[Decimal(word) if "." in word else int(word) for word in column] for column in columns]
-    ones = [1] * len(values[0])
-    ways = [zip(*[*(values[at] for at in form), ones][:3], strict=True) for form in forms]
-    return [edge for same in zip(*ways, strict=True) for edge in same]
+def _edges(columns: list[list[str]], order: list[int]) -> list[Edge]:
+    values = [[Decimal(word) if "." in word else int(word) for word in columns[at]] for at in order]
+    return list(zip(*[*values, [1] * len(values[0])][:3], strict=True))

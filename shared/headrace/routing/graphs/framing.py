@@ -1,0 +1,123 @@
+"""Judge what is neither an edge nor the question: set it aside if it only frames the task, and otherwise refuse."""
+
+import re
+
+from headrace.routing.graphs.grammar import form, unfamiliar
+from headrace.routing.graphs.problem import NotUnderstood
+from headrace.routing.graphs.question import asks
+from headrace.routing.graphs.sentences import Sentence, node
+
+# The grammar's rules for remarks, and what each comes to.
+_REMARKS = {"UNDIRECTED": "undirected ", "DIRECTED": "directed ", "UNWEIGHTED": "unweighted ", "FALLBACK": "answer "}
+_REMARKS |= {"digraph NAME?": "directed graph ", "IDLE": "", "ANY_NODES": "nodes ", "ANY_VALUES": "given "}
+
+
+def drop_examples(sentences: list[Sentence]) -> tuple[list[Sentence], list[Sentence]]:
+    """Split off worked examples. Return the general remarks that come before them, and the problem after them."""
+    marks = [at for at, sentence in enumerate(sentences[:-1]) if sentence.find("ANSWERED | ^WORD? example")]
+    questions = [at for at, sentence in enumerate(sentences) if asks(sentence)] if marks else []
+    answers = [at for at in marks if questions and questions[0] < at < questions[-1] and sentences[at].find("ANSWERED")]
+    if not answers and not (len(questions) > 1 and marks[0] <= questions[0]):
+        return [], sentences
+    # The last answer ends where a sentence opens as one of the first example's did, or stops speaking of nodes.
+    shapes = [form("NODE|AMOUNT").sub("#", sentence.rest)[:16] for sentence in sentences]
+    openings = set(shapes[: questions[0] + 1])
+    end = (answers[-1] if answers else questions[-2]) + 1
+    while shapes[end] not in openings and sentences[end].find("NODE|answer|so|yes|no") and end < questions[-1]:
+        if sentences[end].find("NEW_PROBLEM"):
+            break
+        end += 1
+    has_data = [len(form(r"@[^a-z]\S* | NUMBER").findall(it.rest)) > 1 or "§" in it.rest for it in sentences]
+    if not any(has_data[end : questions[-1]] + has_data[questions[-1] + 1 :]):
+        return [], sentences[: questions[0]] + sentences[end:]  # the examples were about the same graph
+    if any(it.find("also|too|same|above|previous|earlier|and now") for it in sentences[end : questions[-1]]):
+        raise NotUnderstood("cannot tell whether the last question is about the graph of the example")
+    return sentences[: min(has_data.index(True), questions[0])], sentences[end:]
+
+
+class Framing:
+    """Reads the remarks, samples and legends among the sentences, and keeps what they say about the graph."""
+
+    def __init__(self, sentences: list[Sentence], has_matrix: bool) -> None:
+        self.ordered = False  # a legend says that each tuple leads from its first node to its second
+        self.absent: str | None = None  # the number that stands for no edge in the matrix
+        replying = False
+        for sentence in sentences:
+            for found in sentence.take("ABSENT") if has_matrix else ():
+                self.absent = found["mark"].strip("$ ") if re.search(r"\d", found["mark"] or "") else self.absent
+            for pattern, meaning in _REMARKS.items():
+                sentence.take(pattern, meaning)
+            if reversal := sentence.find("BACK_TO_FRONT"):
+                raise sentence.not_understood(reversal[0].replace(" ,", ","))
+            self.ordered |= bool(sentence.find("ORDERED"))
+            self._read_sample(sentence, replying)
+            self._read_legend(sentence)
+            replying = bool(sentence.find("REPLYING")) or (replying and not sentence.find("NODE"))
+
+    def _read_sample(self, sentence: Sentence, replying: bool) -> None:
+        """Blank the names and numbers in a sample of the answer, such as "reply like 0 -> 4 -> 2"."""
+        if found := sentence.find("SAMPLE"):
+            lead, sample = sentence.rest[: found.end()], sentence.rest[found.end() :]
+            alone = sentence.find("^(for)? (example|format)") and (replying or sentence.find("if the BEST? PATH is"))
+            if (alone or form("REPLYING").search(lead)) and not form("EDGE|GRAPH|input|using|given").search(lead[-40:]):
+                sentence.rest = f"{lead}{form(r'(?!WORD)[^ ]+ | if | BEST | first | last').sub('', sample)}answer "
+
+    def _read_legend(self, sentence: Sentence) -> None:
+        """Blank the variables of a legend, such as "(u, v, c) is an edge from u to v", having checked their order."""
+        legend, colon, rest = sentence.rest.partition(": ")
+        mentions = [letter.strip() for letter in form(r"@[^\W\d]").findall(legend)]
+        letters = list(dict.fromkeys(mentions))
+        if not 2 <= len(letters) <= 4 or asks(sentence):
+            return
+        if "@i" in letters[:2] or letters[0] in ("@u", "@x"):
+            is_legend = form(
+                r"DEFINES | \( @\w , @\w (, @\w \) | \) $(?<=\)\s))" if colon else "DEFINES | @\\w , @\\w , @\\w"
+            ).search(legend)
+        else:
+            is_legend = form("MEANS").search(legend) if len(mentions) > len(letters) else None
+        if is_legend:
+            first, second = map(re.escape, ("@i", "@j") if "@j" in letters else letters[:2])
+            either = f"({first}|{second})"
+            if sentence.find(
+                f"from {second} to {first} | MEASURE (of|is)? {either} (?!->|to) | {either} is the MEASURE"
+            ):
+                raise sentence.not_understood(legend)
+            self.ordered |= bool(sentence.find(f"from {first} to {second}"))
+            sentence.rest = form(r"@[^\W\d] | ARROW | if").sub("", legend) + f"given {colon}{rest}"
+
+
+def judge(sentence: Sentence, names: set[str]) -> None:
+    """Refuse a sentence whose remains could change the answer. `names` are those of the graph's nodes."""
+    for token in form("NODE | AMOUNT | ~").findall(sentence.rest):
+        name = str(node(token))
+        if token[0] != "@" or name[:1].isdigit() or not names.isdisjoint([name, *name.split()[-1:]]):
+            raise sentence.not_understood(token)
+    rest = re.sub(r"(?<!\S)@(?=\S\S)", "", sentence.rest).replace("\0", " ").lower()
+    if found := form("CHANGE|TRAP" if "_ " in rest else "CHANGE|TRAP|OTHER_REQUEST").search(rest):
+        raise sentence.not_understood(found[0])
+    # A clause on how to reply may follow the question, and is judged apart from it.
+    for clause in form(r"(,|and|\() (?=(REPLYING|report|give|explain|show) )").split(rest):
+        if part := _objection(clause):
+            raise sentence.not_understood(part)
+
+
+def _objection(clause: str) -> str | None:
+    """The part of a clause that makes it more than framing, if any."""
+
+    def has(pattern: str) -> bool:
+        return bool(form(pattern).search(clause))
+
+    caveats = form("CAVEAT").findall(clause)
+    if has("[_¤†]"):
+        # Whatever qualifies the question or a condition must be known word for word.
+        qualifier = (
+            "" if has("_") else form("† | ¶ (that|which|with|using|whose|where|along|over)").split(clause, 1)[-1]
+        )
+        return next(iter(caveats + unfamiliar(form("SETTING").sub("", qualifier))), None)
+    if not has("PARTS"):
+        is_chat = has("PERSONAL") and not has("must|should|may|cannot|can't|allowed")
+        return caveats[0] if caveats and not (is_chat or has("HOW_TO_REPLY")) and len(clause.split()) > 2 else None
+    # "Give only the path" is about the reply, but "give only paths that use ferries" is not.
+    if caveats and (has("(?!MILD)CAVEAT | PATH_RULE") or not has("HOW_TO_REPLY")):
+        return str(caveats[0])
+    return None if has("DESCRIBES | ^HOW_TO_REPLY") else next(iter(unfamiliar(clause)), None)

@@ -1,0 +1,100 @@
+"""Undo what is only layout: markup, labels, tables and records. What is left is sentences."""
+
+import re
+from collections.abc import Sequence
+
+from headrace.routing.graphs.problem import NotUnderstood, excerpt
+
+_CHARACTERS = str.maketrans(
+    dict.fromkeys("→⟶⇒➔➜", "->")
+    | dict.fromkeys("↔⟷⇔⇄", "<->")
+    | dict(zip("–−‑‘’“”\xa0«»\0§", '---\'\'"" ""  ', strict=True))
+    | {"←": "<-", "—": "--", "…": "...", "∞": "inf"}
+)
+_REWRITES = [
+    (r"```[a-z]*+|\*\*|[`\r\0]|\(s\)|\\[()]|^ *+(?:[-*•+](?! ++[\d-]++ ++[\d-]++ ++\d)|#++|\d{1,5}[.)]) ++", ""),
+    (r"^[-=|+: \t]{3,}+\n", ""),
+    (r"\\(?:to|rightarrow)\b", "->"),
+    (r"\be\.g\.", "example"),
+    (r"\bi\.e\.|(?i:bellman-ford|floyd-warshall|(?:depth|breadth)[- ]first)", ""),
+    (r"(?i)\b(i|we|you|they|there|that|what|it|here)'(?:s|m|re|ve|d|ll)\b", r"\1 is"),
+    (r"(?<=[ :(]\d),(?=\d{3} ?(?:km|mi|kilo|met|dollar|euro))|(?<=\$\d),(?=\d{3}\b)", ""),
+    (r"<(\d++|[A-Z]{1,3})>|\$([^\W\d]\w*+|\d++)\$", r"\1\2"),
+    (r"--([>-]) ?\|(\d[\d.]{0,20}+)\|", r"-\2-\1"),  # Mermaid's labels
+    (r"^(?:graph|flowchart) (?:LR|RL|TD|TB|BT)\b", "graph:"),
+    (r"^([A-Z][a-z]++) ++([A-Z][a-z]++) ++(?=[\d.]++$)", r"\1, \2, "),
+    (r"(?:^|(?<=[.?] ))Q\d?:(?= ?[A-Z][a-z]|\n| [A-Z] [a-z])", "Question:"),
+    (r"(?<=[.?\s])A:(?=\s*+(?:Let\b.*+\s*+)?\Z)", "Answer:"),
+    (r"(?<=[\[{(])\s*\n\s*+|\n[ \t]*+(?=[\]})])|(?<=,) ?\n(?=[ \t]*+[\[{(\"']|  ++[\d.-]++,?\n)", " "),
+]
+_PATTERNS = [(re.compile(pattern, re.MULTILINE), replacement) for pattern, replacement in _REWRITES]
+_NODE_LIST = re.compile(r"(?im)^(?:nodes|vertices|entities|cities|stations|people|places)\b[\w ]{0,40}: (.{3,9999})$")
+
+_COLUMNS = {
+    "tail": re.compile("(?:from|source|src|start|origin|tail)(?:node|city|vertex|station)?"),
+    "head": re.compile("(?:to|target|dst|dest|destination|end|head)(?:node|city|vertex|station)?"),
+    "end": re.compile("[uvab]|(?:node|city|vertex|town|station|endpoint)[12ab]?"),
+    "weight": re.compile("w|(?:edge|travel)?(?:weight|cost|dist|distance|length|time|minutes|km|miles|latency|price"
+                         "|duration|fare)"),
+}  # fmt: skip
+_LAYOUTS = (["head", "tail"], ["head", "tail", "weight"], ["end", "end"], ["end", "end", "weight"])
+_RECORD = re.compile(r"\{([^{}\[\]]{5,300}+)\}")
+_ROW = re.compile(r"\w[\w .'-]{0,39}\n\w[\w .'-]{0,39}(?:\n-?\$?[\d.]++(?: ?[a-z]++)?)?")
+
+
+def plain(text: str) -> str:
+    """Remove markup, join the lines of a bracketed structure, and quote the listed names that have unusual forms."""
+    text = text if text.isascii() else text.translate(_CHARACTERS)
+    for pattern, replacement in _PATTERNS:
+        text = pattern.sub(replacement, text)
+    if "Question:" in text and not re.search(r"(?m)(?:^|[.;] )[B-PR-Z]:", text):
+        text = re.sub(r"(?<=[.?\s])A:", "Answer:", text)
+    listed = {name for names in _NODE_LIST.findall(text) for name in names.rstrip(". ").split(", ")}
+    if len(listed) <= 200 and all(re.fullmatch(r"(?!and )\w[^:\[{]{0,98}", name) for name in listed):
+        unusual = [name for name in listed if re.search(r"[^\W\d][ .'-]", name) and ". " not in name[4:]]
+        if unusual and len(listed) > 2 and all(text.count(name) > 1 for name in unusual):
+            names = "|".join(map(re.escape, sorted(unusual, key=len, reverse=True)))
+            text = re.sub(rf"(?<![\w\"'])(?:{names})(?!\w)", r"«\g<0>»", text)
+    return text
+
+
+def _roles(headings: Sequence[str]) -> list[str] | None:
+    names = [re.sub(r"\([^()]{0,12}\)|[ _\"']", "", heading.lower()) for heading in headings[:4]]
+    roles = [next((role for role, known in _COLUMNS.items() if known.fullmatch(name)), "") for name in names]
+    # "A B" and {"a": 1, "b": 2} are as likely to be edges as headings.
+    return roles if sorted(roles) in _LAYOUTS and max(map(len, names)) + len(names) > 3 else None
+
+
+def _edge(roles: list[str], cells: Sequence[str]) -> str | None:
+    if len(cells) != len(roles):
+        return None
+    order = sorted(range(len(roles)), key=lambda at: list(_COLUMNS).index(roles[at]))
+    tail, head, *weight = (cells[at].strip().strip("\"'«»") for at in order)
+    if not _ROW.fullmatch("\n".join((tail, head, *weight))):
+        return None
+    suffix = f", weight {weight[0]}" if weight else ""
+    return f"edge from «{tail}» to «{head}»{suffix}," if "tail" in roles else f"(«{tail}», «{head}»{suffix}),"
+
+
+def _record(found: re.Match[str]) -> str:
+    keys, _, values = zip(*(field.partition(":") for field in found[1].split(",")), strict=True)
+    roles = _roles(keys)
+    is_neighbours = "end" in (roles or ()) and ":" in found.string[max(0, found.start() - 2) : found.start()]
+    return (roles and not is_neighbours and _edge(roles, values)) or found[0]
+
+
+def flatten_tables(text: str) -> str:
+    """Rewrite tables and JSON records, whose columns come in any order, as plain edges."""
+    lines: list[str] = []
+    roles, separator = None, None
+    for line in _RECORD.sub(_record, text).split("\n"):
+        if roles and (edge := _edge(roles, line.strip().strip("|").split(separator))):
+            lines.append(edge)
+            continue
+        if roles and separator == "|" and "|" in line:
+            raise NotUnderstood(f"did not understand the table row {excerpt(line)!r}")
+        separator = next((mark for mark in "|\t,;" if mark in line), None)
+        cells = line.strip().strip("|").split(separator)
+        if not (roles := _roles(cells) if 2 <= len(cells) <= 3 and len(line) < 120 else None):
+            lines.append(line)
+    return "\n".join(lines)
