@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from headrace.routing.graphs.grammar import form, unfamiliar
+from headrace.routing.graphs.grammar import form
 from headrace.routing.graphs.problem import Edge, Node, NotUnderstood
 from headrace.routing.graphs.sentences import Sentence, node, weight
 
@@ -63,7 +63,7 @@ class _EdgeFinder:
         parts = found.groupdict()
         amount, end = parts.get("weight") or parts.get("inner"), found.end()
         loose = parts.get("loose") is not None and ("," in parts["loose"]) == (style == "arrow") and style != "prose"
-        if loose and form(r"\d+ \d+").fullmatch(f"{found['head']}{amount}"):
+        if loose and sense in ("oneway", "ordered") and form(r"\d+ \d+").fullmatch(f"{found['head']}{amount}"):
             self.doubtful = True
             amount, end = (None, found.end("head")) if self._lists else (amount, end)
         first, second = (node(tail), node(found["head"]))[:: -1 if backwards else 1]
@@ -120,7 +120,7 @@ def find_edges(sentences: list[Sentence], ends: Collection[Node]) -> tuple[Group
         for sentence in sentences:
             sentence.rest = before[sentence]
         finder = _EdgeFinder(sentences, lists=True)
-    elif finder.doubtful and not form("MEASURE|weighted").search("".join(before.values())):
+    elif finder.doubtful and not any(re.search("(?i)weigh|cost|length|dist|time", it.text) for it in sentences):
         raise NotUnderstood("cannot tell whether the last number of each edge is a weight or a neighbour")
     # "Welcome to Zorbia" has the form of an edge, but no other sentence has its wording or an edge at its names.
     homes = Counter(end for end, _ in {(end, it) for it, _, edge in finder.found for end in edge[:2]})
@@ -144,9 +144,12 @@ def check_wording(sentences: list[Sentence], groups: Groups) -> bool:
     """
     places = [at for at, sentence in enumerate(sentences) if "_" in sentence.rest.split()]
     among = sentences[places[0] : places[-1] + 1] if places else []
-    counts = Counter(word.lower().strip("@s") for it in among for word in unfamiliar(it.rest))
+    weighted = any(template.weighted for template in groups)
+    # Without weights, only its words show that a sentence gives an edge, so fewer of them pass as known.
+    unknown = form(f"(?!{'FAMILIAR' if weighted else 'LINKING'})(WORD|NAME)")
+    counts = Counter(word.lower().strip("@s ") for it in among for word in unknown.findall(it.rest))
     edges = sum(it.rest.split().count("_") for it in among)
-    is_story = all(template.weighted and template.style == "prose" for template in groups)
+    is_story = weighted and all(template.style == "prose" for template in groups)
     varies, usual = len(groups) > 1, set(form("WORD").findall(among[0].rest if among else ""))
     for sentence in among:
         heading, _, body = sentence.rest.partition("_ ") if sentence is among[0] else ("", "", sentence.rest)
@@ -154,13 +157,16 @@ def check_wording(sentences: list[Sentence], groups: Groups) -> bool:
         splits = re.search("[†¤]" if sentence is not among[-1] else "[†¤].*_ ", body)
         if splits or ("†" in heading and ":" not in heading and len(among) > 1):
             raise among[-1].not_understood(among[-1].text)
-        odd = [word for word in unfamiliar(re.split("[¶†]", body)[0]) if counts[word.lower().strip("@s")] < edges]
+        odd = [word for word in unknown.findall(re.split("[¶†]", body)[0]) if counts[word.lower().strip("@s ")] < edges]
         remark = sentence.find(r"NAME (,|and) _ | _ .*? NAME") or (
             odd and sentence.find(r"\( | which | (is|are) WORD $")
         )
-        if remark or (odd and not (is_story and sentence.find("_"))):
+        if remark or (odd and (not is_story or not sentence.find("_") or sentence.find("CAVEAT"))):
             raise sentence.not_understood(odd[0] if odd else sentence.text)
         varies |= bool(odd or set(form("WORD").findall(body)) - usual)
+    modes = {word.strip("s ") for it in among for word in form("(?!edge)EDGE").findall(it.rest)}
+    if len(modes) > 1 and any(it.find("†") and it.find(r"by EDGE | (driv|fly|walk)\w*") for it in sentences):
+        raise NotUnderstood(f"cannot tell which of {' and '.join(sorted(modes))} the question allows")
     return varies
 
 

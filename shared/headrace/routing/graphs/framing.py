@@ -2,7 +2,7 @@
 
 import re
 
-from headrace.routing.graphs.grammar import form, unfamiliar
+from headrace.routing.graphs.grammar import form
 from headrace.routing.graphs.problem import NotUnderstood
 from headrace.routing.graphs.question import asks
 from headrace.routing.graphs.sentences import Sentence, node
@@ -24,7 +24,7 @@ def drop_examples(sentences: list[Sentence]) -> tuple[list[Sentence], list[Sente
     openings = set(shapes[: questions[0] + 1])
     end = (answers[-1] if answers else questions[-2]) + 1
     while shapes[end] not in openings and sentences[end].find("NODE|answer|so|yes|no") and end < questions[-1]:
-        if sentences[end].find("NEW_PROBLEM"):
+        if sentences[end].find("NEW_PROBLEM|CHANGE|must|cannot|now"):
             break
         end += 1
     has_data = [len(form(r"@[^a-z]\S* | NUMBER").findall(it.rest)) > 1 or "§" in it.rest for it in sentences]
@@ -79,7 +79,7 @@ class Framing:
             first, second = map(re.escape, ("@i", "@j") if "@j" in letters else letters[:2])
             either = f"({first}|{second})"
             if sentence.find(
-                f"from {second} to {first} | MEASURE (of|is)? {either} (?!->|to) | {either} is the MEASURE"
+                f"{second} WORD{{0,3}} to {first} | MEASURE (of|is)? {either} (?!->|to) | {either} is the MEASURE"
             ):
                 raise sentence.not_understood(legend)
             self.ordered |= bool(sentence.find(f"from {first} to {second}"))
@@ -107,17 +107,15 @@ def _objection(clause: str) -> str | None:
     def has(pattern: str) -> bool:
         return bool(form(pattern).search(clause))
 
-    caveats = form("CAVEAT").findall(clause)
+    caveats = form("(?!RELATIONAL)CAVEAT" if has("_") and not has("†") else "CAVEAT").findall(clause)
     if has("[_¤†]"):
         # Whatever qualifies the question or a condition must be known word for word.
-        qualifier = (
-            "" if has("_") else form("† | ¶ (that|which|with|using|whose|where|along|over)").split(clause, 1)[-1]
-        )
-        return next(iter(caveats + unfamiliar(form("SETTING").sub("", qualifier))), None)
+        qualifier = "" if has("_") else form("LEAD_UP" if has("¶") else "^.*†").sub("", clause)
+        return next(iter(caveats + form("UNKNOWN").findall(form("SETTING").sub("", qualifier))), None)
     if not has("PARTS"):
         is_chat = has("PERSONAL") and not has("must|should|may|cannot|can't|allowed")
         return caveats[0] if caveats and not (is_chat or has("HOW_TO_REPLY")) and len(clause.split()) > 2 else None
     # "Give only the path" is about the reply, but "give only paths that use ferries" is not.
     if caveats and (has("(?!MILD)CAVEAT | PATH_RULE") or not has("HOW_TO_REPLY")):
         return str(caveats[0])
-    return None if has("DESCRIBES | ^HOW_TO_REPLY") else next(iter(unfamiliar(clause)), None)
+    return None if has("DESCRIBES | ^HOW_TO_REPLY") else next(iter(form("UNKNOWN").findall(clause)), None)

@@ -40,8 +40,3 @@ def form(pattern: str) -> re.Pattern[str]:
 @lru_cache(maxsize=8192)
 def is_a(pattern: str, word: str) -> bool:
     return bool(form(pattern).fullmatch(f"{word} "))
-
-
-def unfamiliar(skeleton: str) -> list[str]:
-    """The words and names that are in none of the harmless classes."""
-    return [word for word in re.findall(r"(?<!\S)@?[^\W\d_]\S*", skeleton) if not is_a("FAMILIAR", word[:40])]

@@ -7,7 +7,7 @@ from headrace.routing.graphs.problem import MAX_PATHS, AnswerForm, Goal, Node, N
 from headrace.routing.graphs.sentences import Sentence, node, nodes_in
 
 _BESIDE_THE_GOAL = [f"(kept: ¶ FILLER) {ends}" for ends in ("FROM_TO", "BETWEEN", "TO_FROM", "SIDE_BY_SIDE")]
-_BESIDE_THE_GOAL += [f"{ends} (kept: FILLER ¶)" for ends in ("FROM_TO", "BETWEEN", "TO_FROM")]
+_BESIDE_THE_GOAL += [f"{ends} (kept: FILLER ¶ )" for ends in ("FROM_TO", "BETWEEN", "TO_FROM")]
 _ELSEWHERE = [r"(kept: WANTS) FROM_TO (?=$ | [?,]\s\D)", "SOURCE_ALONE", "TARGET_ALONE"]
 _JSON = re.compile(r"(?i)\bjson\b")
 _DESCRIBING = re.compile(r"(?i)\b(?:graph|edges?|network|adjacency|input|data)\b")
@@ -70,7 +70,7 @@ class Question:
             self.avoid += nodes_in(found["nodes"] or "")
             pairs = form(r"TAIL (link: \S+) HEAD").finditer(found["edges"] or "")
             self.avoid_edges += [(node(pair["tail"]), node(pair["head"]), pair["link"]) for pair in pairs]
-        for found in () if sentence.find("RANGE") else sentence.take("VIA", "¤ "):
+        for found in () if sentence.find(r"RANGE | GRAPH includ\w+") else sentence.take("VIA", "¤ "):
             if " or " in found[0]:
                 raise sentence.not_understood(found[0])
             self.via += nodes_in(found["nodes"] or found["first"])
@@ -82,6 +82,8 @@ class Question:
                 self._read_ends(sentence, pattern)
         if not self.goals or len(self.ends) < 2:
             raise NotUnderstood("the prompt does not ask for a shortest path from one node to another")
+        if len({bool(it.find("¤")) for it in sentences if it.find("¶") and it.find("†")}) > 1:
+            raise NotUnderstood("the prompt asks for the path both with and without a condition")
         amounts = len(self.counts) + ("all_shortest" in self.goals)
         if amounts > 1 or 0 in self.counts or (self.plural and not amounts):
             raise NotUnderstood("cannot tell how many paths are wanted; ask for, say, the top 3")

@@ -8,7 +8,6 @@ from headrace.routing.graphs import problem as limits
 from headrace.routing.graphs.direction import settle_direction, stated_direction
 from headrace.routing.graphs.edges import Groups, check_groups, check_wording, find_edges
 from headrace.routing.graphs.framing import Framing, drop_examples, judge
-from headrace.routing.graphs.grammar import unfamiliar
 from headrace.routing.graphs.layouts import flatten_tables, plain
 from headrace.routing.graphs.matrix import take_matrix
 from headrace.routing.graphs.nodes import Declared
@@ -20,7 +19,7 @@ from headrace.routing.graphs.structured import read_structured
 
 # Most prompts are not about paths, and this turns them away without reading them.
 _MAY_ASK = re.compile(
-    r" (?:(?:short|cheap|fast|quick|light|few)est|how (?:far|quickly|fast|cheaply|many (?:hops|edges|steps))"
+    r" (?:(?:short|cheap|fast|quick|light|few)est|how (?:far|short|quickly|fast|cheaply|many (?:hops|edges|steps))"
     r"|(?:min|least|lowest|smallest|optimal|best|most eff)\S{0,9}+(?: \S++){0,3}? (?:path|route|way [tf]|cost|dist|time"
     r"|weigh|number|hops|lat|len|price|fare|exp)|the distance|as \w++ (?:\w++ )?as possible|reach(?:able|ed|es)? "
     r"|a(?:ny)? (?:\w++ )?(?:path|route)|connected(?:\?| by| in)|(?:get|go|travel|drive|fly|way) (?:from|to))"
@@ -71,12 +70,12 @@ class _Reading:
         self.goal, self.count = self.question.finish(sentences)
         self.varies = check_wording(sentences, self.groups)
         said = " " + "".join(sentence.rest for sentence in sentences)
-        if matrix and (self.groups or "§" not in said):
-            raise NotUnderstood("the prompt has both a matrix and other edges")
+        if (self.groups or "§" not in said) if matrix else " matrix " in said:
+            raise NotUnderstood("the edges of a matrix must be in one square block, with no others beside it")
         if matrix:
             self.lone = set(names := matrix.names(self.declared, self.question.ends.values()))
             self.groups = matrix.edges(names, self.framing.absent)
-        if not self.groups and (self.declared.names is None or unfamiliar(said.replace("friendship", ""))):
+        if not self.groups and (self.declared.names is None or any(it.find("IMPLIES_EDGES") for it in sentences)):
             raise NotUnderstood("found no edges; write them as, for example, A -> B: 3")
         named = self.lone.union(self.question.ends.values(), *(e[:2] for it in self.groups.values() for e in it))
         spelt = set(map(str, named))
@@ -85,7 +84,7 @@ class _Reading:
         self.weighted = any(template.weighted for template in self.groups)
         if (" unweighted " if self.weighted else " weighted ") in said and (self.weighted or not matrix):
             raise NotUnderstood(f"the edges have {'' if self.weighted else 'no '}weights, but are said to be otherwise")
-        if len(units := {unit for sentence in sentences for unit in sentence.units}) > 1:
+        if len(units := {unit for sentence in sentences if sentence.find("_") for unit in sentence.units}) > 1:
             raise NotUnderstood(f"the prompt mixes units: {', '.join(sorted(units))}")
         self.stated = stated_direction(preamble) if "directed " not in said else stated_direction(sentences)
         used = {sentence for sentence in sentences if sentence.find("[_†¤§]")}

@@ -11,8 +11,9 @@ from headrace.routing.graphs.problem import MAX_DIGITS, STAND_IN, Node, NotUnder
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _NUMBER_WORDS = {word: str(n) for n, word in enumerate(f"{_SMALL} seventeen eighteen nineteen twenty".split())}
 _SPELLINGS = """km kilometers kilometres kilometer kilometre, miles mi mile, metres meters m, minutes minute mins min,
-    hours hour hr hrs h, ms milliseconds, seconds sec s, days day, units unit, dollars dollar usd $, euros euro eur €"""
-_UNITS = {spelling: unit.split()[0] for unit in f"{_SPELLINGS}, pounds £".split(",") for spelling in unit.split()}
+    hours hour hr hrs h, ms milliseconds, seconds sec s, days day, units unit, dollars dollar usd $, euros euro eur €,
+    pounds £, cents cent, feet ft, yards, weeks week, months month, years year"""
+_UNITS = {spelling: unit.split()[0] for unit in _SPELLINGS.split(",") for spelling in unit.split()}
 _END = re.compile(r"\n|;|(?<=[.?!])(?<!\b[SFM]t\.)(?<!\.\.)(?: +|(?<=[a-z]{3}.)(?=[A-Z][a-z]))")
 _CAPITAL = r"(?!(?:To|From|And|Is|The|In|Between)\b)(?:[SFM]t\. |[OD]')?[A-ZÀ-Þ][^\W\d_]++(?:'s)?(?!\w)"
 _TOKEN = re.compile(
@@ -22,7 +23,8 @@ _TOKEN = re.compile(
     rf"|{_CAPITAL}(?: (?:(?:of|de|del|da|la|van|von|upon) )?{_CAPITAL}){{0,3}}(?: [A-Z]\b(?!'))?"
     r"|\w{1,99}+(?:'[a-z]{1,2}\b)?|-{1,4}|[^\s\"'.!*]"
 )
-_ENDS = re.compile(r"\b(?:from|between) (?:the )?(?:(\w++) \w++ (?:to|and) (?:the )?\1 \w|(\w++) (?:to|and) (\w++))")
+# In "from planet 1 to planet 2", the repeated word is this prompt's word for a node.
+_TITLE = re.compile(r"\b(?:from|between) (?:the )?([a-z]++|[A-Z][a-z]++(?= \d)) \w++ (?:to|and) (?:the )?\1 \w")
 _MARKS = {"|": ",", "&": "and", "@": "at", "_": "~", "¶": "~", "†": "~", "¤": "~"}
 _TIDY = {"NOISE": "", "ARTICLE": "", "WEIGHT_SIGN": "weight ", "BEFORE_AN_AMOUNT": "$"}
 _TIDY |= {"GRAPH_NAME": "graph ", "EDGE_LABEL": "edges : "}
@@ -66,39 +68,58 @@ def _listed(word: str) -> bool:
     return is_a("FAMILIAR|CHANGE|CAVEAT", word.lower()) or word.lower() in _NUMBER_WORDS or word.lower() in WORDS
 
 
+def _stands_as_a_name(far: str, before: str, word: str, after: str, beyond: str) -> bool:
+    """Whether a word's place shows it to be a name, even if it is also a known word, such as `Start` or `Mill`."""
+    partner = beyond if after[:1] in ("-", "<", "=") else far if before[-1:] in ("-", ">") else "the"
+    linked = ">" in before[1:] + after[1:] or (word[0] + partner[:1]).isupper()
+    if linked and not (is_a("FAMILIAR", partner.lower()) and _listed(word.split()[0])):
+        return word[0].isupper() or not _listed(partner)
+    if word[0].islower() or is_a("from|to|between|and|reach|node", before.lower()):
+        return word[0].isupper()
+    is_common = is_a("(?!VERTEX)FAMILIAR+", word.lower()) or after[:1].isdigit()
+    return not is_common and (before not in ("", ":") or is_a("and|to|is|has|JOINS|leads|[-,]", after))
+
+
 def _induce_names(rows: list[list[str]], text: str) -> set[str]:
-    """Find the names that look like ordinary words, such as `Start` or `alice`, by the places where they stand."""
-    names = {end for _, *ends in _ENDS.findall(text) if not any(map(_listed, ends)) for end in ends if len(end) > 1}
-    names |= {key for key in ("start", "end", "source", "target") if len(re.findall(f"[\"']{key}[\"']", text)) > 1}
+    """Find the names that look like ordinary words, by the places where they stand."""
+    names = {key for key in ("start", "end", "source", "target") if len(re.findall(f"[\"']{key}[\"']", text)) > 1}
+    all_lower = not re.search(r"\b(?:from|between|[Ss]ource:?) (?:[a-z]++ )?(?:[A-Z\d]|[b-z]\b)", text)
+    counts = Counter(word for row in rows for word in row)
     places: defaultdict[object, list[object]] = defaultdict(list)
     for padded in (["", "", *row, "", ""] for row in rows):
+        is_question = all_lower and any(is_a("BEST|PATH|START|far|travel", it.lower()) for it in padded)
         for far, before, word, after, beyond in zip(*(padded[at:] for at in range(5)), strict=False):
-            if not word[0].isalpha() or len(word) < 2 or is_a("FUNCTION", word.lower()):
+            is_title = is_a("VERTEX", word.lower()) and after[:1].isupper()
+            if not word[0].isalpha() or len(word) < 2 or is_title or is_a("FUNCTION|node|vertex", word.lower()):
                 continue
-            partner = beyond if after[:1] in ("-", "<") else far if before[-1:] in ("-", ">") else "the"
-            linked = not _listed(partner) and (">" in before[1:] + after[1:] or (word[0] + partner[:1]).isupper())
-            in_list = before in (",", "(") and not is_a("FAMILIAR", word.lower())
-            if linked or (word[0].isupper() and (in_list or before.lower() in ("from", "to", "between", "and"))):
+            if _stands_as_a_name(far, before, word, after, beyond):
                 names.add(word)
             elif word.islower() and not _listed(word) and word not in _UNITS:
                 place = tuple(it if not it.isalnum() or _listed(it) else it.isdigit() for it in (before, after))
                 places[word].append(place)
                 places[place].append(word)
-    # A word that stands where a name stands elsewhere is a name too. One that occurs only once starts no such search.
-    counts = Counter(word for row in rows for word in row)
-    names = {name for name in names if not name.islower() or counts[name] != 1 or name not in places}
+                if before in ("-", ",", "and", "to") and far.islower() and not _listed(far):
+                    places[far].append(word)
+                    places[word].append(far)
+                if is_question and counts[word] > 1 and is_a("from|to|between|VERTEX|reach|START|FINISH|:|at", before):
+                    names.add(word)
+    # A word that stands where a name stands elsewhere is a name too.
     reached: list[object] = [name for name in names if name.islower()]
     for item in reached:
         reached += places.pop(item, ())
     return names | {item for item in reached if isinstance(item, str)}
 
 
-def _split_run(token: str, names: set[str]) -> list[str]:
-    """Part a name from the ordinary words that are capitalised before it, as in `Avoid New York`."""
+def _split_run(token: str, names: set[str] | None) -> list[str]:
+    """Part a name from the known words that are capitalised before it, as in `Avoid New York`.
+
+    Until `names` are known, part only the words that never begin a name.
+    """
     first, _, rest = token.partition(" ")
-    certain = len(rest) == 1 or is_a("node|vertex|edges?|road|avoid|given", first.lower())
-    parts = rest and _listed(first) and (certain or token not in names)
-    return [first, *_split_run(rest, names)] if parts else [token]
+    if not rest or not first[0].isupper() or not _listed(first) or first == "New":
+        return [token]
+    certain = len(rest) == 1 or is_a("node|vertex|VERTICES|edges?|roads?|avoid|visit|given|suppose", first.lower())
+    return [first, *_split_run(rest, names)] if certain or (names is not None and token not in names) else [token]
 
 
 def _token(before: str, word: str, after: str, names: set[str]) -> str:
@@ -115,8 +136,8 @@ def _token(before: str, word: str, after: str, names: set[str]) -> str:
     if len(word) > 1 and word[0] in "-=<":
         return "--" if word[-1] == "-" == word[0] else "<" * (word[0] == "<") + "-" + ">" * (word[-1] == ">")
     if word in ("a", "A", "I", "i"):
-        certain = before not in ("", ":") if word == "A" else word == "I" and before in ("from", "to", "node")
-        is_name = certain or not after or is_a("AFTER_A_NAME", after)
+        certain = before not in ("", ":", ",") if word == "A" else word == "I" and before in ("from", "to", "node")
+        is_name = certain or before == "-" or after in ("", "can" * (word != "I")) or is_a("AFTER_A_NAME", after)
     else:
         ordinary = (len(word) > 1 and word.islower() and word.replace("'", "").isalpha()) or _listed(word)
         is_name = word in names or (word[0].isalnum() and not ordinary)
@@ -125,14 +146,12 @@ def _token(before: str, word: str, after: str, names: set[str]) -> str:
 
 def split_sentences(text: str) -> list[Sentence]:
     sentences = [Sentence(part.strip(), "", set()) for part in _END.split(text) if part.strip()]
-    rows = [_TOKEN.findall(sentence.text) for sentence in sentences]
+    rows = [[word for run in _TOKEN.findall(it.text) for word in _split_run(run, None)] for it in sentences]
     names = _induce_names(rows, text)
-    # In "from planet 1 to planet 2", the repeated word is this prompt's word for a node.
-    titles = {title for title, _, _ in _ENDS.findall(text) if title.islower() or re.search(rf"{title} \d", text[-300:])}
-    titles = {title.lower() for title in titles if title}
+    titles = {title.lower() for title in _TITLE.findall(text)}
     titled, is_shortened = dict[str, str](), STAND_IN in text
     for sentence, runs in zip(sentences, rows, strict=True):
-        row = [word for run in runs for word in (_split_run(run, names) if run[0].isupper() else [run])]
+        row = [word for run in runs for word in _split_run(run, names)]
         tokens = [""]
         for before, word, after in zip(["", *row], row, [*row[1:], ""], strict=False):
             follows_number = tokens[-1].lstrip("$-.")[:1].isdigit() and after[-1:] not in ("-", ">")
