@@ -125,7 +125,7 @@ def find_edges(sentences: list[Sentence], ends: Collection[Node]) -> tuple[Group
     # "Welcome to Zorbia" has the form of an edge, but no other sentence has its wording or an edge at its names.
     homes = Counter(end for end, _ in {(end, it) for it, _, edge in finder.found for end in edge[:2]})
     wordings = Counter(sentence.rest for sentence in sentences)
-    real = {it for it, template, _ in finder.found if template.weighted or template.style != "prose"}
+    real = {it for it, template, _ in finder.found if template.weighted or template.style not in ("prose", "row")}
     real |= {it for it, _, edge in finder.found for end in edge[:2] if homes[end] > 1 or end in ends}
     real |= {it for it, _, edge in finder.found if wordings[it.rest] > 1 or int in map(type, edge[:2])}
     groups: Groups = {}

@@ -8,13 +8,14 @@ from headrace.routing.graphs.question import asks
 from headrace.routing.graphs.sentences import Sentence, node
 
 # The grammar's rules for remarks, and what each comes to.
-_REMARKS = {"UNDIRECTED": "undirected ", "DIRECTED": "directed ", "UNWEIGHTED": "unweighted ", "FALLBACK": "answer "}
+_REMARKS = {"UNDIRECTED": "undirected ", "DIRECTED": "directed ", "UNWEIGHTED": "unweighted "}
+_REMARKS |= {"ALL_TIED": "all shortest paths ", "FALLBACK": "answer "}
 _REMARKS |= {"digraph NAME?": "directed graph ", "IDLE": "", "ANY_NODES": "nodes ", "ANY_VALUES": "given "}
 
 
 def drop_examples(sentences: list[Sentence]) -> tuple[list[Sentence], list[Sentence]]:
     """Split off worked examples. Return the general remarks that come before them, and the problem after them."""
-    marks = [at for at, sentence in enumerate(sentences[:-1]) if sentence.find("ANSWERED | ^WORD? example")]
+    marks = [at for at, sentence in enumerate(sentences[:-1]) if sentence.find("ANSWERED | ^WORD{0,4} example")]
     questions = [at for at, sentence in enumerate(sentences) if asks(sentence)] if marks else []
     answers = [at for at in marks if questions and questions[0] < at < questions[-1] and sentences[at].find("ANSWERED")]
     if not answers and not (len(questions) > 1 and marks[0] <= questions[0]):
@@ -118,4 +119,8 @@ def _objection(clause: str) -> str | None:
     # "Give only the path" is about the reply, but "give only paths that use ferries" is not.
     if caveats and (has("(?!MILD)CAVEAT | PATH_RULE") or not has("HOW_TO_REPLY")):
         return str(caveats[0])
-    return None if has("DESCRIBES | ^HOW_TO_REPLY") else next(iter(form("UNKNOWN").findall(clause)), None)
+    return (
+        None
+        if has("DESCRIBES | ^HOW_TO_REPLY") or not has("EDGE | (?!time )MEASURE")
+        else next(iter(form("UNKNOWN").findall(clause)), None)
+    )

@@ -15,16 +15,18 @@ _REWRITES = [
     (r"```[a-z]*+|\*\*|[`\r\0]|\(s\)|\\[()]|^ *+(?:[-*•+]|#++|\d{1,5}[.)]) ++", ""),
     (r"^[-=|+: \t]{3,}+\n", ""),
     (r"\\(?:to|rightarrow)\b", "->"),
+    (r"\$(?!\d)([^$\n]{1,200}+)\$|\\(?=[{}])|\{\"id\": ([^{},]{1,99}+)\}", r"\1\2"),  # LaTeX, and records of nodes
+    (r"(?<=\bpath)\n(?=from |between )|(?:(?<= and)|(?<= the)|(?<= from)|(?<= to)|(?<= of))\n(?=\w)", " "),
     (r"\be\.g\.", "example"),
     (r"\bi\.e\.|(?i:bellman-ford|floyd-warshall|(?:depth|breadth)[- ]first)", ""),
     (r"(?i)\b(we|you|they|there|that|what|it|here)'(?:s|re|ve|d|ll)\b", r"\1 is"),
     (r"\bI'(?:m|ve|d|ll)\b", "I am"),
     (
-        r"(?i)\b(?:from|source) ?[:=] ?([\w ]{1,40}?),? (?:to|target) ?[:=] ?(?=[\w ]{1,40}?,? (?:weight|cost|dist))",
-        r"from \1 to ",
+        r"(?i)\b(?:from|source) ?[:=] ?([\w ]{1,40}?)[,\s]++(?:to|target) ?[:=] ?([\w ]{1,40}?)[,\s]++(?=(?:weight|cost|distance) ?[:=])",
+        r"from \1 to \2, ",
     ),
     (r"(?<=[ :(]\d),(?=\d{3} ?(?:km|mi|kilo|met|dollar|euro))|(?<=\$\d),(?=\d{3}\b)", ""),
-    (r"<(\d++|[A-Z]{1,3})>|\$([^\W\d]\w*+|\d++)\$", r"\1\2"),
+    (r"<(\d++|[A-Z]{1,3})>|\$(\d++)\$", r"\1\2"),
     (r"--([>-]) ?\|(\d[\d.]{0,20}+)\|", r"-\2-\1"),  # Mermaid's labels
     (r"^(?:graph|flowchart) (?:LR|RL|TD|TB|BT)\b", "graph:"),
     (r"^([A-Z][A-Za-z]++) ++([A-Z][A-Za-z]++) ++(?=[\d.]++$)", r"\1, \2, "),

@@ -15,7 +15,7 @@ _SPELLINGS = """km kilometers kilometres kilometer kilometre, miles mi mile, met
     pounds £, cents cent, feet ft, yards, weeks week, months month, years year"""
 _UNITS = {spelling: unit.split()[0] for unit in _SPELLINGS.split(",") for spelling in unit.split()}
 _END = re.compile(r"\n|;|(?<=[.?!])(?<!\b[SFM]t\.)(?<!\.\.)(?: +|(?<=[a-z]{3}.)(?=[A-Z][a-z]))")
-_CAPITAL = r"(?!(?:To|From|And|Is|The|In|Between)\b)(?:[SFM]t\. |[OD]')?[A-ZÀ-Þ][^\W\d_]++(?:'s)?(?!\w)"
+_CAPITAL = r"(?!(?:To|From|And|Is|The|In|Between)\b)(?:[SFM]t\. |[OD]')?[A-ZÀ-Þ][^\W\d_]++(?:'s)?(?!'?\w)"
 _TOKEN = re.compile(
     r"""«[^«»]{1,99}»|"\w[\w .'-]{0,39}"|(?<!\w)'\w[\w .-]{0,39}'|\.{2,}|[-=]{1,4}>|<[-=]{1,4}>?"""
     r"|(?:(?<![^ (\[:=,])-(?![\d.]++-))?(?:[0-9]++(?:\.[0-9]++)?|(?<!\w)\.[0-9]++)"
@@ -77,7 +77,7 @@ def _stands_as_a_name(far: str, before: str, word: str, after: str, beyond: str)
     if word[0].islower() or is_a("from|to|between|and|reach|node", before.lower()):
         return word[0].isupper()
     is_common = is_a("(?!VERTEX)FAMILIAR+", word.lower()) or after[:1].isdigit()
-    return not is_common and (before not in ("", ":") or is_a("and|to|is|has|JOINS|leads|[-,]", after))
+    return not is_common and (before not in ("", ":") or is_a("and|to|is|has|JOINS|leads|-", after))
 
 
 def _induce_names(rows: list[list[str]], text: str) -> set[str]:
