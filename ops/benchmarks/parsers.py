@@ -34,6 +34,9 @@ UNITS = (
     "if there is no ",
     "(u, v) means ",
     "a b ",
+    "a-b, ",
+    "1, 20, ",
+    "a edge linked given ",
     "A. ",
     *' \n-([{1a"',
 )

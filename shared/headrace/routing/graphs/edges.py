@@ -1,4 +1,4 @@
-"""Find the edges by their form, whatever the words in it, and check that they repeat one template."""
+"""Find the edges by their form, whatever the words in it, and decide whether they are directed."""
 
 import re
 from collections import Counter
@@ -154,14 +154,11 @@ def check_wording(sentences: list[Sentence], groups: Groups) -> bool:
     for sentence in among:
         heading, _, body = sentence.rest.partition("_ ") if sentence is among[0] else ("", "", sentence.rest)
         # An edge on the far side of the question is a condition.
-        splits = re.search("[†¤]" if sentence is not among[-1] else "[†¤].*_ ", body)
+        splits = re.search("[†¤]" if sentence is not among[-1] else "^[^†¤]*+[†¤].*_ ", body)
         if splits or ("†" in heading and ":" not in heading and len(among) > 1):
             raise among[-1].not_understood(among[-1].text)
         odd = [word for word in unknown.findall(re.split("[¶†]", body)[0]) if counts[word.lower().strip("@s ")] < edges]
-        remark = sentence.find(r"NAME (,|and) _ | _ .*? NAME") or (
-            odd and sentence.find(r"\( | which | (is|are) WORD $")
-        )
-        if remark or (odd and (not is_story or not sentence.find("_") or sentence.find("CAVEAT"))):
+        if sentence.find("STRAY_NAME") or (odd and (not is_story or not sentence.find("_") or sentence.find("ASIDE"))):
             raise sentence.not_understood(odd[0] if odd else sentence.text)
         varies |= bool(odd or set(form("WORD").findall(body)) - usual)
     modes = {word.strip("s ") for it in among for word in form("(?!edge)EDGE").findall(it.rest)}
@@ -171,6 +168,7 @@ def check_wording(sentences: list[Sentence], groups: Groups) -> bool:
 
 
 def check_groups(groups: Groups, varies: bool) -> None:
+    """Where the wording varies, refuse an edge that lacks its weight, and one that may be a correction of another."""
     usual = max(groups, key=lambda template: (template.weighted, len(groups[template])), default=None)
     seen: dict[tuple[Node, Node], object] = {}
     for template, edges in groups.items() if usual and varies else ():
@@ -181,3 +179,19 @@ def check_groups(groups: Groups, varies: bool) -> None:
             for pair in [(tail, head), (head, tail)][: 1 if template.sense in ("oneway", "ordered") else 2]:
                 if seen.setdefault(pair, amount) != amount:
                     raise NotUnderstood(f"cannot tell whether the edge from {tail!r} to {head!r} is given anew")
+
+
+def settle_direction(groups: Groups, stated: bool | None, ordered: bool) -> tuple[bool, bool]:
+    """Return whether the graph is directed, and whether that is only assumed from its notation."""
+    senses = {template.sense for template in groups}
+    if "oneway" in senses and stated is False and len(senses) > 1:
+        raise NotUnderstood("the graph is called undirected, but some edges have arrows; write them all as A -- B")
+    if "oneway" in senses and stated is None and senses & {"hyphen", "pair"}:
+        raise NotUnderstood("some edges have arrows and others no direction; write two-way edges as A <-> B")
+    if stated and senses == {"twoway"}:
+        raise NotUnderstood("the graph is called directed, but all its edges are two-way; write them as A -> B")
+    if stated is not None:
+        return stated, False
+    if "oneway" in senses or senses <= {"twoway", "hyphen"}:
+        return "oneway" in senses, False
+    return senses == {"ordered"} or (ordered and senses == {"pair"}), True

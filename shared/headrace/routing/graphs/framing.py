@@ -1,8 +1,9 @@
 """Judge what is neither an edge nor the question: set it aside if it only frames the task, and otherwise refuse."""
 
 import re
+from functools import partial
 
-from headrace.routing.graphs.grammar import form
+from headrace.routing.graphs.grammar import form, search
 from headrace.routing.graphs.problem import NotUnderstood
 from headrace.routing.graphs.question import asks
 from headrace.routing.graphs.sentences import Sentence, node
@@ -29,9 +30,10 @@ def drop_examples(sentences: list[Sentence]) -> tuple[list[Sentence], list[Sente
             break
         end += 1
     has_data = [len(form(r"@[^a-z]\S* | NUMBER").findall(it.rest)) > 1 or "§" in it.rest for it in sentences]
-    if not any(has_data[end : questions[-1]] + has_data[questions[-1] + 1 :]):
+    has_graph = any(has_data[end : questions[-1]] + has_data[questions[-1] + 1 :])
+    if not has_graph and {*questions, *answers}.issuperset(range(questions[0], end)):
         return [], sentences[: questions[0]] + sentences[end:]  # the examples were about the same graph
-    if any(it.find("also|too|same|above|previous|earlier|and now") for it in sentences[end : questions[-1]]):
+    if not has_graph or any(it.find("REFERS_BACK") for it in sentences[end : questions[-1]]):
         raise NotUnderstood("cannot tell whether the last question is about the graph of the example")
     return sentences[: min(has_data.index(True), questions[0])], sentences[end:]
 
@@ -60,31 +62,40 @@ class Framing:
         if found := sentence.find("SAMPLE"):
             lead, sample = sentence.rest[: found.end()], sentence.rest[found.end() :]
             alone = sentence.find("^(for)? (example|format)") and (replying or sentence.find("if the BEST? PATH is"))
-            if (alone or form("REPLYING").search(lead)) and not form("EDGE|GRAPH|input|using|given").search(lead[-40:]):
+            if (alone or search("REPLYING", lead)) and not search("EDGE|GRAPH|input|using|given", lead[-40:]):
                 sentence.rest = f"{lead}{form(r'(?!WORD)[^ ]+ | if | BEST | first | last').sub('', sample)}answer "
 
     def _read_legend(self, sentence: Sentence) -> None:
         """Blank the variables of a legend, such as "(u, v, c) is an edge from u to v", having checked their order."""
         legend, colon, rest = sentence.rest.partition(": ")
-        mentions = [letter.strip() for letter in form(r"@[^\W\d]").findall(legend)]
-        letters = list(dict.fromkeys(mentions))
-        if not 2 <= len(letters) <= 4 or asks(sentence):
-            return
-        if "@i" in letters[:2] or letters[0] in ("@u", "@x"):
-            is_legend = form(
-                r"DEFINES | \( @\w , @\w (, @\w \) | \) $(?<=\)\s))" if colon else "DEFINES | @\\w , @\\w , @\\w"
-            ).search(legend)
-        else:
-            is_legend = form("MEANS").search(legend) if len(mentions) > len(letters) else None
-        if is_legend:
-            first, second = map(re.escape, ("@i", "@j") if "@j" in letters else letters[:2])
-            either = f"({first}|{second})"
-            if sentence.find(
-                f"{second} WORD{{0,3}} to {first} | MEASURE (of|is)? {either} (?!->|to) | {either} is the MEASURE"
-            ):
+        letters = list(dict.fromkeys(mentions := re.findall(r"@([A-Za-z]) ", legend)))
+        is_usual = not {"i", "u", "x"}.isdisjoint(letters[:2]) and search("LEGEND", legend + colon)
+        is_explained = len(mentions) > len(letters) and search("MEANS", legend) and not asks(sentence)
+        if 2 <= len(letters) <= 4 and (is_usual or is_explained):
+            first, second = "ij" if "j" in letters else letters[:2]
+            weighs = (
+                rf"(weight|cost|length) (of |is )?@[{first}{second}] (?!->|to)|@[{first}{second}] is the (wei|cost)"
+            )
+            if re.search(rf"@{second} (\w+ ){{0,3}}to @{first} |{weighs}", legend):
                 raise sentence.not_understood(legend)
-            self.ordered |= bool(sentence.find(f"from {first} to {second}"))
-            sentence.rest = form(r"@[^\W\d] | ARROW | if").sub("", legend) + f"given {colon}{rest}"
+            self.ordered |= f"from @{first} to @{second} " in legend
+            sentence.rest = form("@[A-Za-z] | ARROW | if").sub("", legend) + f"given {colon}{rest}"
+
+
+def stated_direction(sentences: list[Sentence]) -> bool | None:
+    """True or False where the prompt calls the whole graph, or each of its edges, directed or undirected."""
+    mentions = [(at, found) for at, it in enumerate(sentences) for found in form("(un)?directed").finditer(it.rest)]
+    if len(said := {found[0] == "directed " for _, found in mentions}) > 1:
+        raise NotUnderstood("the prompt speaks of both one-way and two-way edges; write them as A -> B and A <-> B")
+    places = [at for at, sentence in enumerate(sentences) for _ in form("_").findall(sentence.rest)] or [0]
+    for at, found in mentions[:2] + mentions[-2:] if len(mentions) < len(places) else ():
+        before, after = found.string[: found.start()], found.string[found.start() :]
+        among = (at > places[0] or "_ " in before) and (at < places[-1] or "_ " in after)
+        if not among and form("OF_ALL_EDGES").search(before.rpartition("_ ")[2] + after.partition("_ ")[0]):
+            return said.pop()
+    if 0 < len(mentions) < len(places):
+        raise NotUnderstood("a direction is given for some edges only; use A -> B and A <-> B")
+    return said.pop() if said else None
 
 
 def judge(sentence: Sentence, names: set[str]) -> None:
@@ -94,7 +105,7 @@ def judge(sentence: Sentence, names: set[str]) -> None:
         if token[0] != "@" or name[:1].isdigit() or not names.isdisjoint([name, *name.split()[-1:]]):
             raise sentence.not_understood(token)
     rest = re.sub(r"(?<!\S)@(?=\S\S)", "", sentence.rest).replace("\0", " ").lower()
-    if found := form("CHANGE|TRAP" if "_ " in rest else "CHANGE|TRAP|OTHER_REQUEST").search(rest):
+    if found := search("CHANGE|TRAP" if "_ " in rest else "CHANGE|TRAP|OTHER_REQUEST", rest):
         raise sentence.not_understood(found[0])
     # A clause on how to reply may follow the question, and is judged apart from it.
     for clause in form(r"(,|and|\() (?=(REPLYING|report|give|explain|show) )").split(rest):
@@ -104,10 +115,7 @@ def judge(sentence: Sentence, names: set[str]) -> None:
 
 def _objection(clause: str) -> str | None:
     """The part of a clause that makes it more than framing, if any."""
-
-    def has(pattern: str) -> bool:
-        return bool(form(pattern).search(clause))
-
+    has = partial(search, skeleton=clause)
     caveats = form("(?!RELATIONAL)CAVEAT" if has("_") and not has("†") else "CAVEAT").findall(clause)
     if has("[_¤†]"):
         # Whatever qualifies the question or a condition must be known word for word.
@@ -119,8 +127,5 @@ def _objection(clause: str) -> str | None:
     # "Give only the path" is about the reply, but "give only paths that use ferries" is not.
     if caveats and (has("(?!MILD)CAVEAT | PATH_RULE") or not has("HOW_TO_REPLY")):
         return str(caveats[0])
-    return (
-        None
-        if has("DESCRIBES | ^HOW_TO_REPLY") or not has("EDGE | (?!time )MEASURE")
-        else next(iter(form("UNKNOWN").findall(clause)), None)
-    )
+    is_unexplained = has("EDGE | (?!time )MEASURE") and not has("DESCRIBES | ^HOW_TO_REPLY")
+    return next(iter(form("UNKNOWN").findall(clause)), None) if is_unexplained else None

@@ -5,45 +5,38 @@ from collections.abc import Sequence
 
 from headrace.routing.graphs.problem import NotUnderstood, excerpt
 
-_CHARACTERS = str.maketrans(
-    dict.fromkeys("→⟶⇒➔➜", "->")
-    | dict.fromkeys("↔⟷⇔⇄", "<->")
-    | dict(zip("–−‑‘’“”\xa0«»\0§", '---\'\'"" ""  ', strict=True))
-    | {"←": "<-", "—": "--", "…": "...", "∞": "inf"}
-)
+_ASCII = {"–−‑": "-", "‘’": "'", "“”«»": '"', "\xa0§": " ", "—": "--", "…": "...", "∞": "inf"}
+_ASCII |= {"→⟶⇒➔➜": "->", "↔⟷⇔⇄": "<->", "←": "<-"}
+_CHARACTERS = {ord(character): spelling for characters, spelling in _ASCII.items() for character in characters}
+_FIELD = r" ?[:=] ?([\w ]{1,40}?)[,\s]++"
 _REWRITES = [
-    (r"```[a-z]*+|\*\*|[`\r\0]|\(s\)|\\[()]|^ *+(?:[-*•+]|#++|\d{1,5}[.)]) ++", ""),
-    (r"^[-=|+: \t]{3,}+\n", ""),
+    (r"```[a-z]*+|\*\*|[`\r\0]|\(s\)|\\[()]|^ *+(?:[-*•+]|#++|\d{1,5}[.)]) ++|^[-=|+: \t]{3,}+\n", ""),
     (r"\\(?:to|rightarrow)\b", "->"),
-    (r"\$(?!\d)([^$\n]{1,200}+)\$|\\(?=[{}])|\{\"id\": ([^{},]{1,99}+)\}", r"\1\2"),  # LaTeX, and records of nodes
-    (r"(?<=\bpath)\n(?=from |between )|(?:(?<= and)|(?<= the)|(?<= from)|(?<= to)|(?<= of))\n(?=\w)", " "),
+    (r"<(\d++|[A-Z]{1,3})>|\$(\d++)\$|\$(?!\d)([^$\n]{1,200}+)\$|\{\"id\": ([^{},]{1,99}+)\}", r"\1\2\3\4"),
+    (r"\\(?=[{}])|\bi\.e\.|(?i:bellman-ford|floyd-warshall|(?:depth|breadth)[- ]first)", ""),
     (r"\be\.g\.", "example"),
-    (r"\bi\.e\.|(?i:bellman-ford|floyd-warshall|(?:depth|breadth)[- ]first)", ""),
-    (r"(?i)\b(we|you|they|there|that|what|it|here)'(?:s|re|ve|d|ll)\b", r"\1 is"),
-    (r"\bI'(?:m|ve|d|ll)\b", "I am"),
-    (
-        r"(?i)\b(?:from|source) ?[:=] ?([\w ]{1,40}?)[,\s]++(?:to|target) ?[:=] ?([\w ]{1,40}?)[,\s]++(?=(?:weight|cost|distance) ?[:=])",
-        r"from \1 to \2, ",
-    ),
-    (r"(?<=[ :(]\d),(?=\d{3} ?(?:km|mi|kilo|met|dollar|euro))|(?<=\$\d),(?=\d{3}\b)", ""),
-    (r"<(\d++|[A-Z]{1,3})>|\$(\d++)\$", r"\1\2"),
+    (r"(?i)'(?<=[eutyi]')(?:re|ve|d|ll|m)\b", " be"),
+    (r"(?i)\b(there|that|what|it|here)'s\b", r"\1 is"),
+    (rf"(?i)\b(?:from|source){_FIELD}(?:to|target){_FIELD}(?=(?:weight|cost|distance) ?[:=])", r"from \1 to \2, "),
+    (r",(?<=[ :(]\d,)(?=\d{3} ?(?:km|mi|kilo|met|dollar|euro))|,(?<=\$\d,)(?=\d{3}\b)", ""),  # thousands
     (r"--([>-]) ?\|(\d[\d.]{0,20}+)\|", r"-\2-\1"),  # Mermaid's labels
     (r"^(?:graph|flowchart) (?:LR|RL|TD|TB|BT)\b", "graph:"),
-    (r"^([A-Z][A-Za-z]++) ++([A-Z][A-Za-z]++) ++(?=[\d.]++$)", r"\1, \2, "),
+    (r"^([A-Z][A-Za-z]++) ++([A-Z][A-Za-z]++) ++(?=[\d.]++$)", r"\1, \2, "),  # a row, and not a name of two words
     (r"(?:^|(?<=[.?] ))Q\d?:(?= ?[A-Z][a-z]|\n| [A-Z] [a-z])", "Question:"),
-    (r"(?<=[.?\s])A:(?=\s*+(?:Let\b.*+\s*+)?\Z)", "Answer:"),
-    (r"(?<=[\[{(])\s*\n\s*+|\n[ \t]*+(?=[\]})])|(?<=,) ?\n(?=[ \t]*+[\[{(\"']|  ++[\d.-]++,?\n)", " "),
+    (r"A:(?<=[.?\s]..)(?=\s*+(?:Let\b.*+\s*+)?\Z)", "Answer:"),
+    # Line breaks within a bracketed structure, or within a sentence.
+    (r"\n(?<=[\[{(]\n)\s*+|\n[ \t]*+(?=[\]})])|\n(?<=,\n)(?=[ \t]*+[\[{(\"']|  ++[\d.-]++,?\n)", " "),
+    (r"\n(?:(?<=\bpath\n)(?=from |between )|(?:(?<= and\n| the\n)|(?<= from\n)|(?<= to\n| of\n))(?=\w))", " "),
 ]
 _PATTERNS = [(re.compile(pattern, re.MULTILINE), replacement) for pattern, replacement in _REWRITES]
 _NODE_LIST = re.compile(r"(?im)^(?:nodes|vertices|entities|cities|stations|people|places)\b[\w ]{0,40}: (.{3,9999})$")
 
 _COLUMNS = {
-    "tail": re.compile("(?:from|source|src|start|origin|tail)(?:node|city|vertex|station)?"),
-    "head": re.compile("(?:to|target|dst|dest|destination|end|head)(?:node|city|vertex|station)?"),
-    "end": re.compile("[uvab]|(?:node|city|vertex|town|station|endpoint)[12ab]?"),
-    "weight": re.compile("w|(?:edge|travel)?(?:weight|cost|dist|distance|length|time|minutes|km|miles|latency|price"
-                         "|duration|fare)"),
-}  # fmt: skip
+    "tail": "(from|source|src|start|origin|tail)(node|city|vertex|station)?",
+    "head": "(to|target|dst|dest|destination|end|head)(node|city|vertex|station)?",
+    "end": "[uvab]|(node|city|vertex|town|station|endpoint)[12ab]?",
+    "weight": "w|(edge|travel)?(weight|cost|dist|distance|length|time|minutes|km|miles|latency|price|duration|fare)",
+}
 _LAYOUTS = (["head", "tail"], ["head", "tail", "weight"], ["end", "end"], ["end", "end", "weight"])
 _RECORD = re.compile(r"\{([^{}\[\]]{5,300}+)\}")
 _ROW = re.compile(r"\w[\w .'-]{0,39}\n\w[\w .'-]{0,39}(?:\n-?\$?[\d.]++(?: ?[a-z]++)?)?")
@@ -67,7 +60,7 @@ def plain(text: str) -> str:
 
 def _roles(headings: Sequence[str]) -> list[str] | None:
     names = [re.sub(r"\([^()]{0,12}\)|[ _\"']", "", heading.lower()) for heading in headings[:4]]
-    roles = [next((role for role, known in _COLUMNS.items() if known.fullmatch(name)), "") for name in names]
+    roles = [next((role for role, known in _COLUMNS.items() if re.fullmatch(known, name)), "") for name in names]
     # "A B" and {"a": 1, "b": 2} are as likely to be edges as headings.
     return roles if sorted(roles) in _LAYOUTS and max(map(len, names)) + len(names) > 3 else None
 

@@ -3,19 +3,15 @@
 import re
 
 from headrace.routing.graphs.grammar import form
-from headrace.routing.graphs.problem import MAX_PATHS, AnswerForm, Goal, Node, NotUnderstood, check_limit
+from headrace.routing.graphs.problem import MAX_PATHS, Goal, Node, NotUnderstood, check_limit
 from headrace.routing.graphs.sentences import Sentence, node, nodes_in
 
 _BESIDE_THE_GOAL = [f"(kept: ¶ FILLER) {ends}" for ends in ("FROM_TO", "BETWEEN", "TO_FROM", "SIDE_BY_SIDE")]
 _BESIDE_THE_GOAL += [f"{ends} (kept: FILLER ¶ )" for ends in ("FROM_TO", "BETWEEN", "TO_FROM")]
 _ELSEWHERE = [r"(kept: WANTS) FROM_TO (?=$ | [?,]\s\D)", "SOURCE_ALONE", "TARGET_ALONE"]
-_JSON = re.compile(r"(?i)\bjson\b")
-_DESCRIBING = re.compile(r"(?i)\b(?:graph|edges?|network|adjacency|input|data)\b")
-_ANSWERING = re.compile(r"(?i)\b(?:answer|return|output|respond|reply|result|response|shortest|cheapest)")
 _PATH_KEY, _WEIGHT_KEY = r"(?:shortest_?)?(?:path|route)s?", r"(?:total_?)?(?:weight|cost|distance|length|time)s?"
-_TEMPLATE = re.compile(
-    rf"(?i)\{{\s*+[\"']?(?:{_PATH_KEY}|{_WEIGHT_KEY}(?=[^{{}}]{{0,40}}path))\b(?:[^{{}}]|\{{[^{{}}]{{0,200}}+\}}){{0,300}}+\}}"
-)
+_FIRST_KEY = rf"[\"']?(?:{_PATH_KEY}|{_WEIGHT_KEY}(?=[^{{}}]{{0,40}}path))\b"
+_TEMPLATE = re.compile(r"(?i)\{\s*+" + _FIRST_KEY + r"(?:[^{}]|\{[^{}]{0,200}+\}){0,300}+\}")
 _NAMED_KEYS = re.compile(rf"(?:keys|fields):? [\"']?({_PATH_KEY})[\"']?(?:,| and) [\"']?({_WEIGHT_KEY})\b[\"']?")
 _LAYOUT = re.compile(rf"(?i)(?:(?:paths|routes) (?=\w+[he] ))?{_PATH_KEY} {_WEIGHT_KEY}")
 
@@ -34,13 +30,14 @@ class Question:
         self.goals: set[Goal] = set()
         self.counts: set[int] = set()
         self.by_hops: set[bool] = set()  # for each mention of the goal, whether it counts edges rather than weights
-        self.plural = False
+        self.plural = self.wants_json = False
         self.avoid: list[Node] = []
         self.avoid_edges: list[tuple[Node, Node, str]] = []  # each with the word or arrow between its ends
         self.via: list[Node] = []
         self.hop_limits: list[int] = []
 
     def read(self, sentence: Sentence) -> None:
+        self.wants_json |= bool(sentence.find("json") and not sentence.find("JSON_INPUT"))
         if sentence.find("NODE"):
             self._read_conditions(sentence)
             self.counts.update(int(n) for found in sentence.take("COUNT") for n in re.findall(r"\d+", found[0]))
@@ -67,7 +64,7 @@ class Question:
         for found in sentence.take("HOP_LIMIT", "¤ "):
             self.hop_limits.append(int(found["most"] or found["late"]) - bool(found["under"]) + bool(found["stops"]))
         for found in [*sentence.take("AVOID", "¤ "), *sentence.take("IS_SHUT", "¤ ")]:
-            self.avoid += nodes_in(found["nodes"] or "")
+            self.avoid += nodes_in(found["nodes"])
             pairs = form(r"TAIL (link: \S+) HEAD").finditer(found["edges"] or "")
             self.avoid_edges += [(node(pair["tail"]), node(pair["head"]), pair["link"]) for pair in pairs]
         for found in () if sentence.find(r"RANGE | GRAPH includ\w+") else sentence.take("VIA", "¤ "):
@@ -91,31 +88,11 @@ class Question:
         return min(self.goals, key=("all_shortest", "shortest", "exists").index), count
 
 
-def _asks_for_json(text: str) -> bool:
-    """Whether the answer is wanted in JSON, as opposed to the graph being written in it."""
-    for found in _JSON.finditer(text):
-        before = re.split(r"[.?!\n]", text[max(0, found.start() - 120) : found.start()])[-1]
-        after = re.split(r"[.?!\n:]", text[found.end() : found.end() + 20])[0]
-        introduces_data = text[found.end() : found.end() + 12].lstrip(":) \n").startswith(("{", "["))
-        if _DESCRIBING.search(after) or (_DESCRIBING.search(before[-30:]) and introduces_data):
-            continue
-        if _ANSWERING.search(before) or not (_DESCRIBING.search(before) or introduces_data):
-            return not re.search(r"(?i)\b(?:no|not|don't|without)(?: \w+)? $", before)
-    return False
-
-
-def answer_form(text: str) -> tuple[AnswerForm, tuple[str, ...], str]:
-    """Return the form of the answer, its JSON keys, and the text without the template that gave them."""
-    keys: tuple[str, ...] = ("paths", "weights")
-    if "submit_paths" in text:
-        return "call", keys, re.sub(r"submit_paths\((?:[^()\n]{0,300}+)\)", "submit_paths", text)
-    if found := _TEMPLATE.search(text):
-        named = tuple(dict.fromkeys(re.findall(r"\b(\w++)[\"']?\s*+:", found[0])))
-    elif not _asks_for_json(text):
-        return "sentence", keys, text
-    elif found := _NAMED_KEYS.search(text):
-        named = found.groups()
-    else:
-        return "json", keys, text
-    keys = next((order for order in (named, named[::-1]) if _LAYOUT.fullmatch(" ".join(order))), keys)
-    return "json", keys, f"{text[: found.start()]}JSON{text[found.end() :]}"
+def take_template(text: str) -> tuple[str, tuple[str, ...]]:
+    """Return the text without any template for a call or for JSON, and the keys that a JSON answer is to have."""
+    text = re.sub(r"submit_paths\([^()\n]{0,300}+\)", "submit_paths", text)
+    keys: tuple[str, ...] = ()
+    if found := _TEMPLATE.search(text) or ("json" in text.lower() and _NAMED_KEYS.search(text)):
+        keys = found.groups() or tuple(dict.fromkeys(re.findall(r"\b(\w++)[\"']?\s*+:", found[0])))
+        text = text.replace(found[0], "(answer in JSON)")
+    return text, next((it for it in (keys, keys[::-1]) if _LAYOUT.fullmatch(" ".join(it))), ("paths", "weights"))

@@ -5,14 +5,13 @@ from contextlib import suppress
 from functools import lru_cache
 
 from headrace.routing.graphs import problem as limits
-from headrace.routing.graphs.direction import settle_direction, stated_direction
-from headrace.routing.graphs.edges import Groups, check_groups, check_wording, find_edges
-from headrace.routing.graphs.framing import Framing, drop_examples, judge
+from headrace.routing.graphs.edges import Groups, check_groups, check_wording, find_edges, settle_direction
+from headrace.routing.graphs.framing import Framing, drop_examples, judge, stated_direction
 from headrace.routing.graphs.layouts import flatten_tables, plain
 from headrace.routing.graphs.matrix import take_matrix
 from headrace.routing.graphs.nodes import Declared
-from headrace.routing.graphs.problem import Edge, GraphProblem, Node, NotUnderstood, check_limit, excerpt
-from headrace.routing.graphs.question import Question, answer_form
+from headrace.routing.graphs.problem import AnswerForm, Edge, GraphProblem, Node, NotUnderstood, check_limit, excerpt
+from headrace.routing.graphs.question import Question, take_template
 from headrace.routing.graphs.repeats import find_repeats
 from headrace.routing.graphs.sentences import split_sentences
 from headrace.routing.graphs.structured import read_structured
@@ -21,8 +20,9 @@ from headrace.routing.graphs.structured import read_structured
 _MAY_ASK = re.compile(
     r" (?:(?:short|cheap|fast|quick|light|few)est|how (?:far|short|quickly|fast|cheaply|many (?:hops|edges|steps))"
     r"|(?:min|least|lowest|smallest|optimal|best|most eff)\S{0,9}+(?: \S++){0,3}? (?:path|route|way [tf]|cost|dist|time"
-    r"|weigh|number|hops|lat|len|price|fare|exp)|the distance|as \w++ (?:\w++ )?as possible|reach(?:able|ed|es)? "
-    r"|a(?:ny)? (?:\w++ )?(?:path|route)|connected(?:\?| by| in)|(?:get|go|travel|drive|fly|way) (?:from|to))"
+    r"|weigh|number|hops|laten|length|price|fare|expens)|the distance|as (?:\w+ly|fast|few \w++) as possible|reachable"
+    r"|(?:there|does|whether|if)(?: is| exists?)? (?:a|any|some) (?:\w++ )?(?:path|route|way)|connected(?:\?| by| in)"
+    r"|(?:can|possible)(?: \S++){1,4}? (?:reach|(?:get|go|travel|drive|fly|walk) (?:from|to)))"
 )
 _SPACES = str.maketrans(dict.fromkeys('\n\t*-"(:_', " "))
 
@@ -41,16 +41,14 @@ def read_graph(prompt: str) -> GraphProblem:
 
 
 def _read_prose(prompt: str) -> GraphProblem:
-    if not _MAY_ASK.search(f" {prompt.lower()}".translate(_SPACES)):
+    if "shortest" not in prompt and not _MAY_ASK.search(f" {prompt.lower()}".translate(_SPACES)):
         raise NotUnderstood("the prompt does not ask for a shortest path")
     reading = groups = None
     if repeats := find_repeats(prompt):
         with suppress(NotUnderstood):
             reading = (_remembered if len(repeats.text) <= 2_000 else _Reading)(repeats.text)
             groups = repeats.restore(reading.groups)
-    if not reading or not groups:
-        reading = _Reading(prompt)
-    return reading.problem(groups or reading.groups)
+    return reading.problem(groups) if reading and groups else (whole := _Reading(prompt)).problem(whole.groups)
 
 
 class _Reading:
@@ -58,7 +56,7 @@ class _Reading:
 
     def __init__(self, prompt: str) -> None:
         check_limit("characters outside a run of like edges", len(prompt), limits.MAX_FREE_FORM_CHARACTERS)
-        self.form, self.json_keys, text = answer_form(plain(prompt))
+        text, self.json_keys = take_template(plain(prompt))
         text, matrix = take_matrix(text)
         everything = split_sentences(flatten_tables(text))
         preamble, sentences = drop_examples(everything)
@@ -68,6 +66,7 @@ class _Reading:
             self.declared.read(sentence)
         self.groups, self.lone = find_edges(sentences, self.question.ends.values())
         self.goal, self.count = self.question.finish(sentences)
+        self.form: AnswerForm = "call" if "submit_paths" in text else "json" if self.question.wants_json else "sentence"
         self.varies = check_wording(sentences, self.groups)
         said = " " + "".join(sentence.rest for sentence in sentences)
         if (self.groups or "§" not in said) if matrix else " matrix " in said:
@@ -86,7 +85,7 @@ class _Reading:
             raise NotUnderstood(f"the edges have {'' if self.weighted else 'no '}weights, but are said to be otherwise")
         if len(units := {unit for sentence in sentences if sentence.find("_") for unit in sentence.units}) > 1:
             raise NotUnderstood(f"the prompt mixes units: {', '.join(sorted(units))}")
-        self.stated = stated_direction(preamble) if "directed " not in said else stated_direction(sentences)
+        self.stated = stated_direction(sentences if "directed " in said else preamble)
         used = {sentence for sentence in sentences if sentence.find("[_†¤§]")}
         self.set_aside = [excerpt(it.text) for it in everything if it not in used and re.search(r"\w\w", it.text)]
 
@@ -96,12 +95,9 @@ class _Reading:
         check_limit("edges", written := len(edges), limits.MAX_EDGES)
         check_limit("nodes to pass through", len(question.via), limits.MAX_VIA)
         check_groups(groups, self.varies)
-        senses = {template.sense for template in groups}
-        senses = {"ordered"} if self.framing.ordered and senses == {"pair"} else senses
-        directed, assumed = settle_direction(self.stated, senses)
-        if declared.edges not in (None, written) and (
-            directed or declared.edges != len({frozenset(e[:2]) for e in edges})
-        ):
+        directed, assumed = settle_direction(groups, self.stated, self.framing.ordered)
+        pairs = len({frozenset(edge[:2]) for edge in edges}) if declared.edges and not directed else written
+        if declared.edges not in (None, written, pairs):  # lists of neighbours give each two-way edge twice
             raise NotUnderstood(f"the graph is said to have {declared.edges} edges, but {written} were found")
         edges += [(b, a, w) for it, group in groups.items() if directed and it.sense == "twoway" for a, b, w in group]
         nodes, ends = self.lone.union(*list(zip(*edges, strict=True))[:2]), set(question.ends.values())

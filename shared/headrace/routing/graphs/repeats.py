@@ -4,11 +4,11 @@ Three stand-ins take the run's place. What the reader makes of them, in the prom
 """
 
 import re
-from dataclasses import dataclass
-from decimal import Decimal
+from typing import NamedTuple
 
 from headrace.routing.graphs.edges import Groups
 from headrace.routing.graphs.problem import STAND_IN, Edge
+from headrace.routing.graphs.sentences import weight
 
 _NUMBER = re.compile(r"([0-9](?<![\w.].)(?:(?<!0)[0-9]{0,14}+)?+(?:\.[0-9]{1,3}+)?+(?!\.?\d))")
 _KEPT = 3  # the first and the last have other neighbours than the rest
@@ -16,8 +16,7 @@ _SHORTEST = 5  # edges
 _STAND_INS = [f"{STAND_IN}{digit}" for digit in range(3 * _KEPT)]
 
 
-@dataclass(frozen=True, slots=True)
-class Repeats:
+class Repeats(NamedTuple):
     text: str  # the prompt with the stand-ins
     columns: list[list[str]]  # each edge's first number, each one's second, and its third if it has one
 
@@ -30,9 +29,8 @@ class Repeats:
                 if sorted(written := list(map(str, edge[:width]))) != _STAND_INS[:width]:
                     continue
                 order = list(map(_STAND_INS.index, written))
-                if edges[at : at + _KEPT] != _edges(stand_ins, order) or any(
-                    "." in "".join(self.columns[it]) for it in order[:2]
-                ):
+                has_fractions = "." in "".join(self.columns[order[0]] + self.columns[order[1]])
+                if has_fractions or edges[at : at + _KEPT] != _edges(stand_ins, order):
                     return None
                 return groups | {template: [*edges[:at], *_edges(self.columns, order), *edges[at + _KEPT :]]}
         return None
@@ -57,5 +55,5 @@ def find_repeats(text: str) -> Repeats | None:
 
 
 def _edges(columns: list[list[str]], order: list[int]) -> list[Edge]:
-    values = [[Decimal(word) if "." in word else int(word) for word in columns[at]] for at in order]
+    values = [list(map(weight if "." in "".join(columns[at]) else int, columns[at])) for at in order]
     return list(zip(*[*values, [1] * len(values[0])][:3], strict=True))

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 
-from headrace.routing.graphs.grammar import WORDS, form, is_a
+from headrace.routing.graphs.grammar import WORDS, form, is_a, search
 from headrace.routing.graphs.problem import MAX_DIGITS, STAND_IN, Node, NotUnderstood, Weight, check_limit, excerpt
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
@@ -15,10 +15,10 @@ _SPELLINGS = """km kilometers kilometres kilometer kilometre, miles mi mile, met
     pounds £, cents cent, feet ft, yards, weeks week, months month, years year"""
 _UNITS = {spelling: unit.split()[0] for unit in _SPELLINGS.split(",") for spelling in unit.split()}
 _END = re.compile(r"\n|;|(?<=[.?!])(?<!\b[SFM]t\.)(?<!\.\.)(?: +|(?<=[a-z]{3}.)(?=[A-Z][a-z]))")
-_CAPITAL = r"(?!(?:To|From|And|Is|The|In|Between)\b)(?:[SFM]t\. |[OD]')?[A-ZÀ-Þ][^\W\d_]++(?:'s)?(?!'?\w)"
+_CAPITAL = r"(?!(?:To|From|And|Is|The|In|Between)\b)(?:[SFM]t\. |[OD]')?[A-ZÀ-Þ][^\W\d_]{1,99}+(?:'s)?(?!'?\w)"
 _TOKEN = re.compile(
     r"""«[^«»]{1,99}»|"\w[\w .'-]{0,39}"|(?<!\w)'\w[\w .-]{0,39}'|\.{2,}|[-=]{1,4}>|<[-=]{1,4}>?"""
-    r"|(?:(?<![^ (\[:=,])-(?![\d.]++-))?(?:[0-9]++(?:\.[0-9]++)?|(?<!\w)\.[0-9]++)"
+    r"|(?:(?<![^ (\[:=,])-(?![\d.]++-))?(?:[0-9]{1,99}+(?:\.[0-9]{1,99}+)?|(?<!\w)\.[0-9]{1,99}+)"
     rf"(?:(?!\w)|(?=(?:{'|'.join(filter(str.isalpha, _UNITS))})\b))"
     rf"|{_CAPITAL}(?: (?:(?:of|de|del|da|la|van|von|upon) )?{_CAPITAL}){{0,3}}(?: [A-Z]\b(?!'))?"
     r"|\w{1,99}+(?:'[a-z]{1,2}\b)?|-{1,4}|[^\s\"'.!*]"
@@ -37,11 +37,11 @@ class Sentence:
     units: set[str]
 
     def find(self, pattern: str) -> re.Match[str] | None:
-        return form(pattern).search(self.rest)
+        return search(pattern, self.rest)
 
     def take(self, pattern: str, mark: str = "") -> list[re.Match[str]]:
         """Return the pattern's matches, and put `mark` in the place of each."""
-        if found := list(form(pattern).finditer(self.rest)):
+        if found := list(form(pattern).finditer(self.rest)) if self.find(pattern) else []:
             self.rest = form(pattern).sub(lambda it: (it.groupdict().get("kept") or "") + mark, self.rest)
         return found
 
@@ -56,8 +56,8 @@ def node(token: str) -> Node:
     return int(name) if name.isdecimal() and len(name) <= MAX_DIGITS and (name[0] != "0" or name == "0") else name
 
 
-def nodes_in(skeleton: str) -> list[Node]:
-    return list(map(node, form("NODE").findall(skeleton)))
+def nodes_in(skeleton: str | None) -> list[Node]:
+    return list(map(node, form("NODE").findall(skeleton or "")))
 
 
 def weight(token: str) -> Weight:
@@ -111,10 +111,7 @@ def _induce_names(rows: list[list[str]], text: str) -> set[str]:
 
 
 def _split_run(token: str, names: set[str] | None) -> list[str]:
-    """Part a name from the known words that are capitalised before it, as in `Avoid New York`.
-
-    Until `names` are known, part only the words that never begin a name.
-    """
+    """Part a name from known words before it, as in `Avoid New York`. Without `names`, only where that is certain."""
     first, _, rest = token.partition(" ")
     if not rest or not first[0].isupper() or not _listed(first) or first == "New":
         return [token]

@@ -8,9 +8,8 @@ from msgspec import Meta
 
 from headrace.routing.graphs.problem import MAX_DIGITS, MAX_EDGES, MAX_PATHS, MAX_VIA, Goal, GraphProblem, NotUnderstood
 
-_Node = (
-    Annotated[int, Meta(gt=-(10**MAX_DIGITS), lt=10**MAX_DIGITS)] | Annotated[str, Meta(min_length=1, max_length=99)]
-)
+_Name = Annotated[str, Meta(min_length=1, max_length=99)]
+_Node = Annotated[int, Meta(gt=-(10**MAX_DIGITS), lt=10**MAX_DIGITS)] | _Name
 
 
 class _Edge(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -40,15 +39,9 @@ def read_structured(text: str) -> GraphProblem:
         raise NotUnderstood(f"the JSON is not a graph problem: {str(error)[:200]}") from None
     weighted = any(edge.weight is not None for edge in sent.edges)
     for at, amount in enumerate(edge.weight for edge in sent.edges if weighted):
-        if (
-            amount is None
-            or not amount.is_finite()
-            or abs(amount.adjusted()) >= MAX_DIGITS
-            or len(amount.as_tuple().digits) > MAX_DIGITS
-        ):
-            raise NotUnderstood(
-                f"`$.edges[{at}]` needs a weight of at most {MAX_DIGITS} digits, as others have weights"
-            )
+        is_number = amount is not None and amount.is_finite() and abs(amount.adjusted()) < MAX_DIGITS
+        if not is_number or len(f"{amount:f}".strip("-").replace(".", "")) > MAX_DIGITS:
+            raise NotUnderstood(f"`$.edges[{at}]` needs a weight of at most {MAX_DIGITS} digits")
     if sent.k > 1 and sent.goal != "shortest":
         raise NotUnderstood(f"`k` cannot be given with the goal {sent.goal!r}")
     edges = tuple((edge.tail, edge.head, 1 if edge.weight is None else edge.weight) for edge in sent.edges)
