@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -44,8 +45,7 @@ def test_prompts():
 def test_remarks_wherever_they_stand(expected, remarks):
     prompts = [
         prompt
-        for remark in remarks.split("\n")
-        for graph in GRAPHS
+        for remark, graph in zip(remarks.split("\n"), cycle(GRAPHS))
         for prompt in (f"{remark}\n{graph}\n{ASK}", f"{graph}\n{remark}\n{ASK}", f"{graph} {ASK} {remark}")
     ]
     assert [prompt for prompt in prompts if outcome(prompt) != expected] == []

@@ -262,7 +262,7 @@ def solve(problem: GraphProblem) -> list[Solution]:
     For all the shortest paths, it returns up to one more than MAX_PATHS, to show that there are more.
     Raises NegativeCycle or TooMuchWork.
     """
-    if problem.avoid & {problem.source, problem.target}:
+    if problem.avoid & {problem.source, problem.target} or (problem.max_hops or 0) < 0:
         return []
     named = {
         problem.source,

@@ -130,6 +130,8 @@ def find_edges(sentences: list[Sentence], ends: Collection[Node]) -> tuple[Group
     real |= {it for it, _, edge in finder.found if wordings[it.rest] > 1 or int in map(type, edge[:2])}
     groups: Groups = {}
     for sentence, template, edge in finder.found:
+        if edge[0] in lone:
+            raise NotUnderstood(f"{edge[0]!r} is said to have no edges, but has one")
         if sentence in real:
             groups.setdefault(template, []).append(edge)
         else:

@@ -14,8 +14,8 @@ _SPELLINGS = """km kilometers kilometres kilometer kilometre, miles mi mile, met
     hours hour hr hrs h, ms milliseconds, seconds sec s, days day, units unit, dollars dollar usd $, euros euro eur €,
     pounds £, cents cent, feet ft, yards, weeks week, months month, years year"""
 _UNITS = {spelling: unit.split()[0] for unit in _SPELLINGS.split(",") for spelling in unit.split()}
-_END = re.compile(r"\n|;|(?<=[.?!])(?<!\b[SFM]t\.)(?<!\.\.)(?: +|(?<=[a-z]{3}.)(?=[A-Z][a-z]))")
-_CAPITAL = r"(?!(?:To|From|And|Is|The|In|Between)\b)(?:[SFM]t\. |[OD]')?[A-ZÀ-Þ][^\W\d_]{1,99}+(?:'s)?(?!'?\w)"
+_END = re.compile(r"\n|;|(?<=[.?!])(?<!\b[SFM]t\.|\b[MD]r\.)(?<!\.\.)(?: +|(?<=[a-z]{3}.)(?=[A-Z][a-z]))")
+_CAPITAL = r"(?!(?:To|From|And|Is|The|In|Between)\b)(?:[SFM]t\. |[MD]r\. |[OD]')?[A-ZÀ-Þ][^\W\d_]{1,99}+(?:'s)?(?!'?\w)"
 _TOKEN = re.compile(
     r"""«[^«»]{1,99}»|"\w[\w .'-]{0,39}"|(?<!\w)'\w[\w .-]{0,39}'|\.{2,}|[-=]{1,4}>|<[-=]{1,4}>?"""
     r"|(?:(?<![^ (\[:=,])-(?![\d.]++-))?(?:[0-9]{1,99}+(?:\.[0-9]{1,99}+)?|(?<!\w)\.[0-9]{1,99}+)"
@@ -77,7 +77,7 @@ def _stands_as_a_name(far: str, before: str, word: str, after: str, beyond: str)
     if word[0].islower() or is_a("from|to|between|and|reach|node", before.lower()):
         return word[0].isupper()
     is_common = is_a("(?!VERTEX)FAMILIAR+", word.lower()) or after[:1].isdigit()
-    return not is_common and (before not in ("", ":") or is_a("and|to|is|has|JOINS|leads|-", after))
+    return not is_common and (before not in ("", ":") or is_a("AFTER_A_TAIL", after))
 
 
 def _induce_names(rows: list[list[str]], text: str) -> set[str]:
@@ -89,19 +89,19 @@ def _induce_names(rows: list[list[str]], text: str) -> set[str]:
     for padded in (["", "", *row, "", ""] for row in rows):
         is_question = all_lower and any(is_a("BEST|PATH|START|far|travel", it.lower()) for it in padded)
         for far, before, word, after, beyond in zip(*(padded[at:] for at in range(5)), strict=False):
-            is_title = is_a("VERTEX", word.lower()) and after[:1].isupper()
+            is_title, lead = is_a("VERTEX", word.lower()) and after[:1].isupper(), before.strip(":,")
             if not word[0].isalpha() or len(word) < 2 or is_title or is_a("FUNCTION|node|vertex", word.lower()):
                 continue
             if _stands_as_a_name(far, before, word, after, beyond):
                 names.add(word)
             elif word.islower() and not _listed(word) and word not in _UNITS:
-                place = tuple(it if not it.isalnum() or _listed(it) else it.isdigit() for it in (before, after))
+                place = tuple(it if not it.isalnum() or _listed(it) else it.isdigit() for it in (lead, after))
                 places[word].append(place)
                 places[place].append(word)
-                if before in ("-", ",", "and", "to") and far.islower() and not _listed(far):
+                if before in ("-", "--", ",", "and", "to") and far.islower() and not _listed(far):
                     places[far].append(word)
                     places[word].append(far)
-                if is_question and counts[word] > 1 and is_a("from|to|between|VERTEX|reach|START|FINISH|:|at", before):
+                if is_question and counts[word] > 1 and is_a("BEFORE_AN_END", before):
                     names.add(word)
     # A word that stands where a name stands elsewhere is a name too.
     reached: list[object] = [name for name in names if name.islower()]
@@ -121,8 +121,8 @@ def _split_run(token: str, names: set[str] | None) -> list[str]:
 
 def _token(before: str, word: str, after: str, names: set[str]) -> str:
     if word[0] in "«\"'":
-        word = word[1:-1]
-        if len(word) > 1 and _listed(word) and word not in names and (word.islower() or after == ":"):
+        may_be_key, word = word[0] != "«" and len(word) > 3, word[1:-1]
+        if may_be_key and _listed(word) and word not in names and (word.islower() or after == ":"):
             return word.lower()
         return word if isinstance(node(word), int) else f"@{word}"
     if re.fullmatch(r"-?[0-9]*\.?[0-9]+", number := word if word in names else _NUMBER_WORDS.get(word.lower(), word)):

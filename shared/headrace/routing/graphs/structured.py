@@ -3,8 +3,7 @@
 from decimal import Decimal
 from typing import Annotated
 
-import msgspec
-from msgspec import Meta
+from msgspec import DecodeError, Meta, Struct, json
 
 from headrace.routing.graphs.problem import MAX_DIGITS, MAX_EDGES, MAX_PATHS, MAX_VIA, Goal, GraphProblem, NotUnderstood
 
@@ -12,13 +11,13 @@ _Name = Annotated[str, Meta(min_length=1, max_length=99)]
 _Node = Annotated[int, Meta(gt=-(10**MAX_DIGITS), lt=10**MAX_DIGITS)] | _Name
 
 
-class _Edge(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+class _Edge(Struct, array_like=True, forbid_unknown_fields=True):
     tail: _Node
     head: _Node
     weight: Decimal | None = None
 
 
-class _Problem(msgspec.Struct, forbid_unknown_fields=True):
+class _Problem(Struct, forbid_unknown_fields=True):
     edges: Annotated[list[_Edge], Meta(max_length=MAX_EDGES)]
     source: _Node
     target: _Node
@@ -34,8 +33,8 @@ class _Problem(msgspec.Struct, forbid_unknown_fields=True):
 
 def read_structured(text: str) -> GraphProblem:
     try:
-        sent = msgspec.json.decode(text, type=_Problem)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        sent = json.decode(text, type=_Problem)
+    except (DecodeError, UnicodeError, RecursionError) as error:
         raise NotUnderstood(f"the JSON is not a graph problem: {str(error)[:200]}") from None
     weighted = any(edge.weight is not None for edge in sent.edges)
     for at, amount in enumerate(edge.weight for edge in sent.edges if weighted):
