@@ -26,7 +26,8 @@ from headrace_worker.engine.loop import EngineLoop
 from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.engine.paged.runner import PAGE
 from headrace_worker.main import run
-from rig.gpu import DEVICE, RandomTensors, prepare_interpreter, shape_of
+from rig.gpu import DEVICE, RandomTensors, shape_of
+from rig.interpreter import prepare_interpreter
 
 ON_GPU = DEVICE.type == "cuda"
 CONTEXT, POOL_TOKENS = (16_384, 256 * 1024) if ON_GPU else (64, 512)

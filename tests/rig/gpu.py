@@ -1,9 +1,7 @@
 """For running the CUDA path with no download, and in Triton's interpreter where there is no GPU."""
 
 import zlib
-from dataclasses import replace
 
-import numpy as np
 import torch
 import transformers
 
@@ -57,6 +55,7 @@ def use_cuda_path(patch):
     pytest.importorskip("triton")
     from headrace_worker.engine.backends.cuda import load
     from headrace_worker.engine.backends.torch import device, pretrained
+    from rig.interpreter import prepare_interpreter
     from rig.recording import record_graphs
 
     for module in (load, pretrained):
@@ -72,26 +71,3 @@ def skip_checks(patch):
     """Leave out the checks at load, which are slow in the interpreter, for a test that is about something else."""
     for name in ("check_attention", "check_sampler", "other_bits"):
         patch.setattr(f"headrace_worker.engine.backends.cuda.check.{name}", lambda *_: "")
-
-
-def prepare_interpreter():
-    """Make the products of Triton's interpreter batch-invariant, and spare it the work that it does for nothing."""
-    from triton.runtime import interpreter
-
-    def dot(left, right, total, *_):
-        """In float32, NumPy's order of summation would follow a row's place in its tile."""
-        exact = np.matmul(left.data, right.data, dtype=np.float64) + total.data
-        return interpreter.TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
-
-    builder = interpreter.interpreter_builder
-    builder.create_dot = dot
-    builder.options = replace(builder.options, sanitize_overflow=False)  # it computes the checks, and makes none
-    # The launch has already patched the language. Triton's own functions reach it through another module.
-    call = interpreter.InterpretedFunction.__call__
-
-    def unpatched(self, *arguments, **keywords):
-        ours = self.fn.__module__.startswith("headrace")
-        return self.rewrite()(*arguments, **keywords) if ours else call(self, *arguments, **keywords)
-
-    if call.__name__ != unpatched.__name__:
-        interpreter.InterpretedFunction.__call__ = unpatched
