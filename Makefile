@@ -7,8 +7,10 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python examples/demo.py --model $(MODEL)
 
+# Tests often wait for a lease or a heartbeat, so it takes four processes to fill two cores. They start hundreds of
+# services, each of which would compile the source again without a bytecode cache.
 test: .venv/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 4
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack
@@ -16,6 +17,14 @@ from rig.toy import MODEL
 
 if detect_device() != "cuda":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and any test's transformers may import Triton
+
+# Tests run side by side, so a thread of NumPy's or torch's that spins while it waits takes a core from another test.
+os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+gc.set_threshold(50_000)  # as in the services
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # torch and transformers stay, so no collection need walk them
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The `headrace` command. Only the chosen subcommand is imported, so `--help` is quick in any install."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -42,6 +43,7 @@ _STATUSES: dict[type, Exit] = {InputError: Exit.BAD_SETTING, MissingExtra: Exit.
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # imports make many objects and little garbage
     arguments = sys.argv[1:] if arguments is None else arguments
     prog, error_fd = "headrace", os.environ.pop(ERROR_FD, None)
     drop_service_links()

@@ -3,7 +3,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import torch
 
 from headrace_worker.engine.interface import Engine, EngineConfig
 from headrace_worker.engine.loading import factory, model_info
@@ -12,8 +11,6 @@ from headrace_worker.engine.paged.core import PagedCore
 from headrace_worker.main import load_engine
 from rig.ahead import RunningAhead
 from rig.gpu import use_cuda_path
-
-torch.set_num_threads(1)  # tiny models only lose by more
 
 
 @pytest.fixture(scope="session")

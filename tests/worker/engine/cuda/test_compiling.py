@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from headrace_worker.engine.disk_cache import default_cache_dir
+
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may have
 MODELS = ("qwen3-8b", "smollm2-135m")
 
@@ -23,6 +25,7 @@ def test_every_kernel_and_tile_compiles_and_fits(architecture):
 
     paths = [str(Path(__file__).parents[3]), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
+    env["TRITON_CACHE_DIR"] = str(default_cache_dir() / "triton")  # a worker's, and not an earlier test's temporary one
     child = subprocess.run([sys.executable, __file__, str(architecture)], env=env, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     found, limit = json.loads(child.stdout), SHARED_MEMORY[architecture]

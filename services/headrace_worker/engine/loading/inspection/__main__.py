@@ -1,5 +1,6 @@
 """Reads an InspectionRequest from stdin, and writes ModelInfo to stdout or one line of error to stderr."""
 
+import gc
 import os
 import sys
 
@@ -10,6 +11,7 @@ from headrace_worker.engine.loading.model_info import InspectionRequest
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # by default, collections take a fifth of the time that importing transformers does
     request = msgspec.json.decode(sys.stdin.buffer.read(), type=InspectionRequest)
     with os.fdopen(os.dup(1), "wb") as answer:
         os.dup2(2, 1)  # libraries and a model's own code may print
