@@ -71,6 +71,7 @@ MODEL_FLAGS = {kind: f"--{name.replace('_', '-')}" for kind, name in MODEL_SETTI
 @dataclass
 class MmluOptions(Options):
     method: Literal["vote", "score"] = "vote"
+    now: str | None = None  # the time of acceptance, for chat templates that print the date
 
 
 @dataclass
@@ -120,7 +121,7 @@ register(
     Task("graph", run="headrace_worker.tasks.graph:run", needs=None, takes=("input",)),
     Task(
         "mmlu",
-        version=2,
+        version=3,
         run="headrace_worker.tasks.mmlu:run",
         prepare="headrace.requests.tasks:prepare_mmlu",
         options=MmluOptions,
@@ -128,9 +129,11 @@ register(
     ),
     Task(
         "infobench",
+        version=2,
         run="headrace_worker.tasks.infobench:run",
         prepare="headrace.requests.tasks:prepare_infobench",
         options=InfobenchOptions,
+        streams=False,
     ),
     Task(
         "chat",

@@ -11,7 +11,7 @@ from headrace_worker.tasks.context import TaskContext
 
 Spelling = tuple[int, ...]  # a label's tokens
 
-_MOST_ALTERNATIVES = 20  # the logprobs that every back end is known to report for one position
+MOST_ALTERNATIVES = 20  # the logprobs that every back end is known to report for one position
 
 
 class Scores(NamedTuple):
@@ -42,7 +42,7 @@ async def score_labels(context: TaskContext, prompt: list[int], spellings: Seque
     rests = tuple(spelling[len(start) :] for spelling in spellings)
     longest = max(map(len, rests))
     logprobs: dict[Spelling, float]
-    if longest == 1 and len(rests) <= _MOST_ALTERNATIVES:  # the prompt's last logits have them all
+    if longest == 1 and len(rests) <= MOST_ALTERNATIVES:  # the prompt's last logits have them all
         allowed = tuple(token for (token,) in rests)
         sampling = Sampling(max_tokens=1, temperature=0, allowed=allowed, logprobs=len(allowed), ignore_eos=True)
         samples = await context.sample(prompt + start, sampling)

@@ -1,6 +1,7 @@
-"""Judge and refine free text: loops, the refinement prompt, and echoes of it."""
+"""Judge and refine free text: loops, the prompts of later passes, and echoes of them."""
 
 import re
+from collections.abc import Iterable
 
 _TAIL = 2_400
 # A stretch is stale if it was written before. Ordinary text reuses words, but seldom this many characters in a row.
@@ -90,8 +91,17 @@ def refinement_prompt(instruction: str, draft: str) -> str:
     )
 
 
+def reminder_prompt(instruction: str, demands: list[str]) -> str:
+    """The user message for writing again, which ends with the rules that were broken."""
+    return f"{instruction.strip()}\n\nMost important:\n" + "\n".join(demands)
+
+
 def _words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
+
+
+def _runs(words: list[str], size: int) -> list[tuple[str, ...]]:
+    return [tuple(words[at : at + size]) for at in range(len(words) - size + 1)]
 
 
 def _copies(words: list[str], instruction: list[str]) -> bool:
@@ -99,15 +109,15 @@ def _copies(words: list[str], instruction: list[str]) -> bool:
     size = min(4, len(instruction), len(words))
     if not size or 2 * len(words) < min(len(instruction), 16):
         return False
-    known = {tuple(instruction[at : at + size]) for at in range(len(instruction) - size + 1)}
-    runs = [tuple(words[at : at + size]) for at in range(len(words) - size + 1)]
+    known, runs = set(_runs(instruction, size)), _runs(words, size)
     return sum(run in known for run in runs) >= 0.8 * len(runs)
 
 
-def echoes(refined: str, instruction: str, draft: str) -> bool:
+def echoes(refined: str, instruction: str, draft: str, demands: Iterable[str] = ()) -> bool:
     """Whether the refinement leaks its prompt's wording or repeats the instruction, where the draft did not."""
     new, asked, old = _words(refined), _words(instruction), _words(draft)
     said, innocent = f" {' '.join(new)} ", f" {' '.join(asked)} | {' '.join(old)} "
-    if any(f" {leak} " in said and f" {leak} " not in innocent for leak in _LEAKS):
+    leaks = [*_LEAKS, *(" ".join(run) for demand in demands for run in _runs(_words(demand), 4))]
+    if any(f" {leak} " in said and f" {leak} " not in innocent for leak in leaks):
         return True
     return _copies(new, asked) and not _copies(old, asked)

@@ -50,7 +50,9 @@ class _Sentence:
         return re.split(_BETWEEN, self.text[start:end], flags=re.IGNORECASE)
 
 
-_QUOTED = re.compile(r"```.*?```|\"[^\"]{1,1500}\"|“[^“”]{1,1500}”|(?<!\w)['\u2018][^\n]{1,200}?['\u2019](?!\w)", re.DOTALL)
+_QUOTED = re.compile(
+    r"```.*?```|\"[^\"]{1,1500}\"|“[^“”]{1,1500}”|(?<!\w)['\u2018][^\n]{1,200}?['\u2019](?!\w)", re.DOTALL
+)
 _BLANK = r'"_*+[.!?]?"'
 _SENTENCE = re.compile(r"\S.*?(?:(?<!\b[A-Za-z])[.!?]\"?(?= +[A-Z])|$)", re.MULTILINE)
 # In these, words such as "lowercase" and "JSON" are the subject, and say nothing of the reply.
@@ -75,7 +77,10 @@ _NUMBERS = {
 _NUMBER = rf"(?:\d{{1,2}},\d{{3}}|\d{{1,5}}|{'|'.join(_NUMBERS)})"
 _BOUNDS: dict[str, Callable[[int], tuple[float, float]]] = {
     "at least|no (?:less|fewer) than|not (?:less|fewer) than|(?:a )?minimum(?: of)?": lambda n: (n, math.inf),
-    "at most|no (?:more|longer) than|not (?:more|longer) than|(?:a )?max(?:imum)?(?: of)?|up to|within": lambda n: (0, n),
+    "at most|no (?:more|longer) than|not (?:more|longer) than|(?:a )?max(?:imum)?(?: of)?|up to|within": lambda n: (
+        0,
+        n,
+    ),
     "(?:more|longer) than|over|exceed(?:ing)?": lambda n: (n + 1, math.inf),
     "(?:less|fewer|shorter) than|under|below": lambda n: (0, n - 1),
     "exactly|precisely|only|just": lambda n: (n, n),
@@ -103,7 +108,13 @@ _UNITS: dict[str, tuple[str, Callable[[str], int]]] = {
     "place ?holder": ("placeholders in square brackets, such as [name]", _counter(r"\[[^\[\]\n]+\]")),
     "hashtag": ("hashtags", _counter(r"(?<!\S)#\w")),
 }
-_MARKS = {"comma": ",", "semicolon": ";", "exclamation (?:mark|point)": "!", "question mark": "?", "em[- ]dash(?:e)?": "—"}
+_MARKS = {
+    "comma": ",",
+    "semicolon": ";",
+    "exclamation (?:mark|point)": "!",
+    "question mark": "?",
+    "em[- ]dash(?:e)?": "—",
+}
 
 _BETWEEN = r"(?:,? (?:and/or|and|or|nor) |, ?)"
 _WORD = r"(?!(?:and|or|in|that|which|of|to|with|from|for|you|is|are|at|a|an|as|should|must|can|do)\b)[a-z][\w-]*+"
@@ -114,7 +125,9 @@ _NAMED = (
     rf"(?P<listed>{_WORD}(?:, ?{_WORD}(?=,| and | or |\.|$))*+(?:,? (?:and|or) {_WORD}(?=\.|$| (?:in|can|must|should)))?)"
     r"|\b(?:use|using|say|saying|mention|mentioning|include|including|contain) (?P<said>" + _QUOTES + ")"
 )
-_USING = r"\b(?:us(?:e|es|ed|ing)|includ\w+|contain\w*|mention\w*|appear\w*|incorporat\w+|say\w*|ha(?:ve|s)|with)\b"
+_USING = (
+    r"\b(?:us(?:e|es|ed|ing)|includ\w+|contain\w*|mention\w*|appear\w*|incorporat\w+|work in|say\w*|ha(?:ve|s)|with)\b"
+)
 _NOT_DEMANDED = r"\b(?:what|how|instead|replace|either|one of|if|(?:after|before) the word)\b"
 _REPLY = r"(?:response|answer|reply|output|text|everything|whole|entire)"
 
@@ -161,7 +174,7 @@ def _counted(order: str, count: Callable[[str], int], low: float, high: float) -
         amount = f"at least {low}"
     elif not low:
         amount = f"at most {high}"
-    return Rule(order.replace("{}", amount, 1), lambda text: low <= count(text) <= high)
+    return Rule(amount.join(order.rsplit("{}", 1)), lambda text: low <= count(text) <= high)
 
 
 def _lengths(sentence: _Sentence) -> Iterator[Rule]:
@@ -169,8 +182,11 @@ def _lengths(sentence: _Sentence) -> Iterator[Rule]:
         for found in sentence.find(rf"{_AMOUNT}[- ](?:(?:short|markdown|different|full) )?{unit}s?\b{_OR_MORE}"):
             before, after = sentence.bare[: found.start()], sentence.bare[found.end() :]
             of_a_part = re.search(r"\b(?:each|every|per|titles?|headlines?)\b", before + after[:20])
-            of_something_else = re.search(r"\b(?:the|these|this|those|following|first|last|next|by) $", before)
-            bounded = any(found.group("bound", "upper", "more", "after"))
+            of_something_else = re.search(
+                r"\b(?:the|these|this|those|following|first|last|next|by|are|wrote|i have) $", before
+            )
+            limited = re.search(r"\b(?:limit|keep|restrict)\b.* (?:to|of) $", before)
+            bounded = limited or any(found.group("bound", "upper", "more", "after"))
             if unit in ("word", "character", "line"):  # "five words that rhyme" and "two characters" are no lengths
                 introduced = bounded or re.search(r"\b(?:in|an?) $", before)
                 if not introduced or re.match(r" (?:that|which|with|in (?:all|cap)|from|for|of|who)\b", after):
@@ -179,7 +195,9 @@ def _lengths(sentence: _Sentence) -> Iterator[Rule]:
                     continue
             if not (of_a_part or of_something_else):
                 default = {"word": "about", "character": "at most", "place ?holder": "at least"}.get(unit, "exactly")
-                yield _counted(f"Write {{}} {name}.", count, *_range(sentence, found, default))
+                yield _counted(
+                    f"Write {{}} {name}.", count, *_range(sentence, found, "at most" if limited else default)
+                )
 
 
 def _occurrences(phrase: str, text: str) -> int:
@@ -197,7 +215,7 @@ def _words(sentence: _Sentence) -> Iterator[Rule]:
         for item in filter(None, sentence.items(*found.span(found.lastgroup or 0))):
             count = partial(_occurrences, item)
             if often:
-                yield _counted(f'Use {{}} times the word "{item}".', count, *_range(sentence, often, "at least"))
+                yield _counted(f'Use the word "{item}" {{}} times.', count, *_range(sentence, often, "at least"))
             elif sentence.denies(found):
                 yield Rule(f'Never use the word "{item}".', lambda text, count=count: not count(text))
             elif sentence.has(_USING) and not sentence.has(_NOT_DEMANDED):
@@ -216,7 +234,9 @@ def _edges(sentence: _Sentence) -> Iterator[Rule]:
         return
     link = r"(?:[^\"]{0,50}?\b(?:with|be|is|read|by saying)\b)"
     naming = r"(?: (?:the|this|these|following|exact|exactly|like|as|phrase|words?|sentence|question|line|text|of)\b)*+"
-    for found in sentence.find(rf"{_EDGE.pattern}{link}{naming}(?::? (?P<quoted>{_BLANK})|: (?P<rest>[^\"]{{2,150}}$))"):
+    for found in sentence.find(
+        rf"{_EDGE.pattern}{link}{naming}(?::? (?P<quoted>{_BLANK})|: (?P<rest>[^\"]{{2,150}}$))"
+    ):
         if sentence.denies(found):
             continue
         [phrase] = sentence.items(*found.span("quoted")) if found["quoted"] else [sentence.text[found.start("rest") :]]
@@ -236,16 +256,17 @@ def _letters(sentence: _Sentence) -> Iterator[Rule]:
                 yield Rule(f"Use no {found[0].removesuffix('s')}s at all.", lambda text, mark=mark: mark not in text)
     if sentence.has(r"\b(?:some|few|times|first letter|at (?:least|most)|than|except)\b|\b(?:title|heading)s? in\b"):
         return
-    lower = r"(?:lower[- ]?cased?|small letters)\b"
-    upper = r"(?:upper[- ]?cased?|caps|capital letters?|capitals|capitali[sz](?:ed|ation))\b"
-    wholly = r"\b(?:all|only|entirely|in|be|use|using)[- ]"
-    if sentence.asks(wholly + lower) or sentence.forbids(rf"\b(?<!all )(?<!all-){upper}"):
+    lower = r"(?:lower[- ]?cased?|small(?= letters))\b(?: letters| characters)?"
+    upper = r"(?:upper[- ]?cased?|caps|capital(?= letters?))\b(?: letters?| characters)?"
+    wholly = r"\b(?:all|only|entirely|in|be|use|using)[- ]{0}|\b{0} only\b".format
+    any_capital = rf"\b(?<!all[- ])(?:{upper}|capitals\b|capitali[sz](?:ed|ation|e any)\w*)"
+    every_capital = (
+        r"\b(?:in|all) capitals\b(?! of)|\bcapitali[sz]e (?:every|each|all|all the) letters?\b"
+        r"|\b(?:every|all|all the) letters?\b[\w ]{0,40} capitali[sz]ed"
+    )
+    if sentence.asks(wholly(lower)) or sentence.forbids(any_capital):
         yield Rule("Write in lowercase letters only, with no capital letter at all.", lambda text: text == text.lower())
-    elif (
-        sentence.asks(rf"{wholly}(?!capitals|capitali){upper}|\b(?:in|all) capitals\b(?! of)")
-        or sentence.asks(r"\bcapitali[sz]e (?:every|each|all|all the) letters?\b")
-        or sentence.forbids(rf"\b(?<!all ){lower}")
-    ):
+    elif sentence.asks(f"{wholly(upper)}|{every_capital}") or sentence.forbids(rf"\b(?<!all[- ]){lower}"):
         yield Rule("WRITE EVERY WORD IN CAPITAL LETTERS.", lambda text: text == text.upper())
 
 
@@ -257,11 +278,15 @@ def _forms(sentence: _Sentence) -> Iterator[Rule]:
     as_json = r"\b(?:in|as|into|use|using|be|only|valid|return|output)(?: an?| one| single| valid| the)* json\b"
     if sentence.asks(as_json) and sentence.has(rf"\b(?:{_REPLY}|format|respond|return|wrap)"):
         yield Rule("Reply with valid JSON and nothing else.", _is_json)
-    if sentence.asks(r"\b(?:quotation marks?|double quot\w+|(?:in|with) quotes)") and sentence.has(rf"\b{_REPLY}\b"):
-        if sentence.has(r"\b(?:wrap|enclos|surround|put|around|inside|within)") and not sentence.has(r"\b(?:each|any)\b"):
+    if sentence.asks(r"\b(?:quotation marks?|double quot\w+|(?:in|with) quotes)") and sentence.has(
+        rf"\b(?:{_REPLY}|it)\b"
+    ):
+        if sentence.has(r"\b(?:wrap|enclos|surround|put|around|inside|within|be in)") and not sentence.has(
+            r"\b(?:each|any)\b"
+        ):
             yield Rule('Put the whole reply in double quotation marks: begin with " and end with ".', _is_quoted)
     if sentence.asks(r"\btitle") and ("<<" in sentence.text or sentence.has(r"double ang(?:le|ular|led) bracket")):
-        demand = "Begin with a title in double angle brackets, like this: <<Title>>"
+        demand = "Begin with a title that is wrapped in << and >>."
         yield Rule(demand, lambda text: bool(re.search(r"<<[^<>\n]*\w[^<>\n]{0,200}>>", text)))
     if sentence.asks(rf"\b(?:{_POSTSCRIPT})") and sentence.has(r"\b(?:add|includ|end|with|contain|ha[sv]|put)"):
         mark = "P.P.S" if "P.P.S" in sentence.text.upper() else "P.S."

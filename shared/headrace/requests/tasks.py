@@ -58,9 +58,13 @@ def derived_seed(seed: int, number: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed} {number}".encode(), digest_size=8).digest()) % SEEDS
 
 
+def _now() -> str:
+    return datetime.now().isoformat(timespec="seconds")
+
+
 def prepare_mmlu(builder: JobBuilder[TextRequest], prompt: Prompt) -> None:
     settings, asked = builder.settings, builder.request.task_options
-    options = MmluOptions(asked.get("method", settings.mmlu_method))
+    options = MmluOptions(asked.get("method", settings.mmlu_method), _now())
     if options.method == "score" and "allowed" in builder.card.unsupported:
         raise unsupported(builder.request.param("method"), f"as score {by_engine(builder.card)}; use vote")
     samples, temperature = asked.get("samples", settings.mmlu_samples), settings.mmlu_temperature
@@ -72,9 +76,7 @@ def prepare_mmlu(builder: JobBuilder[TextRequest], prompt: Prompt) -> None:
 def prepare_infobench(builder: JobBuilder[TextRequest], prompt: Prompt) -> None:
     settings = builder.settings
     refine = builder.request.task_options.get("refine", settings.infobench_refine)
-    options = InfobenchOptions(
-        refine, builder.request.task_options.get("draft"), now=datetime.now().isoformat(timespec="seconds")
-    )
+    options = InfobenchOptions(refine, builder.request.task_options.get("draft"), _now())
     temperature, max_tokens = settings.infobench_temperature, settings.infobench_max_tokens
     add_instruction(builder, prompt, options, temperature=temperature, max_tokens=max_tokens)
 
