@@ -12,6 +12,7 @@ from headrace_worker.journal import Journal, JournalWriter
 from rig.scripted import ScriptedEngine, answered, babble, job, journal_of, saying
 
 QUESTION = "Which is a fruit?\nA. stone\nB. apple\nC. chair\nD. cloud\nAnswer:"
+FIXED = QUESTION.replace("cloud", "cloud, or both A and B")  # its options cannot be turned round
 TEN = "Which is largest?\nOptions:\n" + "\n".join(f"{n}. {'x' * n}" for n in range(1, 11)) + "\nAnswer:"
 LOOP = "The wheel turns and the water falls. " * 9
 VOTES = [
@@ -26,14 +27,16 @@ VAGUE = ["That is hard to say, really", "A. stone", "Who could know such a thing
 CASES = {
     "completion": ("completion", job(n=3, max_tokens=7, logprobs=1, prompt_logprobs=True), saying(["ab", "", "c" * 9])),
     "no-tokens": ("completion", job(n=2, max_tokens=0, prompt_logprobs=True), babble),
-    "vote": ("mmlu", job(QUESTION, n=5, max_tokens=50), saying(VOTES)),
-    "forced-choice": ("mmlu", job(QUESTION, n=5, max_tokens=50), saying(VAGUE, "B", "C", "B")),
+    "vote": ("mmlu", job(FIXED, n=5, max_tokens=50), saying(VOTES)),
+    "rotations": ("mmlu", job(QUESTION, n=5, max_tokens=50), saying(["B.", "A. stone"], "Hmm", "A", "C.", "apple")),
+    "forced-choice": ("mmlu", job(FIXED, n=5, max_tokens=50), saying(VAGUE, "B", "C", "B")),
     "score": ("mmlu", job(TEN, options={"method": "score"}), saying("10")),
     "confidence": (
         "chat",
         job(options={"labels": ["no", "not yet", "yes"]}, forced=tuple(map(tuple, (b"no", b"not yet", b"yes")))),
         saying("not yet"),
     ),
+    "rewrite": ("infobench", job("Use no commas.", max_tokens=30), saying("Old, slow.", "Grey, tall.", "Just old.")),
     "redraw": ("infobench", job(max_tokens=300), saying(LOOP, "A second draft, sound.", "A refined text, better.")),
 }
 
@@ -93,7 +96,7 @@ async def test_a_handback_after_any_step(case):
     assert steps > 0
 
 
-@pytest.mark.parametrize("case", ["forced-choice", "redraw"])
+@pytest.mark.parametrize("case", ["rotations", "forced-choice", "redraw", "rewrite"])
 async def test_all_that_led_to_a_call_is_stored_before_it(case):
     """So an engine that cannot repeat itself never finds a stored call that its own earlier tokens would not make."""
     task, it, script = CASES[case]

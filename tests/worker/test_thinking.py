@@ -36,13 +36,13 @@ def test_markers_that_are_special_tokens_are_kept():
 async def test_a_vote_is_read_after_the_thinking():
     engine = ScriptedEngine(saying("<think>The answer is (A)? No.</think>\n\nB."))
     [choice] = (await answered(job(QUESTION, max_tokens=50), "mmlu", engine)).end.choices
-    assert choice.details == {"votes": {"B": 1}}
+    assert choice.details["votes"] == {"B": 1}
 
 
 async def test_a_sample_that_ends_in_thought_is_made_to_close_it_and_choose():
     engine = ScriptedEngine(saying("<think>The answer is (A), unless it is not", "B"))
     [choice] = (await answered(job(QUESTION, max_tokens=32), "mmlu", engine)).end.choices
-    assert choice.details == {"votes": {"B": 1}}
+    assert choice.details["votes"] == {"B": 1}
     assert TOKENIZER.decode(engine.generations[1].prompt).endswith("unless\n</think>\n\nThe answer is (")
 
 

@@ -38,8 +38,10 @@ async def run(job: Job, context: TaskContext) -> Result:
 
     final, rules = draft, read_rules(job.text)
     if job.options.get("refine", True):
-        refining = _rewrite(job, context, sampling, draft, rules) if rules else _revise(job, context, sampling, draft)
-        final, cost = await refining
+        if rules and draft.text:
+            final, cost = await _rewrite(job, context, sampling, draft, rules)
+        else:
+            final, cost = await _revise(job, context, sampling, draft)
         usage += cost
     details: dict[str, object] = {"pass": "draft" if final is draft else "refinement"}
     if rules:

@@ -1,6 +1,6 @@
 """Read the rules that a program can check out of an English instruction, and tell which of them a text breaks.
 
-A rule that is missed costs little, while one that is misread steers the model wrongly. So a doubtful wording gives none.
+A rule that is missed costs little, while one that is misread steers the model wrongly. So doubtful wording gives none.
 """
 
 import json
@@ -9,9 +9,12 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
-_END_CHARACTERS = 3_000  # of a long instruction only the two ends are read, since the middle is its material
+from headrace_worker.tasks.sentences import BETWEEN, BLANK, Sentence, sentences_of
+
 _MAX_RULES = 24
+_NEARBY = 200  # characters before an amount that can qualify it
 
 
 @dataclass(frozen=True)
@@ -20,67 +23,13 @@ class Rule:
     holds: Callable[[str], bool] = field(compare=False)
 
 
-@dataclass(frozen=True)
-class _Sentence:
-    text: str
-    bare: str  # as long as `text`, in lower case, and with all that is quoted blanked out
-
-    def find(self, pattern: str) -> Iterator[re.Match[str]]:
-        return re.finditer(pattern, self.bare)
-
-    def has(self, pattern: str) -> bool:
-        return re.search(pattern, self.bare) is not None
-
-    def denies(self, found: re.Match[str]) -> bool:
-        """Whether the thing that was found is forbidden, by the words before it or after it."""
-        return bool(_DENIED_BEFORE.search(self.bare, max(found.start() - 90, 0), found.start())) or bool(
-            _DENIED_AFTER.match(self.bare, found.end())
-        )
-
-    def asks(self, pattern: str) -> bool:
-        return any(not self.denies(found) for found in self.find(pattern))
-
-    def forbids(self, pattern: str) -> bool:
-        return any(map(self.denies, self.find(pattern)))
-
-    def items(self, start: int, end: int) -> list[str]:
-        """The items of a list: those in quotes, or else the words between its commas and conjunctions."""
-        if quotes := list(re.compile(_BLANK).finditer(self.bare, start, end)):
-            return [self.text[it.start() + 1 : it.end() - 1].strip(" ,") for it in quotes]
-        return re.split(_BETWEEN, self.text[start:end], flags=re.IGNORECASE)
-
-
-_QUOTED = re.compile(
-    r"```.*?```|\"[^\"]{1,1500}\"|“[^“”]{1,1500}”|(?<!\w)['\u2018][^\n]{1,200}?['\u2019](?!\w)", re.DOTALL
-)
-_BLANK = r'"_*+[.!?]?"'
-_SENTENCE = re.compile(r"\S.*?(?:(?<!\b[A-Za-z])[.!?]\"?(?= +[A-Z])|$)", re.MULTILINE)
-# In these, words such as "lowercase" and "JSON" are the subject, and say nothing of the reply.
-_OFF_TOPIC = (
-    r"\b(?:(?:function|program|method|query) (?:that|which|to|in)|regex|regular expression|string|variable|password)s?\b"
-    r"|^(?:why|is it|when should|how (?:do|can) i|let's)\b"
-)
-
-_DENIED_BEFORE = re.compile(
-    r"(?:\b(?:no|not|never|without|cannot|avoid\w*|refrain\w*|exclud\w+|omit|zero|none|free of|leave out)|n't)"
-    r"(?: (?!(?:and|but|forget|fail|only|just|than|except|after|before)\b)[\w']+){0,9}:? $"
-)
-_DENIED_AFTER = re.compile(
-    r" (?:(?:are|is|should|must|may|can|shall|do)(?: ?not|n't| never)|can't|(?:are|is) (?:forbidden|banned|prohibited)"
-    r"|(?:should|must) be avoided)\b"
-)
-
-_NUMBERS = {
-    word: value
-    for value, word in enumerate("one two three four five six seven eight nine ten eleven twelve".split(), start=1)
-} | {"fifteen": 15, "twenty": 20, "thirty": 30, "fifty": 50, "a single": 1, "once": 1, "twice": 2, "thrice": 3}
+_NUMBERS = {"one": 1, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "nine": 9}
+_NUMBERS |= {"ten": 10, "eleven": 11, "twelve": 12, "fifteen": 15, "twenty": 20, "thirty": 30, "fifty": 50}
+_NUMBERS |= {"a single": 1, "once": 1, "twice": 2, "thrice": 3}
 _NUMBER = rf"(?:\d{{1,2}},\d{{3}}|\d{{1,5}}|{'|'.join(_NUMBERS)})"
 _BOUNDS: dict[str, Callable[[int], tuple[float, float]]] = {
-    "at least|no (?:less|fewer) than|not (?:less|fewer) than|(?:a )?minimum(?: of)?": lambda n: (n, math.inf),
-    "at most|no (?:more|longer) than|not (?:more|longer) than|(?:a )?max(?:imum)?(?: of)?|up to|within": lambda n: (
-        0,
-        n,
-    ),
+    "at least|not? (?:less|fewer) than|(?:a )?minimum(?: of)?": lambda n: (n, math.inf),
+    "at most|not? (?:more|longer) than|(?:a )?max(?:imum)?(?: of)?|up to|within": lambda n: (0, n),
     "(?:more|longer) than|over|exceed(?:ing)?": lambda n: (n + 1, math.inf),
     "(?:less|fewer|shorter) than|under|below": lambda n: (0, n - 1),
     "exactly|precisely|only|just": lambda n: (n, n),
@@ -91,6 +40,7 @@ _AMOUNT = (
     rf"(?:(?: to | and | or | ?[-\u2013] ?)(?P<upper>{_NUMBER})\b)?(?P<more>\+| or more| or less| or fewer)?"
 )
 _OR_MORE = r"(?P<after> or (?:more|longer|less|fewer|shorter)| at (?:least|most)| max(?:imum)?| minimum)?"
+_POINTING = re.compile(r"\b(?:the|these|this|those|following|first|last|next|by|are|wrote|i have) $")
 
 
 def _counter(pattern: str) -> Callable[[str], int]:
@@ -116,13 +66,14 @@ _MARKS = {
     "em[- ]dash(?:e)?": "—",
 }
 
-_BETWEEN = r"(?:,? (?:and/or|and|or|nor) |, ?)"
 _WORD = r"(?!(?:and|or|in|that|which|of|to|with|from|for|you|is|are|at|a|an|as|should|must|can|do)\b)[a-z][\w-]*+"
-_QUOTES = rf"{_BLANK}(?:(?:{_BETWEEN}| ){_BLANK})*+"
+_QUOTES = rf"{BLANK}(?:(?:{BETWEEN}| ){BLANK})*+"
+# Words that an instruction names: in quotes after a noun, bare after a noun, or in quotes after a verb.
 _NAMED = (
     r"\b(?:(?:key ?)?word|term|phrase|item)s?(?: like| such as| of)?:? \[?(?P<quoted>" + _QUOTES + ")"
     r"|\b(?:(?:the|these|following) (?:key ?)?(?:word|term)s?:?|keywords?:?|(?:words|items):) "
-    rf"(?P<listed>{_WORD}(?:, ?{_WORD}(?=,| and | or |\.|$))*+(?:,? (?:and|or) {_WORD}(?=\.|$| (?:in|can|must|should)))?)"
+    rf"(?P<listed>{_WORD}(?:, ?{_WORD}(?=,| and | or |\.|$))*+"
+    rf"(?:,? (?:and|or) {_WORD}(?=\.|$| (?:in|can|must|should)))?)"
     r"|\b(?:use|using|say|saying|mention|mentioning|include|including|contain) (?P<said>" + _QUOTES + ")"
 )
 _USING = (
@@ -132,23 +83,7 @@ _NOT_DEMANDED = r"\b(?:what|how|instead|replace|either|one of|if|(?:after|before
 _REPLY = r"(?:response|answer|reply|output|text|everything|whole|entire)"
 
 
-def _sentences(instruction: str) -> Iterator[_Sentence]:
-    def blank(quote: re.Match[str]) -> str:
-        last = quote[0][-2]
-        return '"' + "_" * (len(quote[0]) - 3) + (last if last in ".!?" else "_") + '"'
-
-    if len(instruction) > 2 * _END_CHARACTERS:
-        instruction = f"{instruction[:_END_CHARACTERS]}\n{instruction[-_END_CHARACTERS:]}"
-    text = re.sub(r"[^\S\n]+", " ", instruction)
-    bare = _QUOTED.sub(blank, text).replace("\u2019", "'")
-    for found in _SENTENCE.finditer(bare):
-        lowered = re.sub("[A-Z]+", lambda it: it[0].lower(), found[0])  # str.lower can change a text's length
-        sentence = _Sentence(text[found.start() : found.end()], lowered)
-        if not sentence.has(_OFF_TOPIC):
-            yield sentence
-
-
-def _range(sentence: _Sentence, amount: re.Match[str], default: str) -> tuple[float, float]:
+def _range(sentence: Sentence, amount: re.Match[str], default: str) -> tuple[float, float]:
     """The least and the most that a match of `_AMOUNT` allows. `default` is the bound of a number that has none."""
     number, upper = (it and (_NUMBERS.get(it) or int(it.replace(",", ""))) for it in amount.group("number", "upper"))
     if upper:
@@ -157,7 +92,8 @@ def _range(sentence: _Sentence, amount: re.Match[str], default: str) -> tuple[fl
     if tail := amount["more"] or amount["after"]:
         bound = "at least" if re.search(r"\+|more|longer|least|minimum", tail) else "at most"
     low, high = next(limits(number) for pattern, limits in _BOUNDS.items() if re.fullmatch(pattern, bound))
-    if re.search(r"(?:\bnot|n't|never|without|avoid)(?: (?!and\b|but\b)\S+){0,5} $", sentence.bare[: amount.start()]):
+    before = sentence.bare[: amount.start()][-_NEARBY:]
+    if re.search(r"(?:\bnot|n't|never|without|avoid)(?: (?!and\b|but\b)\S+){0,5} $", before):
         if re.match("more|longer|over|exceed", bound):
             return 0, low - 1
         if re.match("less|fewer|shorter|under|below", bound):
@@ -165,26 +101,25 @@ def _range(sentence: _Sentence, amount: re.Match[str], default: str) -> tuple[fl
     return low, high
 
 
-def _counted(order: str, count: Callable[[str], int], low: float, high: float) -> Rule:
-    """`order` has a gap for the amount."""
-    amount = f"between {low} and {high}"
+def _amount(low: float, high: float) -> str:
     if low == high:
-        amount = f"exactly {low}"
-    elif high == math.inf:
-        amount = f"at least {low}"
-    elif not low:
-        amount = f"at most {high}"
-    return Rule(amount.join(order.rsplit("{}", 1)), lambda text: low <= count(text) <= high)
+        return f"exactly {low}"
+    if high == math.inf:
+        return f"at least {low}"
+    return f"between {low} and {high}" if low else f"at most {high}"
 
 
-def _lengths(sentence: _Sentence) -> Iterator[Rule]:
+def _counted(demand: str, count: Callable[[str], int], low: float, high: float) -> Rule:
+    return Rule(demand, lambda text: low <= count(text) <= high)
+
+
+def _lengths(sentence: Sentence) -> Iterator[Rule]:
+    """Rules for how many words, sentences, bullet points and so on the reply has."""
     for unit, (name, count) in _UNITS.items():
         for found in sentence.find(rf"{_AMOUNT}[- ](?:(?:short|markdown|different|full) )?{unit}s?\b{_OR_MORE}"):
-            before, after = sentence.bare[: found.start()], sentence.bare[found.end() :]
+            before, after = sentence.bare[: found.start()][-_NEARBY:], sentence.bare[found.end() :]
             of_a_part = re.search(r"\b(?:each|every|per|titles?|headlines?)\b", before + after[:20])
-            of_something_else = re.search(
-                r"\b(?:the|these|this|those|following|first|last|next|by|are|wrote|i have) $", before
-            )
+            of_the_material = _POINTING.search(before)
             limited = re.search(r"\b(?:limit|keep|restrict)\b.* (?:to|of) $", before)
             bounded = limited or any(found.group("bound", "upper", "more", "after"))
             if unit in ("word", "character", "line"):  # "five words that rhyme" and "two characters" are no lengths
@@ -193,18 +128,18 @@ def _lengths(sentence: _Sentence) -> Iterator[Rule]:
                     continue
                 if unit == "character" and not re.search(r"\d\d", found[0]):
                     continue
-            if not (of_a_part or of_something_else):
+            if not (of_a_part or of_the_material):
                 default = {"word": "about", "character": "at most", "place ?holder": "at least"}.get(unit, "exactly")
-                yield _counted(
-                    f"Write {{}} {name}.", count, *_range(sentence, found, "at most" if limited else default)
-                )
+                low, high = _range(sentence, found, "at most" if limited else default)
+                yield _counted(f"Write {_amount(low, high)} {name}.", count, low, high)
 
 
 def _occurrences(phrase: str, text: str) -> int:
     return len(re.findall(rf"(?<!\w){re.escape(phrase)}(?!\w)", text, re.IGNORECASE))
 
 
-def _words(sentence: _Sentence) -> Iterator[Rule]:
+def _words(sentence: Sentence) -> Iterator[Rule]:
+    """Rules for words that must appear, must not, or must appear so many times."""
     lists = list(sentence.find(_NAMED))
     for found, following in zip(lists, [*lists[1:], None], strict=False):
         if _EDGE.search(sentence.bare, max(found.start() - 60, 0), found.start()):
@@ -215,11 +150,12 @@ def _words(sentence: _Sentence) -> Iterator[Rule]:
         for item in filter(None, sentence.items(*found.span(found.lastgroup or 0))):
             count = partial(_occurrences, item)
             if often:
-                yield _counted(f'Use the word "{item}" {{}} times.', count, *_range(sentence, often, "at least"))
+                low, high = _range(sentence, often, "at least")
+                yield _counted(f'Use the word "{item}" {_amount(low, high)} times.', count, low, high)
             elif sentence.denies(found):
-                yield Rule(f'Never use the word "{item}".', lambda text, count=count: not count(text))
+                yield _counted(f'Never use the word "{item}".', count, 0, 0)
             elif sentence.has(_USING) and not sentence.has(_NOT_DEMANDED):
-                yield Rule(f'Use the word "{item}".', lambda text, count=count: count(text) > 0)
+                yield _counted(f'Use the word "{item}".', count, 1, math.inf)
 
 
 _EDGE = re.compile(
@@ -228,15 +164,14 @@ _EDGE = re.compile(
 )
 
 
-def _edges(sentence: _Sentence) -> Iterator[Rule]:
+def _edges(sentence: Sentence) -> Iterator[Rule]:
     """Rules for the phrase that begins or ends the reply."""
     if sentence.has(rf"\b(?:each|every|paragraphs?|words that|{_POSTSCRIPT})"):
         return
     link = r"(?:[^\"]{0,50}?\b(?:with|be|is|read|by saying)\b)"
     naming = r"(?: (?:the|this|these|following|exact|exactly|like|as|phrase|words?|sentence|question|line|text|of)\b)*+"
-    for found in sentence.find(
-        rf"{_EDGE.pattern}{link}{naming}(?::? (?P<quoted>{_BLANK})|: (?P<rest>[^\"]{{2,150}}$))"
-    ):
+    given = rf"(?::? (?P<quoted>{BLANK})|: (?P<rest>[^\"]{{2,150}}$))"
+    for found in sentence.find(_EDGE.pattern + link + naming + given):
         if sentence.denies(found):
             continue
         [phrase] = sentence.items(*found.span("quoted")) if found["quoted"] else [sentence.text[found.start("rest") :]]
@@ -248,12 +183,12 @@ def _has_at_edge(at_edge: Callable[[str, str], bool], phrase: str, text: str) ->
     return at_edge(*(it.lower().strip(' \n"“”*.') for it in (text, phrase)))
 
 
-def _letters(sentence: _Sentence) -> Iterator[Rule]:
+def _letters(sentence: Sentence) -> Iterator[Rule]:
     """Rules for letter case and punctuation."""
     for name, mark in _MARKS.items():
         for found in filter(sentence.denies, sentence.find(rf"\b{name}s?\b(?![- ](?:splice|separated))")):
             if not sentence.has(r"\b(?:oxford|serial|too many|unnecessary)\b"):
-                yield Rule(f"Use no {found[0].removesuffix('s')}s at all.", lambda text, mark=mark: mark not in text)
+                yield _counted(f"Use no {found[0].removesuffix('s')}s at all.", _counter(re.escape(mark)), 0, 0)
     if sentence.has(r"\b(?:some|few|times|first letter|at (?:least|most)|than|except)\b|\b(?:title|heading)s? in\b"):
         return
     lower = r"(?:lower[- ]?cased?|small(?= letters))\b(?: letters| characters)?"
@@ -273,18 +208,18 @@ def _letters(sentence: _Sentence) -> Iterator[Rule]:
 _POSTSCRIPT = r"post[- ]?script\b|p\. ?(?:p\. ?)?s\b"
 
 
-def _forms(sentence: _Sentence) -> Iterator[Rule]:
+def _forms(sentence: Sentence) -> Iterator[Rule]:
     """Rules for the shape of the whole reply."""
     as_json = r"\b(?:in|as|into|use|using|be|only|valid|return|output)(?: an?| one| single| valid| the)* json\b"
     if sentence.asks(as_json) and sentence.has(rf"\b(?:{_REPLY}|format|respond|return|wrap)"):
         yield Rule("Reply with valid JSON and nothing else.", _is_json)
-    if sentence.asks(r"\b(?:quotation marks?|double quot\w+|(?:in|with) quotes)") and sentence.has(
-        rf"\b(?:{_REPLY}|it)\b"
+    if (
+        sentence.asks(r"\b(?:quotation marks?|double quot\w+|(?:in|with) quotes)")
+        and sentence.has(rf"\b(?:{_REPLY}|it)\b")
+        and sentence.has(r"\b(?:wrap|enclos|surround|put|around|inside|within|be in)")
+        and not sentence.has(r"\b(?:each|any)\b")
     ):
-        if sentence.has(r"\b(?:wrap|enclos|surround|put|around|inside|within|be in)") and not sentence.has(
-            r"\b(?:each|any)\b"
-        ):
-            yield Rule('Put the whole reply in double quotation marks: begin with " and end with ".', _is_quoted)
+        yield Rule('Put the whole reply in double quotation marks: begin with " and end with ".', _is_quoted)
     if sentence.asks(r"\btitle") and ("<<" in sentence.text or sentence.has(r"double ang(?:le|ular|led) bracket")):
         demand = "Begin with a title that is wrapped in << and >>."
         yield Rule(demand, lambda text: bool(re.search(r"<<[^<>\n]*\w[^<>\n]{0,200}>>", text)))
@@ -308,8 +243,8 @@ def _is_quoted(text: str) -> bool:
 def read_rules(instruction: str) -> list[Rule]:
     """The rules that the instruction states, each once."""
     readers = (_lengths, _words, _edges, _letters, _forms)
-    rules = (rule for sentence in _sentences(instruction) for reader in readers for rule in reader(sentence))
-    return list(dict.fromkeys(rules))[:_MAX_RULES]
+    rules = (rule for sentence in sentences_of(instruction) for reader in readers for rule in reader(sentence))
+    return list(dict.fromkeys(islice(rules, _MAX_RULES)))
 
 
 def broken_by(text: str, rules: list[Rule]) -> list[Rule]:
