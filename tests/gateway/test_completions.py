@@ -4,6 +4,7 @@ import asyncio
 import threading
 from datetime import datetime
 
+import pytest
 from msgspec.structs import replace
 
 from headrace.tokenizer import Tokenizer
@@ -18,7 +19,7 @@ def by_prompt(generation, choice):
     prompt = TOKENIZER.decode(generation.prompt)
     if "fail" in prompt:
         raise EngineError("it broke")
-    return "The answer is (A)" if "planet" in prompt else babble(generation, choice)
+    return "The answer is Mars" if "planet" in prompt else babble(generation, choice)
 
 
 async def test_a_mixed_list_is_routed_and_answered_in_order(deployment, graph):
@@ -30,7 +31,7 @@ async def test_a_mixed_list_is_routed_and_answered_in_order(deployment, graph):
     poem, path, letter = answer["choices"]
     assert (len(poem["text"]), poem["pass"]) == (len(poem["text"].strip()), "draft")
     assert "9" in path["text"]
-    assert (letter["text"], letter["votes"]) == ("The answer is (A)", {"A": 3})
+    assert (letter["text"], letter["votes"]) == ("The answer is (A)", {"A": 4})
 
 
 async def test_a_named_model_is_never_routed(deployment, graph):
@@ -75,9 +76,10 @@ async def test_a_request_overrides_a_task_but_only_lowers_its_length(deployment)
         call = engine.generations[0]
         return call.sampling.n, call.sampling.temperature, call.sampling.max_tokens, call.speculate
 
-    assert await first_call(prompt=QUESTION, max_tokens=2048) == (5, 0.3, 50, False)
-    assert TOKENIZER.decode(engine.generations[0].prompt) == f"[user]{QUESTION}[assistant]"
-    assert await first_call(prompt=QUESTION, max_tokens=20, samples=3, temperature=0, speculate=True) == (
+    fixed = QUESTION.replace("Oak", "both A and B")  # its options keep their order, so one call has all the samples
+    assert await first_call(prompt=fixed, max_tokens=2048) == (5, 0.3, 50, False)
+    assert TOKENIZER.decode(engine.generations[0].prompt) == f"[user]{fixed}[assistant]"
+    assert await first_call(prompt=fixed, max_tokens=20, samples=3, temperature=0, speculate=True) == (
         3,
         0,
         20,
@@ -201,7 +203,8 @@ async def test_the_tokenizer_routes(deployment):
     assert (await client.get("/tokenizer_info")).json()["chat_template"] == TOKENIZER.vocabulary.chat_template
 
 
-async def test_a_template_that_prints_the_date_refines_as_of_acceptance(deployment, monkeypatch):
+@pytest.mark.parametrize("prompt", ["Describe a mill.", QUESTION], ids=["infobench", "mmlu"])
+async def test_a_template_that_prints_the_date_has_that_of_acceptance_in_later_calls(deployment, monkeypatch, prompt):
     class LongAgo(datetime):
         @classmethod
         def now(cls):
@@ -212,5 +215,5 @@ async def test_a_template_that_prints_the_date_refines_as_of_acceptance(deployme
     template = "{{ strftime_now('%Y-%m-%d') }}" + engine.tokenizer.vocabulary.chat_template
     engine.tokenizer = Tokenizer(replace(engine.tokenizer.vocabulary, chat_template=template))
     engine.card = replace(engine.card, tokenizer=engine.tokenizer.digest)
-    await (await deployment.whole(engine)).ask(prompt="Describe a mill.", task="infobench", max_tokens=12)
+    await (await deployment.whole(engine)).ask(prompt=prompt, max_tokens=12)
     assert engine.tokenizer.decode(engine.generations[-1].prompt).startswith("1999-12-31[user]")
