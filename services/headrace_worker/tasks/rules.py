@@ -83,11 +83,15 @@ _NOT_DEMANDED = r"\b(?:what|how|instead|replace|either|one of|if|(?:after|before
 _REPLY = r"(?:response|answer|reply|output|text|everything|whole|entire)"
 
 
+def _value(number: str) -> int:
+    return _NUMBERS.get(number) or int(number.replace(",", ""))
+
+
 def _range(sentence: Sentence, amount: re.Match[str], default: str) -> tuple[float, float]:
     """The least and the most that a match of `_AMOUNT` allows. `default` is the bound of a number that has none."""
-    number, upper = (it and (_NUMBERS.get(it) or int(it.replace(",", ""))) for it in amount.group("number", "upper"))
-    if upper:
-        return number, upper
+    number = _value(amount["number"])
+    if amount["upper"]:
+        return number, _value(amount["upper"])
     bound = amount["bound"] or default
     if tail := amount["more"] or amount["after"]:
         bound = "at least" if re.search(r"\+|more|longer|least|minimum", tail) else "at most"
