@@ -27,7 +27,11 @@ async def run(job: Job) -> Result:
         text = await _do(lambda: answer(problem), _is_small(problem))
     except (NotUnderstood, TooMuchWork) as error:
         raise TaskError(str(error)) from error
-    details = {"set_aside": list(problem.set_aside)} if problem.set_aside else {}
+    details: dict[str, object] = {"set_aside": list(problem.set_aside)} if problem.set_aside else {}
+    # JSON and calls have no place for a caveat, so the choice carries it.
+    has_other_readings = problem.form != "sentence" and (problem.direction_assumed or problem.via)
+    if has_other_readings and (note := await _do(lambda: _caveats(problem, _outcome(problem)), _is_small(problem))):
+        details["note"] = note.strip()
     return Result([Choice(index=job.first_choice, task="graph", text=text, finish="stop", details=details)])
 
 

@@ -29,7 +29,8 @@ def drop_examples(sentences: list[Sentence]) -> tuple[list[Sentence], list[Sente
         if sentences[end].find("NEW_PROBLEM|CHANGE|must|cannot|now"):
             break
         end += 1
-    has_data = [len(form(r"@[^a-z]\S* | NUMBER").findall(it.rest)) > 1 or "§" in it.rest for it in sentences]
+    data = [form(r"@[^a-z]\S* | NUMBER" if it.find("LEGEND") else "NAME | NUMBER").findall(it.rest) for it in sentences]
+    has_data = [len(found) > 1 or bool(it.find("§ | SIZE")) for found, it in zip(data, sentences, strict=True)]
     has_graph = any(has_data[end : questions[-1]] + has_data[questions[-1] + 1 :])
     if not has_graph and {*questions, *answers}.issuperset(range(questions[0], end)):
         return [], sentences[: questions[0]] + sentences[end:]  # the examples were about the same graph
@@ -121,6 +122,8 @@ def _objection(clause: str) -> str | None:
         # Whatever qualifies the question or a condition must be known word for word.
         qualifier = "" if has("_") else form("LEAD_UP" if has("¶") else "^.*†").sub("", clause)
         return next(iter(caveats + form("UNKNOWN").findall(form("SETTING").sub("", qualifier))), None)
+    if permission := has("(can|could) WORD{0,2} (?!us|take)MOVE (?!to|from)"):  # "we can walk on the verge"
+        return permission[0]
     if not has("PARTS"):
         is_chat = has("PERSONAL") and not has("must|should|may|cannot|can't|allowed")
         return caveats[0] if caveats and not (is_chat or has("HOW_TO_REPLY")) and len(clause.split()) > 2 else None

@@ -12,6 +12,7 @@ _FIELD = r" ?[:=] ?([\w ]{1,40}?)[,\s]++"
 _REWRITES = [
     (r"```[a-z]*+|\*\*|[`\r\0]|\(s\)|\\[()]|^ *+(?:[-*•+]|#++|\d{1,5}[.)]) ++|^[-=|+: \t]{3,}+\n", ""),
     (r"\\(?:to|rightarrow)\b", "->"),
+    (r"(?<=\w)(?:\$\$|~++|::|<>)(?=\w{1,40}+[:,\])])", " - "),  # any sign may join an edge's ends
     (r"<(\d++|[A-Z]{1,3})>", r"«\1»"),
     (r"\$(\d++)\$|\$(?!\d)([^$\n]{1,200}+)\$|\{\"id\": ([^{},]{1,99}+)\}", r"\1\2\3"),
     (r"\\(?=[{}])|\bi\.e\.|(?i:bellman-ford|floyd-warshall|(?:depth|breadth)[- ]first)", ""),
@@ -30,12 +31,13 @@ _REWRITES = [
     (r"\n(?:(?<=\bpath\n)(?=from |between )|(?:(?<= and\n| the\n)|(?<= from\n)|(?<= to\n| of\n))(?=\w))", " "),
 ]
 _PATTERNS = [(re.compile(pattern, re.MULTILINE), replacement) for pattern, replacement in _REWRITES]
+_COMPOUND = re.compile(r"(?<![\w\"'«-])(?:[A-Z][a-z]++-[A-Z][a-z]++|(?!top)[a-z]{2,}+-\d++)(?![\w\"'»]|-[\w(\[])")
 _NODE_LIST = re.compile(r"(?im)^(?:nodes|vertices|entities|cities|stations|people|places)\b[\w ]{0,40}: (.{3,9999})$")
 
 _COLUMNS = {
     "tail": "(from|source|src|start|origin|tail)(node|city|vertex|station)?",
     "head": "(to|target|dst|dest|destination|end|head)(node|city|vertex|station)?",
-    "end": "[uvab]|(node|city|vertex|town|station|endpoint)[12ab]?",
+    "end": "[uvab]|(node|city|vertex|town|station|endpoint)[ab]?|[a-z]{4,}[12]",
     "weight": "w|(edge|travel)?(weight|cost|dist|distance|length|time|minutes|km|miles|latency|price|duration|fare)",
 }
 _LAYOUTS = (["head", "tail"], ["head", "tail", "weight"], ["end", "end"], ["end", "end", "weight"])
@@ -56,6 +58,10 @@ def plain(text: str) -> str:
         if unusual and len(listed) > 2 and all(text.count(name) > 1 for name in unusual):
             names = "|".join(map(re.escape, sorted(unusual, key=len, reverse=True)))
             text = re.sub(rf"(?<![\w\"'])(?:{names})(?!\w)", r"«\g<0>»", text)
+    # A hyphen joins a name's parts, as in Winston-Salem or web-2, if no such part ever stands alone.
+    parts = {part for name in _COMPOUND.findall(text) for part in name.split("-") if part.isalpha()}
+    if parts and parts.isdisjoint(re.findall(r"(?<![\w-])\w++(?!-\w)", text)):
+        text = _COMPOUND.sub(r"«\g<0>»", text)
     return text
 
 
@@ -63,7 +69,8 @@ def _roles(headings: Sequence[str]) -> list[str] | None:
     names = [re.sub(r"\([^()]{0,12}\)|[ _\"']", "", heading.lower()) for heading in headings[:4]]
     roles = [next((role for role, known in _COLUMNS.items() if re.fullmatch(known, name)), "") for name in names]
     # "A B" and {"a": 1, "b": 2} are as likely to be edges as headings.
-    return roles if sorted(roles) in _LAYOUTS and max(map(len, names)) + len(names) > 3 else None
+    is_plain = max(map(len, names)) + len(names) > 3 or names == ["u", "v"]
+    return roles if sorted(roles) in _LAYOUTS and is_plain else None
 
 
 def _edge(roles: list[str], cells: Sequence[str]) -> str | None:

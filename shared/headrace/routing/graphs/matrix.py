@@ -12,8 +12,9 @@ from headrace.routing.graphs.sentences import node, weight
 _CELL = re.compile(r"(?i)-?[0-9]{1,12}(?:\.[0-9]{0,6})?|inf(?:inity)?|none|null|[-x.]")
 _ARRAY = re.compile(r"\[ *+((?:\[[^\[\]]++\][, \n]*+){2,}+)\]")
 _LINES = re.compile(
-    rf"(?im)(?:^[|\[ ]*+[\w.-]{{1,20}}+(?:[ \t|,:\[]++(?:{_CELL.pattern[4:]}))++[ \t|,\]]*+$\n?){{2,}}+"
+    rf"(?im)(?:^[|\[ ]*+(?:\w[\w .'-]{{0,39}}(?=\|)|«[^»]++»|[\w.-]{{1,20}}+)(?:[ \t|,:\[]++(?:{_CELL.pattern[4:]}))++[ \t|,\]]*+$\n?){{2,}}+"
 )
+_WORD = re.compile(r"(?<=«)[^»]++|(?<=\| )\w[\w .'-]{0,39}?(?= *+\|)|[^\s|,:\[\]«»]++")
 
 
 class Matrix(NamedTuple):
@@ -55,17 +56,17 @@ def _square(rows: list[list[str]], is_array: bool) -> Matrix | None:
 
 
 def take_matrix(text: str) -> tuple[str, Matrix | None]:
-    """Return the text with § in the place of its matrix, and the matrix."""
+    """Return the text with § in the place of its last matrix, and that matrix. Any other is an example's."""
     is_named = "matrix" in text.lower()
     blocks = [(found[0], found[1].split("]"), True) for found in _ARRAY.finditer(text)]
     for found in _LINES.finditer(text) if is_named else ():
         above = text[text.rfind("\n", 0, max(0, found.start() - 1)) + 1 : found.start()]
         blocks += [(block, block.split("\n"), False) for block in (above + found[0], found[0])]
-    for block, lines, is_array in blocks:
-        rows = [re.findall(r"[^\s|,:\[\]]++", line) for line in lines if re.search(r"\w", line)]
+    for block, lines, is_array in sorted(blocks, key=lambda it: -text.rfind(it[0]) - len(it[0])):
+        rows = [_WORD.findall(line) for line in lines if re.search(r"\w", line)]
         if rows and (matrix := _square(rows, is_array)):
             if is_named or (len(rows) > 3 and not matrix.labels):
-                return text.replace(block, "\n§\n", 1), matrix
+                return "\n§\n".join(text.rsplit(block, 1)), matrix
             if all(row[at] == "0" for at, row in enumerate(matrix.rows)):
                 raise NotUnderstood("cannot tell whether the rows are edges or an adjacency matrix")
     return text, None

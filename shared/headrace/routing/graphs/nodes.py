@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.routing.graphs.problem import Node, NotUnderstood
+from headrace.routing.graphs.problem import MAX_EDGES, Node, NotUnderstood
 from headrace.routing.graphs.sentences import Sentence, node, nodes_in
 
 
@@ -18,15 +18,10 @@ class Declared:
     def read(self, sentence: Sentence) -> None:
         """Take a list or a range of nodes, and counts of nodes and edges, out of the sentence."""
         # A list that follows a node's name is of its neighbours.
-        if (
-            self.names is None
-            and not sentence.find(r"^NODE (is|has) (?!\d)")
-            and (found := sentence.find("RANGE|ROSTER"))
-        ):
-            self.names = (
-                nodes_in(found["names"]) if found["names"] else _range(node(found["first"]), node(found["last"]))
-            )
-            sentence.rest = sentence.rest.replace(found[0], "nodes ", 1)
+        if not sentence.find(r"^NODE (is|has) (?!\d)") and (found := sentence.find("RANGE|ROSTER")):
+            names = nodes_in(found["names"]) if found["names"] else _range(node(found["first"]), node(found["last"]))
+            if self.names is None or list(self.names[:MAX_EDGES]) == list(names[:MAX_EDGES]):
+                self.names, sentence.rest = names, sentence.rest.replace(found[0], "nodes ", 1)
         is_condition = sentence.find(r"(PATH|[¶†]|use|take) ((?!GRAPH) WORD){0,6} \d+ WORD")  # "a path with 3 edges"
         for found in () if is_condition else sentence.take("SIZE", "graph "):
             what, size = "nodes" if found["nodes"] or found["label"] else "edges", int(found["size"] or found["late"])

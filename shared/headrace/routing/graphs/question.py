@@ -19,7 +19,8 @@ _LAYOUT = re.compile(rf"(?i)(?:(?:paths|routes) (?=\w+[he] ))?{_PATH_KEY} {_WEIG
 def asks(sentence: Sentence) -> bool:
     """Whether the sentence asks about a path between two particular nodes."""
     marked = form("SHORTEST|EXISTS").sub("¶ ", sentence.rest)
-    return "¶" in marked and any(form(pattern).search(marked) for pattern in _BESIDE_THE_GOAL)
+    forms = [*_BESIDE_THE_GOAL, "SOURCE_ALONE FILLER ¶", "¶ from the source"]
+    return "¶" in marked and not sentence.find("ANSWERED") and any(form(pattern).search(marked) for pattern in forms)
 
 
 class Question:

@@ -17,7 +17,7 @@ _UNITS = {spelling: unit.split()[0] for unit in _SPELLINGS.split(",") for spelli
 _END = re.compile(r"\n|;|(?<=[.?!])(?<!\b[SFM]t\.|\b[MD]r\.)(?<!\.\.)(?: +|(?<=[a-z]{3}.)(?=[A-Z][a-z]))")
 _CAPITAL = r"(?!(?:To|From|And|Is|The|In|Between)\b)(?:[SFM]t\. |[MD]r\. |[OD]')?[A-ZÀ-Þ][^\W\d_]{1,99}+(?:'s)?(?!'?\w)"
 _TOKEN = re.compile(
-    r"""«[^«»]{1,99}»|"\w[\w .'-]{0,39}"|(?<!\w)'\w[\w .-]{0,39}'|\.{2,}|[-=]{1,4}>|<[-=]{1,4}>?"""
+    r"""«[^«»]{1,99}»|"\w[\w .'-]{0,39}"|(?<!\w)'\w[\w .-]{0,39}'|\.{3,}|[-=]{1,4}>|<[-=]{1,4}>?"""
     r"|(?:(?<![^ (\[:=,])-(?![\d.]++-))?(?:[0-9]{1,99}+(?:\.[0-9]{1,99}+)?|(?<!\w)\.[0-9]{1,99}+)"
     rf"(?:(?!\w)|(?=(?:{'|'.join(filter(str.isalpha, _UNITS))})\b))"
     rf"|{_CAPITAL}(?: (?:(?:of|de|del|da|la|van|von|upon) )?{_CAPITAL}){{0,3}}(?: [A-Z]\b(?!'))?"
@@ -83,11 +83,12 @@ def _stands_as_a_name(far: str, before: str, word: str, after: str, beyond: str)
 def _induce_names(rows: list[list[str]], text: str) -> set[str]:
     """Find the names that look like ordinary words, by the places where they stand."""
     names = {key for key in ("start", "end", "source", "target") if len(re.findall(f"[\"']{key}[\"']", text)) > 1}
-    all_lower = not re.search(r"\b(?:from|between|[Ss]ource:?) (?:[a-z]++ )?(?:[A-Z\d]|[b-z]\b)", text)
+    names |= {word for word in re.findall(r"[«\"']([a-z]{2,40})[»\"']", text) if not _listed(word)}
+    all_lower = not re.search(r"\b(?:from|between|[Ss]ource:?) (?:[a-z]++ )?(?:[A-Z\d]|(?![iux])[b-z]\b)", text)
     counts = Counter(word for row in rows for word in row)
     places: defaultdict[object, list[object]] = defaultdict(list)
     for padded in (["", "", *row, "", ""] for row in rows):
-        is_question = all_lower and any(is_a("BEST|PATH|START|far|travel", it.lower()) for it in padded)
+        is_question = all_lower and any(is_a("BEST|PATH|START|MOVE|far", it.lower()) for it in padded)
         for far, before, word, after, beyond in zip(*(padded[at:] for at in range(5)), strict=False):
             is_title, lead = is_a("VERTEX", word.lower()) and after[:1].isupper(), before.strip(":,")
             if not word[0].isalpha() or len(word) < 2 or is_title or is_a("FUNCTION|node|vertex", word.lower()):
