@@ -6,10 +6,12 @@ from rig.wordings.marking import is_right, mark
 TWO = {"weights": ["3", "4.5"], "paths": [{"path": [0, 1, 2], "weight": "3"}, {"path": [0, 2], "weight": "4.5"}]}
 
 
-def test_no_wording_is_answered_wrongly() -> None:
-    marks = {seed: mark(wording(seed)) for seed in range(300)}
-    assert {seed: text for seed, (outcome, text) in marks.items() if outcome == "wrong"} == {}
-    assert any(outcome == "solved" for outcome, _ in marks.values())
+def test_nearly_every_wording_is_solved_and_none_is_answered_wrongly() -> None:
+    rows = list(map(wording, range(400)))
+    marks = [(row, *mark(row)) for row in rows]
+    assert [(row["prompt"], text) for row, outcome, text in marks if outcome == "wrong"] == []
+    solved = [outcome == "solved" for row, outcome, _ in marks if not row["trap"]]
+    assert sum(solved) >= 0.95 * len(solved)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import json
 import random
 from dataclasses import replace
 from itertools import pairwise, permutations
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from headrace.routing.graphs import GraphProblem, read_graph
 from headrace_worker.tasks import paths
-from headrace_worker.tasks.graph import answer
+from headrace_worker.tasks.graph import answer, run
 from headrace_worker.tasks.paths import NegativeCycle, TooMuchWork, solve
 
 EDGES = "A->B 0.1, B->C 0.2, A->C 4."
@@ -165,3 +166,11 @@ def test_bounds(monkeypatch: pytest.MonkeyPatch, conditions: dict) -> None:
     monkeypatch.setattr(paths, "MAX_STEPS", 500)
     with pytest.raises(TooMuchWork, match="500 steps"):
         solve(replace(grid(10, 1), **conditions))
+
+
+@pytest.mark.parametrize(("ends", "noted"), [("2 to 0", True), ("0 to 2", False)])
+async def test_a_choice_in_json_notes_an_assumed_direction_where_it_matters(ends: str, noted: bool) -> None:
+    job = SimpleNamespace(text=f"(0, 1, 2), (1, 2, 2). Shortest path from {ends}? Answer in JSON.", first_choice=0)
+    [choice] = (await run(job)).choices
+    assert json.loads(choice.text)["weights"] == [4]
+    assert ("two-way" in choice.details.get("note", "")) == noted

@@ -64,7 +64,7 @@ class Framing:
             lead, sample = sentence.rest[: found.end()], sentence.rest[found.end() :]
             alone = sentence.find("^(for)? (example|format)") and (replying or sentence.find("if the BEST? PATH is"))
             if (alone or search("REPLYING", lead)) and not search("EDGE|GRAPH|input|using|given", lead[-40:]):
-                sentence.rest = f"{lead}{form(r'(?!WORD)[^ ]+ | if | BEST | first | last').sub('', sample)}answer "
+                sentence.rest = f"{lead}{form('IN_A_SAMPLE').sub('', sample)}answer "
 
     def _read_legend(self, sentence: Sentence) -> None:
         """Blank the variables of a legend, such as "(u, v, c) is an edge from u to v", having checked their order."""
@@ -102,9 +102,13 @@ def stated_direction(sentences: list[Sentence]) -> bool | None:
 def judge(sentence: Sentence, names: set[str]) -> None:
     """Refuse a sentence whose remains could change the answer. `names` are those of the graph's nodes."""
     for token in form("NODE | AMOUNT | ~").findall(sentence.rest):
-        name = str(node(token))
-        if token[0] != "@" or name[:1].isdigit() or not names.isdisjoint([name, *name.split()[-1:]]):
+        # A run of capitals may hide a name, as "Sadly Town Hall" does.
+        words = str(node(token)).removesuffix("'s").split()
+        runs = {" ".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
+        if token[0] != "@" or token[1:2].isdigit() or not names.isdisjoint([str(node(token)), *runs]):
             raise sentence.not_understood(token)
+    if spelt_as_words := names.intersection(map(str.strip, form("(?!FAMILIAR)WORD").findall(sentence.rest))):
+        raise sentence.not_understood(min(spelt_as_words))
     rest = re.sub(r"(?<!\S)@(?=\S\S)", "", sentence.rest).replace("\0", " ").lower()
     if found := search("CHANGE|TRAP" if "_ " in rest else "CHANGE|TRAP|OTHER_REQUEST", rest):
         raise sentence.not_understood(found[0])

@@ -13,6 +13,9 @@ _REWRITES = [
     (r"```[a-z]*+|\*\*|[`\r\0]|\(s\)|\\[()]|^ *+(?:[-*•+]|#++|\d{1,5}[.)]) ++|^[-=|+: \t]{3,}+\n", ""),
     (r"\\(?:to|rightarrow)\b", "->"),
     (r"(?<=\w)(?:\$\$|~++|::|<>)(?=\w{1,40}+[:,\])])", " - "),  # any sign may join an edge's ends
+    (r"(?:^|(?<=; ))(\d++): (?=\1 ?->)", ""),  # a heading over one node's arrows
+    (r" (?:via|by|with) the (?:relation(?:ship)?|predicate) \S++$", "."),  # an edge's label
+    (r"\(format: \w+?[A1] ?(?:--?|<?->) ?\w+?[B2] ?[(:] ?[a-z]++\)?\)", ""),
     (r"<(\d++|[A-Z]{1,3})>", r"«\1»"),
     (r"\$(\d++)\$|\$(?!\d)([^$\n]{1,200}+)\$|\{\"id\": ([^{},]{1,99}+)\}", r"\1\2\3"),
     (r"\\(?=[{}])|\bi\.e\.|(?i:bellman-ford|floyd-warshall|(?:depth|breadth)[- ]first)", ""),

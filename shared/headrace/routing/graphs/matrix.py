@@ -11,9 +11,8 @@ from headrace.routing.graphs.sentences import node, weight
 
 _CELL = re.compile(r"(?i)-?[0-9]{1,12}(?:\.[0-9]{0,6})?|inf(?:inity)?|none|null|[-x.]")
 _ARRAY = re.compile(r"\[ *+((?:\[[^\[\]]++\][, \n]*+){2,}+)\]")
-_LINES = re.compile(
-    rf"(?im)(?:^[|\[ ]*+(?:\w[\w .'-]{{0,39}}(?=\|)|«[^»]++»|[\w.-]{{1,20}}+)(?:[ \t|,:\[]++(?:{_CELL.pattern[4:]}))++[ \t|,\]]*+$\n?){{2,}}+"
-)
+_FIRST = r"\w[\w .'-]{0,39}(?=\|)|«[^»]++»|[\w.-]{1,20}+"  # a row's label, or its first cell
+_LINES = re.compile(rf"(?im)(?:^[|\[ ]*+(?:{_FIRST})(?:[ \t|,:\[]++(?:{_CELL.pattern[4:]}))++[ \t|,\]]*+$\n?){{2,}}+")
 _WORD = re.compile(r"(?<=«)[^»]++|(?<=\| )\w[\w .'-]{0,39}?(?= *+\|)|[^\s|,:\[\]«»]++")
 
 

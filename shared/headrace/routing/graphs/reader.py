@@ -21,8 +21,8 @@ _MAY_ASK = re.compile(
     r" (?:(?:shor?t|cheap|fast|quick|light|few)est|how (?:far|short|quickly|fast|cheaply|many (?:hops|edges|steps))"
     r"|(?:min|least|lowest|smallest|optimal|best|most eff)\S{0,9}+(?: \S++){0,3}? (?:path|route|way [tf]|cost|dist|time"
     r"|weigh|number|hops|laten|length|price|fare|expens)|the distance|as (?:\w+ly|fast|few \w++) as possible|reachable"
-    r"|(?:there|does|whether|if|of)(?: is| exists?)? (?:a|any|some) (?:\w++ )?(?:path|route|way)|connected(?:\?| by| in)"
-    r"|(?:can|possible)(?: \S++){1,4}? (?:reach|(?:get|go|travel|drive|fly|walk) (?:from|to)))"
+    r"|(?:there|does|whether|if|of)(?: is| exists?)? (?:a|any|some) (?:\w++ )?(?:path|route|way)"
+    r"|connected(?:\?| by| in)|(?:can|possible)(?: \S++){1,4}? (?:reach|(?:get|go|travel|drive|fly|walk) (?:from|to)))"
 )
 _SPACES = str.maketrans(dict.fromkeys('\n\t*-"(:_', " "))
 

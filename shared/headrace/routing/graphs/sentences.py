@@ -25,6 +25,8 @@ _TOKEN = re.compile(
 )
 # In "from planet 1 to planet 2", the repeated word is this prompt's word for a node.
 _TITLE = re.compile(r"\b(?:from|between) (?:the )?([a-z]++|[A-Z][a-z]++(?= \d)) \w++ (?:to|and) (?:the )?\1 \w")
+# A word that is quoted, or is one end of a tuple with a weight.
+_SET_OFF = re.compile(r"""(?<=[«"'])[a-z]{2,40}+(?=[»"'])|\b[a-z]{2,40}+(?=(?:, ?[\w«»-]++)?, ?-?[\d.]++[)\]])""")
 _MARKS = {"|": ",", "&": "and", "@": "at", "_": "~", "¶": "~", "†": "~", "¤": "~"}
 _TIDY = {"NOISE": "", "ARTICLE": "", "WEIGHT_SIGN": "weight ", "BEFORE_AN_AMOUNT": "$"}
 _TIDY |= {"GRAPH_NAME": "graph ", "EDGE_LABEL": "edges : "}
@@ -83,7 +85,7 @@ def _stands_as_a_name(far: str, before: str, word: str, after: str, beyond: str)
 def _induce_names(rows: list[list[str]], text: str) -> set[str]:
     """Find the names that look like ordinary words, by the places where they stand."""
     names = {key for key in ("start", "end", "source", "target") if len(re.findall(f"[\"']{key}[\"']", text)) > 1}
-    names |= {word for word in re.findall(r"[«\"']([a-z]{2,40})[»\"']", text) if not _listed(word)}
+    names |= {word for word in _SET_OFF.findall(text) if not _listed(word)}
     all_lower = not re.search(r"\b(?:from|between|[Ss]ource:?) (?:[a-z]++ )?(?:[A-Z\d]|(?![iux])[b-z]\b)", text)
     counts = Counter(word for row in rows for word in row)
     places: defaultdict[object, list[object]] = defaultdict(list)
