@@ -7,13 +7,17 @@ from typing import Any
 
 import pytest
 
-from compat.opening import digest_of, observe
+from compat import additions, opening
+from compat.opening import digest_of
 from headrace.messages import FORMAT
 from rig.stack import Stack
 
 HERE = Path(__file__).parent
 # These stand for users' data, which nobody can edit or make again. Where a test fails, it is the code that must change.
-FIXTURES = {"format-1": "354b4ecd904deb4041ca94952c8f38ed28c338ef08bd8404d96ecc654d9fdf3a"}
+FIXTURES = {
+    "format-1": "354b4ecd904deb4041ca94952c8f38ed28c338ef08bd8404d96ecc654d9fdf3a",
+    "format-1-additions": "8a08a86aa76abb28eb90e4f31fac2f4b9bb9654f92df9f6466340cb92a717e7a",
+}
 
 
 def lost(then: Any, now: Any, place: str = "") -> Iterator[str]:
@@ -29,7 +33,7 @@ def lost(then: Any, now: Any, place: str = "") -> Iterator[str]:
 
 
 def test_each_format_has_its_fixture_untouched() -> None:
-    assert list(FIXTURES) == [f"format-{number + 1}" for number in range(FORMAT)], "see docs/compatibility.md"
+    assert FIXTURES.keys() >= {f"format-{number + 1}" for number in range(FORMAT)}, "see docs/compatibility.md"
     assert {name: digest_of(HERE / name) for name in FIXTURES} == FIXTURES
 
 
@@ -37,4 +41,5 @@ def test_each_format_has_its_fixture_untouched() -> None:
 @pytest.mark.parametrize("name", FIXTURES)
 def test_it_reads_whole_and_its_open_work_is_done_once(name: str, stack: Stack) -> None:
     expected = json.loads((HERE / name / "expected.json").read_text(encoding="utf-8"))
+    observe = additions.observe if name == additions.TARGET.name else opening.observe
     assert list(lost(expected, observe(HERE / name, stack))) == []
