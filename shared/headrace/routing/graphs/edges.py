@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from headrace.routing.graphs.grammar import form
-from headrace.routing.graphs.problem import Edge, Node, NotUnderstood
+from headrace.routing.graphs.problem import STAND_IN, Edge, Node, NotUnderstood
 from headrace.routing.graphs.sentences import Sentence, node, weight
 
 #: What a notation says of direction. "ordered" and "pair" say nothing for certain; "hyphen" leans to two-way.
@@ -41,12 +41,12 @@ def _sense(style: str, lead: str, link: str) -> Sense:
 class _EdgeFinder:
     """Takes the edges out of sentences. If `lists`, the 2 of "0 -> 1, 2" is a neighbour, and otherwise a weight."""
 
-    def __init__(self, sentences: list[Sentence], lists: bool) -> None:
+    def __init__(self, skeletons: dict[Sentence, str], lists: bool) -> None:
         self._lists = lists
         self.doubtful = False  # `lists` made a difference
         self.found: list[tuple[Sentence, Template, Edge]] = []
-        for sentence in sentences:
-            self._sentence, self._text, rest, done, at = sentence, sentence.rest, [], 0, 0
+        for sentence, skeleton in skeletons.items():
+            self._sentence, self._text, rest, done, at = sentence, skeleton, [], 0, 0
             while start := form(r"NODE | AMOUNT | [(\[{<,] | between | from | JOINS").search(self._text, at):
                 at = start.start()
                 if end := self._edge(at) or self._neighbours(at):
@@ -67,9 +67,8 @@ class _EdgeFinder:
             self.doubtful = True
             amount, end = (None, found.end("head")) if self._lists else (amount, end)
         first, second = (node(tail), node(found["head"]))[:: -1 if backwards else 1]
-        self.found.append(
-            (self._sentence, Template(style, sense, bool(amount)), (first, second, weight(amount or "1")))
-        )
+        edge = first, second, weight(amount or "1")
+        self.found.append((self._sentence, Template(style, sense, bool(amount)), edge))
         return end
 
     def _edge(self, at: int) -> int | None:
@@ -115,11 +114,9 @@ def find_edges(sentences: list[Sentence], ends: Collection[Node]) -> tuple[Group
     listing = [it for it in sentences if not it.find(r"^@\D{4,} : $") or mentions[it.rest.split()[0]] > 1]
     lone = {node(found["tail"] or found["empty"]) for it in listing for found in it.take("NO_NEIGHBOURS")}
     before = {sentence: sentence.rest for sentence in sentences}
-    finder = _EdgeFinder(sentences, lists=False)
+    finder = _EdgeFinder(before, lists=False)
     if finder.doubtful and (len({it[1] for it in finder.found}) > 1 or any(it.find(r"\d+") for it in sentences)):
-        for sentence in sentences:
-            sentence.rest = before[sentence]
-        finder = _EdgeFinder(sentences, lists=True)
+        finder = _EdgeFinder(before, lists=True)
     elif finder.doubtful and not any(re.search("(?i)weigh|cost|length|dist|time", it.text) for it in sentences):
         raise NotUnderstood("cannot tell whether the last number of each edge is a weight or a neighbour")
     # "Welcome to Zorbia" has the form of an edge, but no other sentence has its wording or an edge at its names.
@@ -148,13 +145,17 @@ def check_wording(sentences: list[Sentence], groups: Groups) -> bool:
     among = sentences[places[0] : places[-1] + 1] if places else []
     weighted = any(template.weighted for template in groups)
     # Without weights, only its words show that a sentence gives an edge, so fewer of them pass as known.
-    unknown = form(f"(?!{'FAMILIAR' if weighted else 'LINKING'})(WORD|NAME)")
+    unknown = form(f"(?!{'FAMILIAR' if weighted else 'LINKING'})(WORD|NAME|STRAY_SIGN)")
     counts = Counter(word.lower().strip("@s ") for it in among for word in unknown.findall(it.rest))
     edges = sum(it.rest.split().count("_") for it in among)
-    is_story = weighted and all(template.style == "prose" for template in groups)
+    # A story may word each edge in its own way, but one that differs from all the rest stands out.
+    wordings = sorted(Counter(frozenset(unknown.findall(it.rest)) for it in among).values())
+    stands_out = len(wordings) == 2 and wordings[0] == 1 < wordings[1]
+    is_story = weighted and not stands_out and all(template.style == "prose" for template in groups)
     varies, usual = len(groups) > 1, set(form("WORD").findall(among[0].rest if among else ""))
     for sentence in among:
-        heading, _, body = sentence.rest.partition("_ ") if sentence is among[0] else ("", "", sentence.rest)
+        has_heading = sentence is among[0] and not sentence.find("^STRAY_SIGN+ _")
+        heading, _, body = sentence.rest.partition("_ ") if has_heading else ("", "", sentence.rest)
         # An edge on the far side of the question is a condition.
         splits = re.search("[†¤]" if sentence is not among[-1] else "^[^†¤]*+[†¤].*_ ", body)
         if splits or ("†" in heading and ":" not in heading and len(among) > 1):
@@ -164,7 +165,7 @@ def check_wording(sentences: list[Sentence], groups: Groups) -> bool:
             raise sentence.not_understood(odd[0] if odd else sentence.text)
         varies |= bool(odd or set(form("WORD").findall(body)) - usual)
     modes = {word.strip("s ") for it in among for word in form("(?!edge)EDGE").findall(it.rest)}
-    if len(modes) > 1 and any(it.find("†") and it.find(r"by EDGE | (driv|fly|walk)\w*") for it in sentences):
+    if len(modes) > 1 and any(it.find("† | ^[^_]*+$") and it.find(r"by EDGE | (driv|fly|walk)\w*") for it in sentences):
         raise NotUnderstood(f"cannot tell which of {' and '.join(sorted(modes))} the question allows")
     return varies
 
@@ -183,7 +184,7 @@ def check_groups(groups: Groups, varies: bool) -> None:
                     raise NotUnderstood(f"cannot tell whether the edge from {tail!r} to {head!r} is given anew")
 
 
-def settle_direction(groups: Groups, stated: bool | None, ordered: bool) -> tuple[bool, bool]:
+def direction_of(groups: Groups, stated: bool | None, ordered: bool) -> tuple[bool, bool]:
     """Return whether the graph is directed, and whether that is only assumed from its notation."""
     senses = {template.sense for template in groups}
     if "oneway" in senses and stated is False and len(senses) > 1:
@@ -197,3 +198,54 @@ def settle_direction(groups: Groups, stated: bool | None, ordered: bool) -> tupl
     if "oneway" in senses or senses <= {"twoway", "hyphen"}:
         return "oneway" in senses, False
     return senses == {"ordered"} or (ordered and senses == {"pair"}), True
+
+
+_NUMBER = re.compile(r"([0-9](?<![\w.].)(?:(?<!0)[0-9]{0,14}+)?+(?:\.[0-9]{1,3}+)?+(?!\.?\d))")
+_KEPT = 3  # the first and the last have other neighbours than the rest
+_SHORTEST = 5  # edges
+_STAND_INS = [f"{STAND_IN}{digit}" for digit in range(3 * _KEPT)]
+
+
+class Repeats(NamedTuple):
+    """Edges that differ only in their numbers. What is read from three stand-ins for them holds for them all."""
+
+    text: str  # the prompt with the stand-ins
+    columns: list[list[str]]  # each edge's first number, each one's second, and its third if it has one
+
+    def restore(self, groups: Groups) -> Groups | None:
+        """Put the real edges among those read from `text`. None unless the stand-ins were read as three like edges."""
+        width = len(self.columns)
+        stand_ins = [_STAND_INS[at : width * _KEPT : width] for at in range(width)]
+        for template, edges in groups.items():
+            for at, edge in enumerate(edges):
+                if sorted(written := list(map(str, edge[:width]))) != _STAND_INS[:width]:
+                    continue
+                order = list(map(_STAND_INS.index, written))
+                has_fractions = "." in "".join(self.columns[order[0]] + self.columns[order[1]])
+                if has_fractions or edges[at : at + _KEPT] != _edges(stand_ins, order):
+                    return None
+                return groups | {template: [*edges[:at], *_edges(self.columns, order), *edges[at + _KEPT :]]}
+        return None
+
+
+def find_repeats(text: str) -> Repeats | None:
+    """Find the longest run of like edges with three numbers each or, failing that, with two."""
+    parts = _NUMBER.split(text)
+    gaps, numbers = parts[2:-1:2], parts[1::2]  # each gap follows the number of its index
+    if len(numbers) < 2 * _SHORTEST or STAND_IN in text:
+        return None
+    for width in (3, 2):
+        alike = bytes(map(str.__eq__, gaps, gaps[width:]))
+        run = max(alike.split(b"\0"), key=len)
+        start, edges = alike.find(run), (len(run) + width + 1) // width
+        if edges >= _SHORTEST:
+            end = start + edges * width
+            kept = parts[: 2 * (start + width * _KEPT)]
+            kept[2 * start + 1 :: 2] = _STAND_INS[: width * _KEPT]
+            return Repeats("".join(kept + parts[2 * end :]), [numbers[start + at : end : width] for at in range(width)])
+    return None
+
+
+def _edges(columns: list[list[str]], order: list[int]) -> list[Edge]:
+    values = [list(map(weight if "." in "".join(columns[at]) else int, columns[at])) for at in order]
+    return list(zip(*[*values, [1] * len(values[0])][:3], strict=True))

@@ -74,9 +74,8 @@ class Framing:
         is_explained = len(mentions) > len(letters) and search("MEANS", legend) and not asks(sentence)
         if 2 <= len(letters) <= 4 and (is_usual or is_explained):
             first, second = "ij" if "j" in letters else letters[:2]
-            weighs = (
-                rf"(weight|cost|length) (of |is )?@[{first}{second}] (?!->|to)|@[{first}{second}] is the (wei|cost)"
-            )
+            end = f"@[{first}{second}]"
+            weighs = rf"(weight|cost|length) (of |is )?{end} (?!->|to)|{end} is the (wei|cost)"
             if re.search(rf"@{second} (\w+ ){{0,3}}to @{first} |{weighs}", legend):
                 raise sentence.not_understood(legend)
             self.ordered |= f"from @{first} to @{second} " in legend
@@ -100,15 +99,14 @@ def stated_direction(sentences: list[Sentence]) -> bool | None:
 
 
 def judge(sentence: Sentence, names: set[str]) -> None:
-    """Refuse a sentence whose remains could change the answer. `names` are those of the graph's nodes."""
-    for token in form("NODE | AMOUNT | ~").findall(sentence.rest):
-        # A run of capitals may hide a name, as "Sadly Town Hall" does.
-        words = str(node(token)).removesuffix("'s").split()
+    """Refuse a sentence whose remains could change the answer. `names` are the nodes', in lower case."""
+    for token in form("MAY_NAME").findall(sentence.rest):
+        # A run of capitals may hide a name, as "Sadly Town Hall" does, and "AB" may be an edge.
+        words = str(node(token)).lower().removesuffix("'s").split()
         runs = {" ".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
-        if token[0] != "@" or token[1:2].isdigit() or not names.isdisjoint([str(node(token)), *runs]):
+        is_edge = re.fullmatch("@[A-Z]{2} ", token) and names.issuperset(words[0])
+        if re.match(r"[$~]|@?\d", token) or is_edge or not names.isdisjoint([str(node(token)).lower(), *runs]):
             raise sentence.not_understood(token)
-    if spelt_as_words := names.intersection(map(str.strip, form("(?!FAMILIAR)WORD").findall(sentence.rest))):
-        raise sentence.not_understood(min(spelt_as_words))
     rest = re.sub(r"(?<!\S)@(?=\S\S)", "", sentence.rest).replace("\0", " ").lower()
     if found := search("CHANGE|TRAP" if "_ " in rest else "CHANGE|TRAP|OTHER_REQUEST", rest):
         raise sentence.not_understood(found[0])
@@ -126,7 +124,7 @@ def _objection(clause: str) -> str | None:
         # Whatever qualifies the question or a condition must be known word for word.
         qualifier = "" if has("_") else form("LEAD_UP" if has("¶") else "^.*†").sub("", clause)
         return next(iter(caveats + form("UNKNOWN").findall(form("SETTING").sub("", qualifier))), None)
-    if permission := has("(can|could) WORD{0,2} (?!us|take)MOVE (?!to|from)"):  # "we can walk on the verge"
+    if permission := has("PERMISSION"):  # "we can walk on the verge"
         return permission[0]
     if not has("PARTS"):
         is_chat = has("PERSONAL") and not has("must|should|may|cannot|can't|allowed")

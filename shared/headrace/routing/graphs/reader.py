@@ -4,17 +4,13 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 
-from headrace.routing.graphs import problem as limits
-from headrace.routing.graphs.edges import Groups, check_groups, check_wording, find_edges, settle_direction
+from headrace.routing.graphs import problem
+from headrace.routing.graphs.edges import Groups, check_groups, check_wording, direction_of, find_edges, find_repeats
 from headrace.routing.graphs.framing import Framing, drop_examples, judge, stated_direction
-from headrace.routing.graphs.layouts import flatten_tables, plain
-from headrace.routing.graphs.matrix import take_matrix
-from headrace.routing.graphs.nodes import Declared
+from headrace.routing.graphs.layouts import flatten_tables, plain, take_matrix
 from headrace.routing.graphs.problem import AnswerForm, Edge, GraphProblem, Node, NotUnderstood, check_limit, excerpt
-from headrace.routing.graphs.question import Question, take_template
-from headrace.routing.graphs.repeats import find_repeats
+from headrace.routing.graphs.question import Declared, Question, take_template
 from headrace.routing.graphs.sentences import split_sentences
-from headrace.routing.graphs.structured import read_structured
 
 # Most prompts are not about paths, and this turns them away without reading them.
 _MAY_ASK = re.compile(
@@ -22,18 +18,19 @@ _MAY_ASK = re.compile(
     r"|(?:min|least|lowest|smallest|optimal|best|most eff)\S{0,9}+(?: \S++){0,3}? (?:path|route|way [tf]|cost|dist|time"
     r"|weigh|number|hops|laten|length|price|fare|expens)|the distance|as (?:\w+ly|fast|few \w++) as possible|reachable"
     r"|(?:there|does|whether|if|of)(?: is| exists?)? (?:a|any|some) (?:\w++ )?(?:path|route|way)"
-    r"|connected(?:\?| by| in)|(?:can|possible)(?: \S++){1,4}? (?:reach|(?:get|go|travel|drive|fly|walk) (?:from|to)))"
+    r"|dijkstra from|connected(?:\?| by| in)"
+    r"|(?:can|possible)(?: \S++){1,4}? (?:reach|(?:get|go|travel|drive|fly|walk) (?:from|to)))"
 )
 _SPACES = str.maketrans(dict.fromkeys('\n\t*-"(:_', " "))
 
 
 def read_graph(prompt: str) -> GraphProblem:
     """The problem that `prompt` sets. Raises NotUnderstood, naming the part, rather than guess."""
-    check_limit("characters", len(prompt), limits.MAX_CHARACTERS)
+    check_limit("characters", len(prompt), problem.MAX_CHARACTERS)
     if not (prompt.lstrip().startswith("{") and prompt.rstrip().endswith("}")):
         return _read_prose(prompt)
     try:
-        return read_structured(prompt)
+        return problem.read_structured(prompt)
     except NotUnderstood:
         with suppress(NotUnderstood):  # an object may also hold a graph and a question in prose
             return _read_prose(prompt)
@@ -55,7 +52,7 @@ class _Reading:
     """What a prompt says. The checks that depend on every edge wait for `problem`."""
 
     def __init__(self, prompt: str) -> None:
-        check_limit("characters outside a run of like edges", len(prompt), limits.MAX_FREE_FORM_CHARACTERS)
+        check_limit("characters outside a run of like edges", len(prompt), problem.MAX_FREE_FORM_CHARACTERS)
         text, self.json_keys = take_template(plain(prompt))
         text, matrix = take_matrix(text)
         everything = split_sentences(flatten_tables(text))
@@ -72,18 +69,20 @@ class _Reading:
         if (self.groups or "§" not in said) if matrix else " matrix " in said:
             raise NotUnderstood("the edges of a matrix must be in one square block, with no others beside it")
         if matrix:
-            self.lone = set(names := matrix.names(self.declared, self.question.ends.values()))
-            self.groups = matrix.edges(names, self.framing.absent)
+            self.lone, self.groups = matrix.read(self.declared, self.question.ends.values(), self.framing.absent)
         if not self.groups and (self.declared.names is None or any(it.find("IMPLIES_EDGES") for it in sentences)):
             raise NotUnderstood("found no edges; write them as, for example, A -> B: 3")
+        is_lone = [(it.style, len(edges)) for it, edges in self.groups.items()] == [("prose", 1)]
+        if is_lone and not any(it.find("GRAPH|EDGE|VERTICES|JOINS") for it in sentences):
+            raise NotUnderstood("found only one edge, and nothing to show that it belongs to a graph")
         named = self.lone.union(self.question.ends.values(), *(e[:2] for it in self.groups.values() for e in it))
-        spelt = set(map(str, named))
+        spelt = {str(name).lower() for name in named}
         for sentence in preamble + sentences:
             judge(sentence, spelt)
         self.weighted = any(template.weighted for template in self.groups)
         if (" unweighted " if self.weighted else " weighted ") in said and (self.weighted or not matrix):
             raise NotUnderstood(f"the edges have {'' if self.weighted else 'no '}weights, but are said to be otherwise")
-        if len(units := {unit for sentence in sentences if sentence.find("_") for unit in sentence.units}) > 1:
+        if len(units := {unit for it in sentences if it.find("[_¶]|REPLY|ASK|MEASURE") for unit in it.units}) > 1:
             raise NotUnderstood(f"the prompt mixes units: {', '.join(sorted(units))}")
         self.stated = stated_direction(sentences if "directed " in said else preamble)
         used = {sentence for sentence in sentences if sentence.find("[_†¤§]")}
@@ -92,10 +91,10 @@ class _Reading:
     def problem(self, groups: Groups) -> GraphProblem:
         question, declared = self.question, self.declared
         edges = [edge for group in groups.values() for edge in group]
-        check_limit("edges", written := len(edges), limits.MAX_EDGES)
-        check_limit("nodes to pass through", len(question.via), limits.MAX_VIA)
+        check_limit("edges", written := len(edges), problem.MAX_EDGES)
+        check_limit("nodes to pass through", len(question.via), problem.MAX_VIA)
         check_groups(groups, self.varies)
-        directed, assumed = settle_direction(groups, self.stated, self.framing.ordered)
+        directed, assumed = direction_of(groups, self.stated, self.framing.ordered)
         pairs = len({frozenset(edge[:2]) for edge in edges}) if declared.edges and not directed else written
         if declared.edges not in (None, written, pairs):  # lists of neighbours give each two-way edge twice
             raise NotUnderstood(f"the graph is said to have {declared.edges} edges, but {written} were found")
@@ -113,7 +112,7 @@ class _Reading:
             tuple((a, b, 1) for a, b, _ in edges) if by_hops else tuple(edges), directed, source, target, self.count,
             self.form, self.weighted and not by_hops, assumed, self.json_keys, self.goal, avoid,
             _avoided_edges(question, edges, directed), via, min(question.hop_limits, default=None),
-            tuple(self.set_aside[: limits.MAX_SET_ASIDE]),
+            tuple(self.set_aside[: problem.MAX_SET_ASIDE]),
         )  # fmt: skip
 
 

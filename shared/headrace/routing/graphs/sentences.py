@@ -21,7 +21,7 @@ _TOKEN = re.compile(
     r"|(?:(?<![^ (\[:=,])-(?![\d.]++-))?(?:[0-9]{1,99}+(?:\.[0-9]{1,99}+)?|(?<!\w)\.[0-9]{1,99}+)"
     rf"(?:(?!\w)|(?=(?:{'|'.join(filter(str.isalpha, _UNITS))})\b))"
     rf"|{_CAPITAL}(?: (?:(?:of|de|del|da|la|van|von|upon) )?{_CAPITAL}){{0,3}}(?: [A-Z]\b(?!'))?"
-    r"|\w{1,99}+(?:'[a-z]{1,2}\b)?|-{1,4}|[^\s\"'.!*]"
+    r"|\w{1,99}+(?:'[a-z]{1,2}\b)?|-{1,4}|(?<=\d)\*|!(?=[-=])|[^\s\"'.!*]"
 )
 # In "from planet 1 to planet 2", the repeated word is this prompt's word for a node.
 _TITLE = re.compile(r"\b(?:from|between) (?:the )?([a-z]++|[A-Z][a-z]++(?= \d)) \w++ (?:to|and) (?:the )?\1 \w")
@@ -155,6 +155,7 @@ def split_sentences(text: str) -> list[Sentence]:
         tokens = [""]
         for before, word, after in zip(["", *row], row, [*row[1:], ""], strict=False):
             follows_number = tokens[-1].lstrip("$-.")[:1].isdigit() and after[-1:] not in ("-", ">")
+            sentence.units.update([_UNITS[word]] if before == "in" and word in _UNITS and len(word) > 1 else ())
             if word in _UNITS and (follows_number or not word.isalpha()):
                 sentence.units.add(_UNITS[word])
                 tokens[-1] = f"${tokens[-1].lstrip('$')}" if word.isalpha() else tokens[-1]
