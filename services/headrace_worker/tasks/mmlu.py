@@ -87,7 +87,8 @@ def _rotations(question: Question, job: Job, context: TaskContext) -> Iterator[_
     """The client's order, then others at even steps. A full turn gives each option each label once."""
     options = list(range(len(question.options)))
     yield _Rotation(options, question, job.tokens)
-    now = datetime.fromisoformat(job.options["now"]) if "now" in job.options else None
+    # A job from release 0.1.0 has no time, and today's would change a dated prompt between a run and its replay.
+    now = datetime.fromisoformat(job.options.get("now", "2026-01-01"))
     turns = min(job.sampling.n, len(options))
     for turn in range(1, turns):
         shift = turn * len(options) // turns
