@@ -67,8 +67,8 @@ def test_a_toy_deployment_is_counted_exactly_through_a_crash_and_an_outage(deplo
     assert (before("running_jobs"), before("waiting_jobs"), before("workers", state="ready")) == (1, 0, 1)
     doomed.kill()
     deployment.end_leases()
-    orphaned = scrape_when(gateway, lambda it: it("takeovers_total") == 1)
-    assert (orphaned("unserved_jobs", task="completion"), orphaned("members", service="worker")) == (1, 0)
+    orphaned = scrape_when(gateway, lambda it: it("takeovers_total") == 1 and it("members", service="worker") == 0)
+    assert orphaned("unserved_jobs", task="completion") == 1
     assert orphaned("oldest_job_seconds") > 0 and orphaned("queue_fill_ratio", **{"class": "interactive"}) == 1e-5
     assert [queue["workers"] for queue in deployment.client.status()["queues"]] == [0]
 

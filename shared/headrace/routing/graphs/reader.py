@@ -30,7 +30,11 @@ def read_graph(prompt: str) -> GraphProblem:
     if not (prompt.lstrip().startswith("{") and prompt.rstrip().endswith("}")):
         return _read_prose(prompt)
     try:
-        return problem.read_structured(prompt)
+        from headrace.routing.graphs.structured import read_structured
+
+        return read_structured(prompt)
+    except ImportError:  # the client routes too, and a plain install of it has no msgspec
+        return _read_prose(prompt)
     except NotUnderstood:
         with suppress(NotUnderstood):  # an object may also hold a graph and a question in prose
             return _read_prose(prompt)
