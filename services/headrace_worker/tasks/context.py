@@ -4,9 +4,10 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Protocol, cast
 
-from headrace.messages import Chunk, Entry, Finish, Logprob, Sampling, Usage, encode
+from headrace.messages import Chunk, Entry, Finish, Job, Logprob, Sampling, Usage, encode
 from headrace.observability import tracing
 from headrace.tasks.errors import replay_mismatch
 from headrace_worker.engine.interface import (
@@ -237,3 +238,11 @@ class Call:
     def _tokens(self) -> int:
         """Count the tokens of all choices so far, read or not."""
         return sum(it.usage.completion_tokens + len(it.received.tokens[it.length :]) for it in self.samples)
+
+
+def later_prompt(job: Job, context: TaskContext, message: str) -> list[int] | None:
+    """The tokens of an instruction that follows the job's own, or None if they leave no room in the context."""
+    # A vote from release 0.1.0 has no time, and today's would change a dated prompt between a run and its replay.
+    now = datetime.fromisoformat(job.options.get("now", "2026-01-01"))
+    prompt = context.tokenizer.encode_instruction(message, now)
+    return prompt if context.card.count(prompt) < context.card.context else None

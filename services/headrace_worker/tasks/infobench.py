@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
 
 from msgspec.structs import replace
 
 from headrace.messages import Choice, Finish, Job, Result, Sampling, Usage
 from headrace_worker.tasks import thinking
-from headrace_worker.tasks.context import TaskContext
+from headrace_worker.tasks.context import TaskContext, later_prompt
 from headrace_worker.tasks.prose import echoes, loop_start, refinement_prompt, reminder_prompt
 from headrace_worker.tasks.rules import Rule, broken_by, read_rules
 
@@ -52,7 +51,7 @@ async def run(job: Job, context: TaskContext) -> Result:
 
 async def _revise(job: Job, context: TaskContext, sampling: Sampling, draft: Pass) -> tuple[Pass, Usage]:
     """Have the model improve its draft by its own judgement. Returns the text that stands, and what was spent."""
-    if not (prompt := _prompt(job, context, refinement_prompt(job.text, draft.text))):
+    if not (prompt := later_prompt(job, context, refinement_prompt(job.text, draft.text))):
         return draft, Usage()
     revised = await _write(context, prompt, sampling)
     return revised if revised.finish == "stop" and _is_answer(revised, job, draft) else draft, revised.usage
@@ -69,7 +68,7 @@ async def _rewrite(
     unmet = missed = broken_by(draft.text, rules)
     for _ in range(_REWRITES):
         demands = [rule.demand for rule in rules if rule in missed]
-        if not (unmet and (prompt := _prompt(job, context, reminder_prompt(job.text, demands)))):
+        if not (unmet and (prompt := later_prompt(job, context, reminder_prompt(job.text, demands)))):
             break
         again = await _write(context, prompt, sampling)
         usage += again.usage
@@ -79,13 +78,6 @@ async def _rewrite(
             best, unmet = again, broken
         missed = missed + broken
     return best, usage
-
-
-def _prompt(job: Job, context: TaskContext, message: str) -> list[int] | None:
-    """The tokens of a later pass's prompt, or None if they leave no room in the context."""
-    now = datetime.fromisoformat(job.options["now"]) if "now" in job.options else None
-    prompt = context.tokenizer.encode_instruction(message, now)
-    return prompt if context.card.count(prompt) < context.card.context else None
 
 
 def _is_answer(later: Pass, job: Job, draft: Pass, demands: Iterable[str] = ()) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from headrace.messages import Choice, Job, Result, Sampling, Usage
 from headrace.routing.questions import Question, read_question
 from headrace.tasks.errors import TaskError
 from headrace_worker.tasks import thinking
-from headrace_worker.tasks.context import Sample, TaskContext
+from headrace_worker.tasks.context import Sample, TaskContext, later_prompt
 from headrace_worker.tasks.labels import MOST_ALTERNATIVES, Scores, score_labels
 
 LEAD = "The answer is ("
@@ -87,16 +86,13 @@ def _rotations(question: Question, job: Job, context: TaskContext) -> Iterator[_
     """The client's order, then others at even steps. A full turn gives each option each label once."""
     options = list(range(len(question.options)))
     yield _Rotation(options, question, job.tokens)
-    # A job from release 0.1.0 has no time, and today's would change a dated prompt between a run and its replay.
-    now = datetime.fromisoformat(job.options.get("now", "2026-01-01"))
     turns = min(job.sampling.n, len(options))
     for turn in range(1, turns):
         shift = turn * len(options) // turns
         order = options[shift:] + options[:shift]
         if (turned := question.reordered(order)) is None:
             return
-        prompt = context.tokenizer.encode_instruction(turned[0], now)
-        if context.card.count(prompt) < context.card.context:
+        if prompt := later_prompt(job, context, turned[0]):
             yield _Rotation(order, turned[1], prompt)
 
 
