@@ -4,10 +4,11 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 
-from headrace.routing.graphs import problem
+from headrace.routing.graphs import problem as limits
 from headrace.routing.graphs.edges import Groups, check_groups, check_wording, direction_of, find_edges, find_repeats
 from headrace.routing.graphs.framing import Framing, drop_examples, judge, stated_direction
-from headrace.routing.graphs.layouts import flatten_tables, plain, take_matrix
+from headrace.routing.graphs.layouts import flatten_tables, plain
+from headrace.routing.graphs.matrix import take_matrix
 from headrace.routing.graphs.problem import AnswerForm, Edge, GraphProblem, Node, NotUnderstood, check_limit, excerpt
 from headrace.routing.graphs.question import Declared, Question, take_template
 from headrace.routing.graphs.sentences import split_sentences
@@ -26,7 +27,7 @@ _SPACES = str.maketrans(dict.fromkeys('\n\t*-"(:_', " "))
 
 def read_graph(prompt: str) -> GraphProblem:
     """The problem that `prompt` sets. Raises NotUnderstood, naming the part, rather than guess."""
-    check_limit("characters", len(prompt), problem.MAX_CHARACTERS)
+    check_limit("characters", len(prompt), limits.MAX_CHARACTERS)
     if not (prompt.lstrip().startswith("{") and prompt.rstrip().endswith("}")):
         return _read_prose(prompt)
     try:
@@ -56,7 +57,7 @@ class _Reading:
     """What a prompt says. The checks that depend on every edge wait for `problem`."""
 
     def __init__(self, prompt: str) -> None:
-        check_limit("characters outside a run of like edges", len(prompt), problem.MAX_FREE_FORM_CHARACTERS)
+        check_limit("characters outside a run of like edges", len(prompt), limits.MAX_FREE_FORM_CHARACTERS)
         text, self.json_keys = take_template(plain(prompt))
         text, matrix = take_matrix(text)
         everything = split_sentences(flatten_tables(text))
@@ -95,8 +96,8 @@ class _Reading:
     def problem(self, groups: Groups) -> GraphProblem:
         question, declared = self.question, self.declared
         edges = [edge for group in groups.values() for edge in group]
-        check_limit("edges", written := len(edges), problem.MAX_EDGES)
-        check_limit("nodes to pass through", len(question.via), problem.MAX_VIA)
+        check_limit("edges", written := len(edges), limits.MAX_EDGES)
+        check_limit("nodes to pass through", len(question.via), limits.MAX_VIA)
         check_groups(groups, self.varies)
         directed, assumed = direction_of(groups, self.stated, self.framing.ordered)
         pairs = len({frozenset(edge[:2]) for edge in edges}) if declared.edges and not directed else written
@@ -116,7 +117,7 @@ class _Reading:
             tuple((a, b, 1) for a, b, _ in edges) if by_hops else tuple(edges), directed, source, target, self.count,
             self.form, self.weighted and not by_hops, assumed, self.json_keys, self.goal, avoid,
             _avoided_edges(question, edges, directed), via, min(question.hop_limits, default=None),
-            tuple(self.set_aside[: problem.MAX_SET_ASIDE]),
+            tuple(self.set_aside[: limits.MAX_SET_ASIDE]),
         )  # fmt: skip
 
 
