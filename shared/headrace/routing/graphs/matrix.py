@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from headrace.routing.graphs.declared import Declared
 from headrace.routing.graphs.edges import Groups, Template
 from headrace.routing.graphs.problem import Node, NotUnderstood
-from headrace.routing.graphs.question import Declared
 from headrace.routing.graphs.sentences import node, weight
 
 _CELL = re.compile(r"(?i)-?[0-9]{1,12}(?:\.[0-9]{0,6})?|inf(?:inity)?|none|null|[-x.]")

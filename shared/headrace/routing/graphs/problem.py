@@ -16,7 +16,7 @@ MAX_EDGES = 20_000
 MAX_PATHS = 100
 MAX_VIA = 5
 MAX_DIGITS = 18
-STAND_IN = "7390518264"  # how the numbers begin that stand for a run of edges; see edges.Repeats
+STAND_IN = "7390518264"  # how the numbers begin that stand for a run of edges; see repeats.py
 MAX_SET_ASIDE = 20  # sentences that a choice lists
 
 

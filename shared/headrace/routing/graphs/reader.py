@@ -5,12 +5,14 @@ from contextlib import suppress
 from functools import lru_cache
 
 from headrace.routing.graphs import problem as limits
-from headrace.routing.graphs.edges import Groups, check_groups, check_wording, direction_of, find_edges, find_repeats
+from headrace.routing.graphs.declared import Declared
+from headrace.routing.graphs.edges import Groups, check_groups, check_wording, direction_of, find_edges
 from headrace.routing.graphs.framing import Framing, drop_examples, judge, stated_direction
 from headrace.routing.graphs.layouts import flatten_tables, plain
 from headrace.routing.graphs.matrix import take_matrix
 from headrace.routing.graphs.problem import AnswerForm, Edge, GraphProblem, Node, NotUnderstood, check_limit, excerpt
-from headrace.routing.graphs.question import Declared, Question, take_template
+from headrace.routing.graphs.question import Question, take_template
+from headrace.routing.graphs.repeats import find_repeats
 from headrace.routing.graphs.sentences import split_sentences
 
 # Most prompts are not about paths, and this turns them away without reading them.
