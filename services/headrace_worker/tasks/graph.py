@@ -24,14 +24,12 @@ _THREAD = ThreadPoolExecutor(1, "graph")  # more would only take the GIL from th
 async def run(job: Job) -> Result:
     try:
         problem = await _do(lambda: read_graph(job.text), len(job.text) <= _SMALL_TEXT)
-        text = await _do(lambda: answer(problem), _is_small(problem))
+        text, note = await _do(lambda: _answer_and_note(problem), _is_small(problem))
     except (NotUnderstood, TooMuchWork) as error:
         raise TaskError(str(error)) from error
     details: dict[str, object] = {"set_aside": list(problem.set_aside)} if problem.set_aside else {}
-    # JSON and calls have no place for a caveat, so the choice carries it.
-    has_other_readings = problem.form != "sentence" and (problem.direction_assumed or problem.via)
-    if has_other_readings and (note := await _do(lambda: _caveats(problem, _outcome(problem)), _is_small(problem))):
-        details["note"] = note.strip()
+    if note:
+        details["note"] = note
     return Result([Choice(index=job.first_choice, task="graph", text=text, finish="stop", details=details)])
 
 
@@ -128,15 +126,23 @@ def _caveats(problem: GraphProblem, solutions: list[Solution] | None) -> str:
 
 def answer(problem: GraphProblem) -> str:
     """The solution, in the form that the prompt asked for. Raises TooMuchWork past the bounds."""
+    return _answer_and_note(problem)[0]
+
+
+def _answer_and_note(problem: GraphProblem) -> tuple[str, str]:
+    """Solve the problem and word its answer. A sentence ends in its caveats; JSON and calls get them as a note."""
     fields: dict[str, object] = {}
     remark = ""
     try:
         solutions = solve(problem)
     except NegativeCycle as error:
+        caveats = _caveats(problem, None)
         remark = f"No route {_between(problem)} is the shortest, because the negative cycle {error} lies on the way."
         if problem.form == "sentence":
-            return remark + _caveats(problem, None)
+            return remark + caveats, ""
         solutions, fields = [], {"message": "negative cycle", "cycle": error.cycle}
+    else:
+        caveats = _caveats(problem, solutions)
     if len(solutions) > MAX_PATHS:
         remark = f"More than {MAX_PATHS} paths are equally short, and these are the first."
         fields = {"message": f"more than {MAX_PATHS} paths"}
@@ -144,7 +150,8 @@ def answer(problem: GraphProblem) -> str:
         remark, fields = f"There is no path {_between(problem)}.", {"message": "no path"}
     shown = solutions[:MAX_PATHS]
     if problem.form == "call":
-        return _call(shown, remark)
+        return _call(shown, remark), caveats.strip()
     if problem.form == "json":
-        return _json(problem, shown, fields | ({"exists": bool(shown)} if problem.goal == "exists" else {}))
-    return _sentence(problem, shown) + (f"\n{remark}" if shown and remark else "") + _caveats(problem, solutions)
+        fields |= {"exists": bool(shown)} if problem.goal == "exists" else {}
+        return _json(problem, shown, fields), caveats.strip()
+    return _sentence(problem, shown) + (f"\n{remark}" if shown and remark else "") + caveats, ""
