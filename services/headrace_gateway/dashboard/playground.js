@@ -162,9 +162,11 @@ function composer() {
     event.preventDefault();
     event.target.form.requestSubmit();
   };
-  const stop = (event) => {
-    event.preventDefault();
-    if (event.detail <= 1) running().stop(); // the second half of a double click was meant for Send
+  // One button both sends and stops, and may have changed between the halves of a double click. So only the first counts.
+  const onclick = (event) => {
+    const again = event.detail > 1;
+    if (again || running()) event.preventDefault();
+    if (!again) running()?.stop();
   };
   const choices = [["auto", "Default model"], ...models.map((it) => [it, modelName(it)])];
   const box =
@@ -182,7 +184,7 @@ function composer() {
       field("Temperature", "temperature", { min: 0, max: 2, step: "any" }),
       mode === CHAT && models.length > 1 && select("Model", form.model, choices, (model) => change({ model })),
       mode === TASK && select("Task", form.task, customTasks.map((it) => [it.name, it.name]), chooseTask),
-      h("button.send", running() ? { type: "button", onclick: stop } : { class: "primary" }, running() ? "Stop" : mode === TASK ? "Run" : "Send"),
+      h("button.send", running() ? { type: "button", onclick } : { class: "primary", onclick }, running() ? "Stop" : mode === TASK ? "Run" : "Send"),
     ),
   );
 }

@@ -103,3 +103,14 @@ def test_a_task_is_run_from_the_playground_with_its_progress_and_output(site, fl
     page.reload()
     expect(answer.locator("p, pre")).to_have_text(ended)
     expect(page.get_by_label("Task", exact=True)).to_have_value("narrate")
+
+
+def test_a_double_click_runs_a_quick_task_once(site, flows, visit):
+    page = visit(site.ACME)
+    page.get_by_role("link", name="Try order").click()
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator(".answer")).to_contain_text("total")
+    expect(page.get_by_role("button", name="Run")).to_be_visible()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    assert page.locator(".answer").count() == 1
