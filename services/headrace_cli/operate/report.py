@@ -11,6 +11,8 @@ from headrace.terminal import Row, literal, table
 
 _MAX_BATCHES = 100  # the most that a gateway lists at once
 _ENDED_BATCHES = 3
+_SILENT_SECONDS = 3  # three heartbeats
+_DEATH_SHOWN_SECONDS = 300
 _UNFINISHED = ("validating", "in_progress", "finalizing", "cancelling")
 
 
@@ -48,7 +50,7 @@ def report(snapshot: Snapshot) -> Iterator[str | Text]:
 
 
 def warnings(overview: Row) -> Iterator[str]:
-    """Say what keeps prompts from being answered."""
+    """Say what keeps prompts from being answered, and which workers have just died."""
     stranded = [queue for queue in overview["queues"] if queue["workers"] == 0 and queue["waiting"]]
     for model in dict.fromkeys(queue["model"] for queue in stranded):
         tasks = ", ".join(dict.fromkeys(queue["task"] for queue in stranded if queue["model"] == model))
@@ -59,11 +61,19 @@ def warnings(overview: Row) -> Iterator[str]:
             yield f"no worker takes {what}; see `headrace doctor`"
     if not overview["aggregators"]:
         yield "no aggregator is running; start one with `headrace aggregator`"
+    for death in overview.get("deaths", ()):
+        if (ago := overview["totals"]["time"] - death["time"]) < _DEATH_SHOWN_SECONDS:
+            yield f"{death['name']} died or hung, and its jobs went back to the queue {duration(ago)} ago"
+
+
+def _state(worker: Row) -> str:
+    if worker.get("silent_seconds", 0) > min(_SILENT_SECONDS, worker.get("lease_seconds", 0) / 2):
+        return "silent"
+    return "draining" if worker["draining"] else "ready" if worker["ready"] else "loading"
 
 
 def worker_row(worker: Row) -> Row:
-    state = "draining" if worker["draining"] else "ready" if worker["ready"] else "loading"
-    doing = {"tasks": ",".join(worker["tasks"]), "state": state, "jobs": worker["figures"].get("jobs", 0)}
+    doing = {"tasks": ",".join(worker["tasks"]), "state": _state(worker), "jobs": worker["figures"].get("jobs", 0)}
     room = {"places": worker["places"] or "", "kv": percent(kv_use(worker))}
     generating = _pick(worker, "role", "sequences", "pages")
     if worker.get("kind", "text") != "text":

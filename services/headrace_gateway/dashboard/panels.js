@@ -3,16 +3,14 @@
 import { now } from "./api.js";
 import { h } from "./dom.js";
 import { NONE, count, modelName, percent, plural, span } from "./format.js";
+import { isSilent } from "./status.js";
 import { taskNamed } from "./tasks.js";
 import { age, clipped, empty, loading, meter, panel, state, table, tag, timelineLink } from "./widgets.js";
 import { wordsFor } from "./work.js";
 
 const NEARLY_FULL = 0.9;
 const MOST_LANES = 100;
-const SILENT_SECONDS = 3; // three heartbeats
 const DEATH_SHOWN_SECONDS = 300;
-
-const isSilent = (worker) => worker.silent_seconds > Math.min(SILENT_SECONDS, worker.lease_seconds / 2);
 
 const WORKER_COLUMNS = [
   ["Worker", name, "main"],

@@ -167,6 +167,16 @@ def test_a_frame_fits_and_says_what_it_leaves_out(snapshot: Snapshot, columns: i
         assert re.search(shown, " ".join(lines))
 
 
+def test_a_worker_without_heartbeats_is_silent_and_a_recent_death_is_told(snapshot: Snapshot) -> None:
+    [worker], now = snapshot.overview["workers"], snapshot.overview["totals"]["time"]
+    workers = [worker | {"name": "hung", "silent_seconds": 4}, worker | {"name": "well", "silent_seconds": 1}]
+    deaths = [{"name": "lately", "time": now - 10}, {"name": "earlier", "time": now - 600}]
+    changed = Snapshot(snapshot.overview | {"workers": workers, "deaths": deaths}, [])
+    shown = "\n".join(line.plain for line in frame("Title", "", changed, History(), 200, 100))
+    assert re.search(r"hung .* silent .*\nwell .* ready ", shown)
+    assert re.findall(r"(\w+) died or hung.* (\w+) ago", shown) == [("lately", "10s")]
+
+
 def test_figures_from_before_the_watch_began_are_not_drawn_and_none_is_drawn_twice() -> None:
     history = History()
     for now, measured in [(100, 100), (100.2, 100), (101, 101), (101.2, 101), (102, None), (103, 103)]:

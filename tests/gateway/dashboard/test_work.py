@@ -105,6 +105,20 @@ def test_a_task_is_run_from_the_playground_with_its_progress_and_output(site, fl
     expect(page.get_by_label("Task", exact=True)).to_have_value("narrate")
 
 
+def test_a_silent_worker_is_not_counted_among_a_tasks_workers(site, flows, visit):
+    def with_silent_twins(route):
+        status = route.fetch().json()
+        twins = [it | {"id": f"old-{it['id']}", "name": "twin", "silent_seconds": 9} for it in status["workers"]]
+        route.fulfill(json=status | {"workers": status["workers"] + twins})
+
+    page = visit()
+    page.route("**/v1/status", with_silent_twins)
+    expect(rows(page, "Workers").last).to_contain_text("silent")
+    task = page.get_by_role("region", name="Custom tasks").get_by_role("listitem").filter(has_text="Price an order.")
+    expect(task).to_contain_text("1 worker")
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_a_double_click_runs_a_quick_task_once(site, flows, visit):
     page = visit(site.ACME)
     page.get_by_role("link", name="Try order").click()
