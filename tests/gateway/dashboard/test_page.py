@@ -358,3 +358,7 @@ def test_on_a_phone_links_can_be_tapped_and_a_batchs_id_can_be_read(site: Any, v
     small = """(all) => all.filter((it) => it.offsetHeight < 44 || it.offsetWidth < 44).map((it) => it.outerHTML)"""
     assert page.locator("a, button, select").evaluate_all(small) == []
     assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+    page.get_by_label("Tenant").select_option("zenith")
+    expect(panel(page, "Requests").get_by_role("link")).to_have_text(["playground"])
+    assert page.locator("a").evaluate_all(small) == []
