@@ -104,7 +104,7 @@ async def _next_events(gateway: Gateway, follower: Follower, stream: Stream, out
 
 
 async def _resumable(gateway: Gateway, stream: Stream, events: bytes) -> bytes:
-    """Make these events' ids good on any gateway: store the trail that they refer to, or else spell them out."""
+    """Let any gateway resume from these events: store the trail that their short ids refer to, or use long ids."""
     position = stream.position
     if not position.trail:
         return events

@@ -52,7 +52,7 @@ class Gateway:
         self.bodies = Quota(_BODIES * settings.max_body_bytes)
         self.unread = Quota(settings.max_unread_bytes)
         self._submitting = Quota(CONNECTIONS)  # so that no heartbeat, and no other tenant, waits behind a whole burst
-        self._gate = PriorityGate(CONNECTIONS)  # those that pass together are submitted together, in one fsync
+        self._gate = PriorityGate(CONNECTIONS)  # requests that pass it together share one fsync in Redis
         self._store_id = ""
         self._name = default_name()
         self._bounds = Bounds(settings.queue_max_jobs, settings.queue_max_bytes)

@@ -1,4 +1,4 @@
-"""What the log and the traces say of an HTTP request."""
+"""Logs and traces HTTP requests."""
 
 import logging
 from collections import Counter

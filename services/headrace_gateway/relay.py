@@ -31,7 +31,7 @@ class Relay:
         self.quiet_seconds = quiet_seconds
         self.stopping = False
         self.followers: dict[str, set[Follower]] = {}
-        # To read a request's state, which may have a long answer, and to turn that into bytes for the client.
+        # Limits how many of a tenant's clients at once read and encode a state, which may hold a long answer.
         self.turns = Quota(_TURNS)
         self._broker = broker
         self._member = member
@@ -211,6 +211,7 @@ class Follower:
 
 
 def _shows(news: News) -> bool:
+    """Whether this news gives a streaming client something to read."""
     if not isinstance(news, State):
         return True
     return bool(news.results) or any(it.visible or it.aside for its in news.journals.values() for it in its)

@@ -77,12 +77,12 @@ class Intake:
         self._writer = JournalWriter(broker, member.id, self._drop, self._wake_if_needed)
         self._held: dict[str, _Held] = {}
         self._running: Counter[Lane] = Counter()  # the places of those jobs, by lane
-        self._suspect: Journal | None = None  # the one among them that was given to run alone
+        self._suspect: Journal | None = None  # a job that is suspected of killing workers, and so runs alone
         self._migrator = Migrator(broker, settings, member, engine, self._size, self._take_over, self._drop)
         self._lookout = Lookout(broker, member.id, self._beat)
         self._queued: deque[Queued] = deque()  # notices that the backlog has yet to count
         self._stir = asyncio.Event()
-        self._unfilled_since: float | None = None  # it has had room for jobs that were left for other workers
+        self._unfilled_since: float | None = None  # since when it has had room for jobs that prefer other workers
         self._retry: asyncio.TimerHandle | None = None
         self._latest: Lane | None = None  # of its own lanes with no rate limit, the one that it last took from
         self._has_served = asyncio.Event()

@@ -14,7 +14,7 @@ from headrace.messages import FORMAT, Chunk, Entry, Result, Stage, common_finger
 from headrace_worker.meters import JobMeter
 from headrace_worker.policy import Quotas
 
-UNREAD_SECONDS = 0.5  # that tokens which nobody streams wait to be stored; a crash repeats at most so much work
+UNREAD_SECONDS = 0.5  # how long tokens that nobody streams wait to be stored; a crash repeats at most so much work
 
 _EQUAL = Quotas()
 
@@ -36,8 +36,9 @@ class Journal:
         meter: JobMeter | None = None,
         fingerprint: str | None = None,
     ) -> None:
-        """`due` is told when there is something to store, and whether that is urgent.
+        """`writer` names the task version and model revision.
 
+        `due` is told when there is something to store, and whether that is urgent.
         `fingerprint` is the worker's, if the job makes text or vectors.
         """
         self.lease = lease
@@ -57,7 +58,8 @@ class Journal:
         self._wrote: asyncio.Event | None = None  # made only if someone waits for a write
         self._digests: dict[int, str] = {}  # by call, until its first entry has it
 
-        # Hidden work of another kind of worker is dropped, and the task starts again behind it.
+        # Entries of another task version or model revision cannot be continued. Unless a client may have seen them,
+        # they are ignored and the task starts again.
         own = lease.journal[lease.job.journalled :]
         past = own[max((at for at, entry in enumerate(own) if entry.writer), default=0) :]
         self._past = past if past and past[0].writer == writer else []
@@ -130,7 +132,8 @@ class Journal:
         if chunk.usage:  # a remote server may send several tokens as one
             self.charge(0, max(chunk.usage.completion_tokens - entry.position - len(entry.tokens), 0))
         if self.lease.alone or (is_read and chunk.finish):
-            self._seal(key)  # a suspect's tokens never wait: the first clears it, and the last marks where it kills
+            # A job suspected of killing workers stores each token at once: that clears it, or shows how far it got.
+            self._seal(key)
         elif not is_read:
             # A lease's first token goes at once: the timeline tells when it came, and it counts as progress in a crash.
             if self._sealed or self.stored > len(self.lease.journal):

@@ -47,7 +47,7 @@ def switched_off(what: str, flag: str) -> ApiError:
 
 
 async def make_room(request: Request, size: int, room: AsyncExitStack) -> None:
-    """Wait until the tenant may have a body of this size in memory. That, and all made of it, goes before `room`."""
+    """Wait until the tenant may have a body of this size in memory. Its share is held until `room` closes."""
     if size > LARGE:
         await room.enter_async_context(gateway_of(request).bodies.holding(size))
     work_for(current_tenant(), size)

@@ -124,7 +124,7 @@ async def get_request(
         return json_response(fields | {"warning": warning} if warning else fields)
 
     async def read(wire: Wire, wait: float) -> Response:
-        """Apart from the sending, so that the answer is not kept in memory for a slow client."""
+        """Make the response. It returns before that is sent, so a slow client does not keep the state in memory."""
         async with gateway.relay.turns.holding():
             state = await _found(gateway, tenant, id)
             if state.answer or not wait:

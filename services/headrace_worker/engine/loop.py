@@ -91,7 +91,7 @@ class _Pace:
         self._asked_at = self._flushed_at = time.monotonic()
 
     def is_due(self) -> bool:
-        """Ask after each step. False while another like it would still end within the time that tokens may wait."""
+        """Whether to flush after this step. Not while another as long would end within the tokens' longest wait."""
         cost = _FLUSH_SECONDS + _FLUSH_SECONDS_A_SEQUENCE * self.sequences
         now = time.monotonic()
         step, self._asked_at = now - self._asked_at, now

@@ -145,7 +145,7 @@ class TaskContext:
             return await cast(Pooler, self._engine).pool(passages, self._priority)
 
     def _check_replay(self, prompt: Sequence[int], sampling: Sampling) -> None:
-        """Fail unless the next call is the one that the journal holds. Entries of an earlier release do not say."""
+        """Fail unless the next call is the one that the journal holds. An earlier release's entries always pass."""
         digest = f"{zlib.crc32(encode((prompt, sampling))):08x}"
         held = next((entry.digest for entry in self._journal.replay(self._calls) if entry.digest), None)
         if held is None:
@@ -207,7 +207,7 @@ class Call:
         return sample
 
     async def read_all(self) -> list[Sample]:
-        """Read to the end, at the cost of a chunk and not of a token."""
+        """Read every choice to its end. It takes whole chunks, so it is cheaper than iterating token by token."""
         for sample in self.samples:
             while not sample.received.finish:
                 await self._receive()

@@ -1,4 +1,4 @@
-"""Fits an agent's request to the model that stands here. Agents name hosted models, and set an effort unasked."""
+"""Adapts an agent's request to the served model. Agents name hosted models, and set a reasoning effort by default."""
 
 from headrace.requests import remote
 from headrace.requests.models import Models, ServedModel

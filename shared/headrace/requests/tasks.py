@@ -1,4 +1,7 @@
-"""The default `prepare` function, and those of the built-in tasks. Plain chat and completion have theirs in `jobs`."""
+"""The default `prepare` function, and those of the vote, the refinement and the audio tasks.
+
+The other tasks have theirs in generation.py, pooling.py and custom.py.
+"""
 
 import hashlib
 from datetime import datetime

@@ -14,12 +14,14 @@ Sense = Literal["oneway", "twoway", "hyphen", "ordered", "pair"]
 
 
 class Template(NamedTuple):
+    """One way of writing an edge."""
+
     style: str
     sense: Sense
     weighted: bool
 
 
-Groups = dict[Template, list[Edge]]
+Groups = dict[Template, list[Edge]]  # a prompt's edges, by how they are written
 
 # The grammar's rules for one edge, in the order in which they are tried, and the style of each.
 _FORMS = dict.fromkeys(("LABELLED_ARROW", "BRACKETED_ARROW", "BARE_ARROW"), "arrow")
@@ -60,6 +62,7 @@ class _EdgeFinder:
         return next(filter(None, (form(pattern).match(self._text, at) for pattern in patterns)), None)
 
     def _add(self, tail: str, found: re.Match[str], style: str, sense: Sense, backwards: bool) -> int:
+        """Record the edge from `tail` to the matched head. Return where its text ends."""
         parts = found.groupdict()
         amount, end = parts.get("weight") or parts.get("inner"), found.end()
         loose = parts.get("loose") is not None and ("," in parts["loose"]) == (style == "arrow") and style != "prose"
@@ -72,6 +75,7 @@ class _EdgeFinder:
         return end
 
     def _edge(self, at: int) -> int | None:
+        """Read an edge or a chain of edges that begins here. Return where it ends, or None if there is none."""
         for pattern, style in _FORMS.items():
             if found := self._match(at, pattern):
                 lead, link = (found.groupdict().get(name, "").strip() for name in ("lead", "link"))

@@ -96,6 +96,7 @@ class _Reading:
         self.set_aside = [excerpt(it.text) for it in everything if it not in used and re.search(r"\w\w", it.text)]
 
     def problem(self, groups: Groups) -> GraphProblem:
+        """Check these edges against the question and the declarations, and put the problem together."""
         question, declared = self.question, self.declared
         edges = [edge for group in groups.values() for edge in group]
         check_limit("edges", written := len(edges), limits.MAX_EDGES)
