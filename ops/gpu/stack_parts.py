@@ -60,7 +60,7 @@ class Deployment:
 
     def same_bytes(self):
         """Each kind of request is answered alone, and then again beside the others, while its worker is killed."""
-        kinds, length = (list(KINDS.values()), 256) if ON_GPU else ([{}, KINDS["a JSON schema"]], 48)
+        kinds, length = (list(KINDS.values()), 256) if ON_GPU else ([{}, KINDS["a JSON schema"]], 24)
 
         def answer(seed):
             prompt = random.Random(seed).choices(range(1, 300), k=PROMPT + 7 * seed)

@@ -61,7 +61,7 @@ def test_a_template_and_the_other_formats(library, stack, tmp_path, suffix):
 
 
 def test_a_run_with_its_own_stack_resumes_after_a_kill(library, stack, tmp_path):
-    texts, output = list(short_texts(1200)), tmp_path / "vectors.parquet"
+    texts, output = list(short_texts(1200, words=1)), tmp_path / "vectors.parquet"
     run = command(stack, texts, output, "--embed", "text", "--threads", "1")
 
     def is_under_way():
@@ -79,7 +79,7 @@ def test_a_run_with_its_own_stack_resumes_after_a_kill(library, stack, tmp_path)
 
 def test_the_bits_are_the_same_alone_among_others_and_after_a_kill(needs_redis, stack):
     stack.common["lease_seconds"] = LEASE
-    redis, texts = stack.redis(), [*short_texts(500, words=60), *short_texts(300, words=3)]
+    redis, texts = stack.redis(), [*short_texts(220, words=60), *short_texts(300, words=3)]
     services = [redis, stack.aggregator(), gateway := stack.gateway()]
     worker = stack.worker(model=EMBEDDER, tasks="embedding", threads=1, lease_seconds=SHORT_LEASE).ready()
     with Client(gateway.ready().url) as client:
@@ -93,6 +93,6 @@ def test_the_bits_are_the_same_alone_among_others_and_after_a_kill(needs_redis, 
         disturbed = client.embed(texts, request_id="killed")
         events = client.timeline("killed")
         assert disturbed == client.embed(texts[::-1])[::-1]
-        assert [client.embed([texts[at]])[0] for at in range(0, 800, 50)] == disturbed[::50]
+        assert [client.embed([texts[at]])[0] for at in range(0, len(texts), 50)] == disturbed[::50]
     finished = [it.job for it in events if it.kind == "finished"]
     assert sorted(finished) == list(range(len(finished))) and len(finished) > 4

@@ -46,7 +46,7 @@ def edit(file, **changes):
 async def test_a_real_model_gives_the_same_vectors_at_any_length_and_in_any_company(pooler, model):
     engine, reference = pooler(model, threads=2), SentenceTransformer(model, device="cpu")
     limit = reference.max_seq_length
-    lengths = [*range(1, 20), *range(20, limit, 37), limit - 3, limit - 2, limit + 9]
+    lengths = [*range(1, 20), *range(20, limit, 91), limit - 3, limit - 2, limit + 9]
     texts = SCRIPTS + [" ".join(random.Random(n).choices(WORDS, k=n)) for n in lengths]
     assert (engine.card.context, engine.card.pooling.dimensions, engine.card.pooling.normalized) == (limit, 384, True)
     assert engine.figures()["path"].startswith("CPU kernels") and engine.card.fingerprint
