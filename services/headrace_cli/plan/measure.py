@@ -14,7 +14,7 @@ _FLAGS = (
     *("trust_remote_code", "cache_dir"),
 )
 _ROUNDS = 5
-_SERVICES_SECONDS = 0.002  # what the journal, Redis and a gateway add to a step; docs/planning.md has the fit
+_SERVICES_SECONDS = 0.002  # what the journal, Redis and a gateway add to a step, fitted on two CPU cores
 
 
 def measure(parser: ArgumentParser, arguments: Sequence[str]) -> None:

@@ -91,7 +91,9 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
         "auto", description="auto speculates for the jobs that ask (infobench does), on for all, off for none."
     )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model.")
-    cache_dir: Path | None = Field(None, description="For compiled kernels and verdicts. Default: ~/.cache/headrace.")
+    cache_dir: Path | None = Field(
+        None, description="For compiled kernels and the results of model checks. Default: ~/.cache/headrace."
+    )
     upstream_url: str | None = Field(
         None, repr=False, description="The remote engine's OpenAI-compatible server, as in http://HOST:8000/v1."
     )
@@ -130,7 +132,7 @@ class WorkerSettings(BackgroundSettings, StoreSettings, AnswerSettings):
         200,
         ge=0,
         le=60_000,
-        description="How long a place stays empty while a job waits for the worker that has its prefix cached. "
+        description="How long a worker with room leaves a job for the one that has its prefix cached. "
         "0 switches affinity off.",
     )
     stream_interval: int = Field(1, ge=1, description="Tokens in a streamed chunk.")
