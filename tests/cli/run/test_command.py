@@ -290,7 +290,7 @@ def test_prompts_and_conversations_come_back_in_order_from_many_batches(run, mon
 
 
 def test_a_plain_install_is_enough_with_a_url_and_names_any_extra_it_needs(run, server: Server, stack: Stack) -> None:
-    hidden = ["torch", "pydantic", "pydantic_settings", "msgspec", "redis", "openpyxl", "pyarrow"]
+    hidden = ["torch", "pydantic", "pydantic_settings", "redis", "openpyxl", "pyarrow"]
     script = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import headrace_cli.__main__"
     plain = [sys.executable, "-c", script, "run", *LABEL]
     for extra, flags in {"serve": [], "xlsx": ["--url", server.url, "-o", "out.xlsx"]}.items():

@@ -14,6 +14,7 @@ from headrace.routing.graphs.problem import AnswerForm, Edge, GraphProblem, Node
 from headrace.routing.graphs.question import Question, take_template
 from headrace.routing.graphs.repeats import find_repeats
 from headrace.routing.graphs.sentences import split_sentences
+from headrace.routing.graphs.structured import read_structured
 
 # Most prompts are not about paths, and this turns them away without reading them.
 _MAY_ASK = re.compile(
@@ -33,11 +34,7 @@ def read_graph(prompt: str) -> GraphProblem:
     if not (prompt.lstrip().startswith("{") and prompt.rstrip().endswith("}")):
         return _read_prose(prompt)
     try:
-        from headrace.routing.graphs.structured import read_structured
-
         return read_structured(prompt)
-    except ImportError:  # the client routes too, and a plain install of it has no msgspec
-        return _read_prose(prompt)
     except NotUnderstood:
         with suppress(NotUnderstood):  # an object may also hold a graph and a question in prose
             return _read_prose(prompt)
