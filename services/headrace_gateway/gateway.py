@@ -25,7 +25,7 @@ from headrace.settings.gateway import GatewaySettings
 from headrace_gateway.access import Access
 from headrace_gateway.no_worker import NoWorkerMonitor
 from headrace_gateway.observed import accepted
-from headrace_gateway.recent import Window
+from headrace_gateway.recent import Paces, Window
 from headrace_gateway.relay import Relay
 from headrace_gateway.webhooks import checked_webhook
 
@@ -48,6 +48,7 @@ class Gateway:
         self.relay = Relay(broker, self.id, settings.keep_alive_seconds)
         self.no_worker = NoWorkerMonitor(broker, self.relay, settings.no_worker_seconds)
         self.recent = Window()
+        self.paces = Paces()
         self.heartbeat = Heartbeat(broker, self._describe)
         self.bodies = Quota(_BODIES * settings.max_body_bytes)
         self.unread = Quota(settings.max_unread_bytes)

@@ -1,5 +1,6 @@
-"""Turns the deployment's running totals into the rates and percentiles that the dashboard and `status --watch` draw."""
+"""Turns running totals into the rates and percentiles that the dashboard and `status --watch` draw."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,9 @@ HISTOGRAMS = ("first_token_seconds", "interactive_first_token_seconds", "token_g
 _RATE_SECONDS = 6  # totals advance with heartbeats, so a shorter window would flicker
 _LATENCY_SECONDS = 20
 _SPACING_SECONDS = 0.5  # at least, between the readings that are kept, however many clients ask
+_PACE_SECONDS = 60
+_LEAST_PACE_SECONDS = 3  # rows are counted in bursts, so a shorter span would mislead
+_FORGET_SECONDS = 600
 
 
 class Window:
@@ -32,6 +36,24 @@ class Window:
         else:
             self._readings, self._recent = [reading], None
         return self._recent
+
+
+class Paces:
+    """How far each running batch was when it was last listed, which gives its rows a second."""
+
+    def __init__(self) -> None:
+        self._marks: OrderedDict[str, list[tuple[float, int]]] = OrderedDict()  # times and rows done; stalest first
+
+    def add(self, batch: str, now: float, done: int) -> float | None:
+        """Note a batch's progress, and return its pace over the last minute. None until it is seen to advance."""
+        while self._marks and now - next(iter(self._marks.values()))[-1][0] > _FORGET_SECONDS:
+            self._marks.popitem(last=False)
+        earlier = self._marks.pop(batch, [])
+        marks = self._marks[batch] = [it for it in earlier if now - it[0] <= _PACE_SECONDS] or earlier[-1:]
+        if not marks or now - marks[-1][0] >= _SPACING_SECONDS:
+            marks.append((now, done))
+        seconds, gained = now - marks[0][0], done - marks[0][1]
+        return gained / seconds if seconds >= _LEAST_PACE_SECONDS and gained > 0 else None
 
 
 def _compare(now: Reading, earlier: list[Reading]) -> Recent:

@@ -1,6 +1,6 @@
 """The rates and percentiles that a gateway makes of the totals."""
 
-from headrace_gateway.recent import COUNTERS, HISTOGRAMS, Window
+from headrace_gateway.recent import COUNTERS, HISTOGRAMS, Paces, Window
 
 
 def figures(*readings):
@@ -32,3 +32,10 @@ def test_calls_that_overtake_one_another_are_no_reset():
     none = [0, 0, 0]
     found = figures((0, 0, none), (1, 10, none), (0.9, 9, none), (1, 10, none), (2, 40, none))
     assert found == [None, *[(1, 10, None)] * 3, (2, 20, None)]
+
+
+def test_a_batchs_pace_covers_the_last_minute_or_a_longer_silence_and_is_forgotten_in_the_end():
+    paces = Paces()
+    readings = [(0, 0), (2, 10), (4, 20), (62, 130), (162, 180), (163, 180), (170, 180), (800, 500)]
+    assert [paces.add("a", *it) for it in readings] == [None, None, 5, 2, 0.5, None, None, None]
+    assert [paces.add("b", 800, 0), paces.add("a", 810, 600), paces.add("b", 810, 10)] == [None, 10, 1]

@@ -27,7 +27,6 @@ _RESIZE_SECONDS = 0.2  # between checks of the terminal's size
 _LEVELS = "▁▂▃▄▅▆▇█"
 _MAX_SPARKLINE = 60
 _BAR = 8
-_PACE_SECONDS = 60
 _UNCOUNTED = (None, "embedding", "rerank")  # the kinds of worker whose jobs do not each take one place
 _LATENCIES = {
     "interactive_first_token_seconds": "First token",
@@ -37,12 +36,11 @@ _LATENCIES = {
 
 
 class History:
-    """What earlier snapshots said: the gateway's recent figures, and how far each unfinished batch was."""
+    """The gateway's recent figures from each snapshot so far, for the sparklines."""
 
     def __init__(self) -> None:
         self.points: deque[Row] = deque(maxlen=_MAX_SPARKLINE)
         self._began: float | None = None  # by the deployment's clock
-        self._progress: dict[str, list[tuple[float, int]]] = {}  # by batch: recent times, and the rows done by then
 
     def add(self, snapshot: Snapshot) -> None:
         now, recent = snapshot.overview["totals"]["time"], snapshot.overview.get("recent")
@@ -51,17 +49,6 @@ class History:
         # The first figures are left out, since they may cover hours in which nobody asked.
         if recent and recent["time"] > self._began and recent not in self.points:
             self.points.append(recent)
-        marks = {it["id"]: (now, report.rows_done(it)) for it in snapshot.batches if report.is_unfinished(it)}
-        self._progress = {id: [*self._progress.get(id, ()), mark] for id, mark in marks.items()}
-        for own in self._progress.values():
-            while len(own) > 2 and now - own[0][0] > _PACE_SECONDS:
-                del own[0]
-
-    def seconds_left(self, batch: Row) -> float | None:
-        if not (marks := self._progress.get(batch["id"])):
-            return None
-        (then, before), (now, done) = marks[0], marks[-1]
-        return (batch["request_counts"]["total"] - done) * (now - then) / (done - before) if done > before else None
 
 
 def watch(client: Client, seconds: float, as_json: bool) -> None:
@@ -174,7 +161,7 @@ def frame(title: str, outage: str, snapshot: Snapshot, history: History, width: 
     sections = [
         _Section("Workers", [_worker(it) for it in overview["workers"]], ("tasks", "model", "sequences")),
         _Section("Queues", queues, ("model",)),
-        _Section("Batches", [_batch(it, history) for it in snapshot.batches], ("age", "failed", "tenant")),
+        _Section("Batches", [_batch(it) for it in snapshot.batches], ("age", "failed", "tenant")),
         _Section("Dead letters", letters, ("reason",), overview["dead_letter_count"] - len(letters)),
     ]
     while len(lines) + sum(it.height for it in sections) > height and any(it.rows for it in sections):
@@ -226,8 +213,8 @@ def _without(row: Row, column: str) -> Row:
     return {name: value for name, value in row.items() if name != column}
 
 
-def _batch(batch: Row, history: History) -> Row:
-    row, share, left = report.batch_row(batch), report.progress(batch), history.seconds_left(batch)
+def _batch(batch: Row) -> Row:
+    row, share, left = report.batch_row(batch), report.progress(batch), batch.get("pace", {}).get("seconds_left")
     done = "" if share is None else f"{_bar(share)} {row['done']}"
     return row | {"done": done, "left": report.duration(left) if left else ""}
 

@@ -8,14 +8,12 @@ import { age, clipped, empty, loading, meter, panel, state } from "./widgets.js"
 const UNFINISHED = ["validating", "in_progress", "finalizing", "cancelling"];
 const MOST = 100; // in one call
 const FEW = 4;
-const PACE_SECONDS = 60;
 const IN_SIGHT_SECONDS = 600; // for which a cancelled batch keeps its place
 
 let rows = null;
 let everything = false;
 let confirming = ""; // the batch whose Cancel has been pressed once
 let failure = null;
-const paces = new Map(); // id -> recent [time, rows done]
 
 export const isOpen = (batch) => UNFINISHED.includes(batch.status);
 const isInSight = (batch) => isOpen(batch) || now() - batch.cancelled_at < IN_SIGHT_SECONDS;
@@ -34,16 +32,12 @@ const refresh = poll(
       page = await read();
     }
     rows = session.caller.operator ? page.data : await withWarnings(page.data);
-    const time = now();
-    const recent = rows.filter(isOpen).map((it) => [it.id, [...(paces.get(it.id) ?? []), [time, done(it)]]]);
-    paces.clear();
-    for (const [id, marks] of recent) paces.set(id, marks.filter(([then]) => time - then <= PACE_SECONDS));
   },
 );
 
 /** Asks each stalled batch's own route for its warning, which the list lacks. A tenant has no queues to look at. */
 async function withWarnings(found) {
-  const isStill = (it) => it.status === "in_progress" && paces.get(it.id)?.at(-1)[1] === done(it);
+  const isStill = (it) => it.status === "in_progress" && rows?.some((before) => before.id === it.id && done(before) === done(it));
   for (const batch of found.filter(isStill).slice(0, FEW)) batch.warning = (await call(`v1/batches/${batch.id}`)).warning;
   return found;
 }
@@ -99,14 +93,7 @@ export function progress(batch) {
   return meter([answered / all, !isOpen(batch) && "faint"], [failed / all, "bad"]);
 }
 
-/** A batch's pace and the time left, once it has been watched for a few seconds. */
-function outlook(batch) {
-  const marks = paces.get(batch.id);
-  if (batch.status !== "in_progress" || !marks) return [];
-  const [seconds, gained] = [0, 1].map((part) => marks.at(-1)[part] - marks[0][part]);
-  if (seconds < 3 || gained <= 0) return [];
-  return [`${rate(gained / seconds)} rows/s`, `about ${span(((batch.request_counts.total - done(batch)) * seconds) / gained)} left`];
-}
+const outlook = ({ pace }) => (pace ? [`${rate(pace.rows_per_second)} rows/s`, `about ${span(pace.seconds_left)} left`] : []);
 
 export function cancelButton({ id, tenant, status }) {
   if (!session.caller.abort || !["validating", "in_progress"].includes(status)) return null;

@@ -57,6 +57,11 @@ class RequestCounts(Struct):
     failed: int
 
 
+class Pace(Struct):
+    rows_per_second: float
+    seconds_left: float
+
+
 class BatchObject(Identified, kw_only=True):
     object: Literal["batch"] = "batch"
     endpoint: Endpoint
@@ -80,6 +85,7 @@ class BatchObject(Identified, kw_only=True):
     cancelling_at: int | None
     cancelled_at: int | None
     warning: str | UnsetType = UNSET  # where no worker would take its rows
+    pace: Pace | UnsetType = UNSET  # in the list, once earlier calls of it have seen the batch advance
     stopped_rows: int | UnsetType = UNSET  # once it has its files: the failed rows that were cancelled or expired
     tenant: str | UnsetType = UNSET  # where it was asked for by tenant
 
@@ -110,7 +116,10 @@ async def list_batches(
     """The tenant's batches, newest first. With `tenant`, each also names its own, and has no `webhook`."""
     gateway, tenants = oversee(request, tenant)
     found = await gateway.broker.batch_store.batches(tenants, after, limit + 1)
-    return json_response(listing([_batch_object(state, overseen=bool(tenant)) for state in found], limit))
+    batches = [_batch_object(state, overseen=bool(tenant)) for state in found]
+    for batch in batches:
+        batch.pace = _pace_of(gateway, batch)
+    return json_response(listing(batches, limit))
 
 
 @router.get("/v1/batches/{id}", **described(BatchObject))
@@ -184,6 +193,13 @@ def _batch_object(state: BatchState, overseen: bool = False) -> BatchObject:
         expires_at=int(batch.expires),
         **{name: time and time // 1000 for name, time in times.items()},
     )
+
+
+def _pace_of(gateway: Gateway, batch: BatchObject) -> Pace | UnsetType:
+    counts = batch.request_counts
+    done = counts.completed + counts.failed
+    rate = batch.status == "in_progress" and gateway.paces.add(batch.id, time.monotonic(), done)
+    return Pace(rate, (counts.total - done) / rate) if rate else UNSET
 
 
 def _unknown(id: str) -> NoReturn:

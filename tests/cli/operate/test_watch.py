@@ -153,6 +153,7 @@ def crowded(snapshot: Snapshot) -> Snapshot:
     letter = {"time": 0, "tenant": "acme", "id": "r", "index": 0, "task": "chat", "reason": NAME}
     counts = {"total": 200, "completed": 49, "failed": 1}
     batch = {"id": "batch_1", "tenant": "acme", "status": "in_progress", "created_at": 0, "request_counts": counts}
+    batch["pace"] = {"rows_per_second": 5, "seconds_left": 30}
     many = {"workers": [worker] * 30, "queues": [queue], "dead_letters": [letter] * 20, "dead_letter_count": 90}
     return Snapshot(snapshot.overview | many, [batch])
 
@@ -165,6 +166,8 @@ def test_a_frame_fits_and_says_what_it_leaves_out(snapshot: Snapshot, columns: i
     if height == 24:
         shown = r"no worker takes chat on m.*Workers \(\d of 30\).*2/8.*████░░░░ 50%.*50/200.*25%.*\(\d of 90\)"
         assert re.search(shown, " ".join(lines))
+    if height == 100:
+        assert re.search(r"batch_1 .* 30s *\n", "\n".join(lines))
 
 
 def test_a_worker_without_heartbeats_is_silent_and_a_recent_death_is_told(snapshot: Snapshot) -> None:

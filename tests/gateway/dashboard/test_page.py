@@ -82,6 +82,16 @@ def test_an_operator_watches_and_cancels_a_batch_and_aborts_a_request_that_has_n
     expect(page.get_by_text("No worker takes graph.")).to_have_count(0)
 
 
+def test_a_batch_that_advances_shows_its_pace(site: Any, visit: Visit) -> None:
+    site.mill.gate.hold(0)
+    batch = site.batch(4, before=[{"model": MODEL, "prompt": "row", "max_tokens": 1}] * 4)
+    item = panel(visit(), "Batches").get_by_role("listitem").filter(has_text=batch)
+    expect(item).to_contain_text("0 of 8 rows")
+    site.mill.gate.hold(2)
+    expect(item).to_contain_text(re.compile(r"[1-4] of 8 rows answered · [\d.]+ rows/s · about \d+ s left"))
+    site.client.abort(batch)
+
+
 def test_a_tenant_hears_that_there_is_no_worker_and_leaves_nothing_running(site: Any, visit: Visit) -> None:
     batch, warning = site.batch(1, {"prompt": GRAPH}), "No worker is running for the graph task"
     page = visit(site.ACME)
