@@ -62,7 +62,7 @@ def test_the_sdist_has_nothing_stray_and_builds_a_whole_wheel(checkout: Path, tm
     metadata = message_from_bytes(about["METADATA"])
     assert metadata["License-Expression"] == "Apache-2.0"
     plain = [need.partition("<")[0] for need in metadata.get_all("Requires-Dist") if "extra ==" not in need]
-    assert plain == ["chardet", "httpx", "narwhals", "rich"]
+    assert plain == ["chardet", "httpx", "msgspec", "narwhals", "rich"]
 
 
 def test_what_dockerignore_lets_through_builds_a_whole_wheel(checkout: Path, tmp_path: Path) -> None:
