@@ -61,7 +61,7 @@ def test_what_was_set_aside_is_listed_within_bounds():
 
 
 def test_a_name_keeps_its_leading_zeros():
-    text = answer(read_graph("007 -> 7: 1, 7 -> 070: 2, 007 -> 70: 1. Shortest path from 007 to 070?"))
+    text = answer(read_graph("007 -> 7: 1, 7 -> 070: 2, 007 -> 70: 1. Shortest path from 007 to 070?")).text
     assert text == "The shortest path from 007 to 070 is 007 -> 7 -> 070 with a total weight of 3."
 
 
@@ -90,7 +90,7 @@ SENT = {"edges": [[0, 1, 0.1], [1, 2, 0.2], [0, 2, 4]], "source": 0, "target": 2
     ],
 )
 def test_json_is_answered_in_json(fields, expected):
-    assert json.loads(answer(read_graph(json.dumps(SENT | fields)))) == expected
+    assert json.loads(answer(read_graph(json.dumps(SENT | fields))).text) == expected
 
 
 @pytest.mark.parametrize(

@@ -87,22 +87,22 @@ def test_conditions_and_negative_weights_against_brute_force() -> None:
 
 def test_a_negative_cycle_counts_only_on_the_way() -> None:
     edges = "A -> B: 1, B -> C: -3, C -> B: 1, C -> D: 1, A -> E: -2."
-    assert answer(read_graph(f"{edges} Shortest path from A to D?")) == (
+    assert answer(read_graph(f"{edges} Shortest path from A to D?")).text == (
         "No route from A to D is the shortest, because the negative cycle B -> C -> B lies on the way."
     )
-    assert answer(read_graph(f"{edges} Shortest path from A to E?")).endswith("A -> E with a total weight of -2.")
+    assert answer(read_graph(f"{edges} Shortest path from A to E?")).text.endswith("A -> E with a total weight of -2.")
 
 
 def test_a_waypoint_at_a_dead_end_is_settled_without_listing_paths() -> None:
     problem = grid(12, 1)
     problem = replace(problem, edges=(*problem.edges, (77, "pier", 1)), via=frozenset({"pier"}), count=1)
-    first, second = answer(problem).split("\n")
+    first, second = answer(problem).text.split("\n")
     assert first == "There is no path from node 0 to node 143 (via pier)."
     assert "77 -> pier -> 77" in second and second.endswith("comes to 24.")
 
 
 def test_too_many_shortest_paths_are_cut_short() -> None:
-    lines = answer(replace(grid(10, 1), goal="all_shortest", count=1)).split("\n")
+    lines = answer(replace(grid(10, 1), goal="all_shortest", count=1)).text.split("\n")
     assert (len(lines), lines[-1]) == (102, "More than 100 paths are equally short, and these are the first.")
 
 
@@ -139,18 +139,19 @@ def test_countless_ties_stay_within_the_bound(weight: int) -> None:
     ],
 )
 def test_forms(question: str, expected: str) -> None:
-    assert answer(read_graph(f"{EDGES} {question}")) == expected
+    assert answer(read_graph(f"{EDGES} {question}")).text == expected
 
 
 def test_no_path_in_every_form() -> None:
     problem = read_graph(f"{EDGES} Shortest path from C to A?")
-    assert json.loads(answer(replace(problem, form="json"))) == {"paths": [], "weights": [], "message": "no path"}
-    assert answer(replace(problem, form="call")) == "There is no path from C to A.\nsubmit_paths(paths=[], weights=[])"
+    assert json.loads(answer(replace(problem, form="json")).text) == {"paths": [], "weights": [], "message": "no path"}
+    call = answer(replace(problem, form="call")).text
+    assert call == "There is no path from C to A.\nsubmit_paths(paths=[], weights=[])"
 
 
 def test_an_assumed_direction_is_mentioned_where_it_matters() -> None:
-    assert "two-way" in answer(read_graph("(0, 1, 2), (1, 2, 2). Shortest path from 2 to 0?"))
-    assert "two-way" not in answer(read_graph("(0, 1, 2), (1, 2, 2). Shortest path from 0 to 2?"))
+    assert "two-way" in answer(read_graph("(0, 1, 2), (1, 2, 2). Shortest path from 2 to 0?")).text
+    assert "two-way" not in answer(read_graph("(0, 1, 2), (1, 2, 2). Shortest path from 0 to 2?")).text
 
 
 def test_an_answer_stands_where_only_the_other_direction_is_too_much_work(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -158,7 +159,7 @@ def test_an_answer_stands_where_only_the_other_direction_is_too_much_work(monkey
     monkeypatch.setattr(paths, "MAX_STEPS", 2 * len(problem.edges))
     with pytest.raises(TooMuchWork):
         solve(replace(problem, directed=False))
-    assert answer(problem).endswith("this takes its edges as one-way.")
+    assert answer(problem).text.endswith("this takes its edges as one-way.")
 
 
 @pytest.mark.parametrize("conditions", [{}, {"via": frozenset({55})}, {"max_hops": 30}])

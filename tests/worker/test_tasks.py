@@ -240,7 +240,7 @@ async def test_the_refinement_can_be_skipped(options, context):
 @pytest.mark.parametrize(("nodes", "on_the_loop"), [(3, True), (600, False)])
 async def test_only_a_small_graph_is_solved_on_the_event_loop(monkeypatch, nodes, on_the_loop):
     threads = []
-    for name in ("read_graph", "_answer_and_note"):
+    for name in ("read_graph", "answer"):
         work = getattr(graph, name)
         monkeypatch.setattr(graph, name, lambda it, work=work: threads.append(threading.current_thread()) or work(it))
     text = "".join(f"{n} -> {n + 1}, weight: 2\n" for n in range(nodes)) + f"Find the shortest path from 0 to {nodes}."

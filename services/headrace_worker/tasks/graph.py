@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from decimal import MAX_PREC, Context, Decimal
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from headrace.messages import Choice, Job, Result
 from headrace.routing.graphs import MAX_PATHS, GraphProblem, NotUnderstood, read_graph
@@ -21,10 +21,15 @@ _SMALL_SEARCH = 500  # edges times paths
 _THREAD = ThreadPoolExecutor(1, "graph")  # more would only take the GIL from the event loop
 
 
+class Answer(NamedTuple):
+    text: str
+    note: str = ""  # the caveats that JSON or a call has no room for; a sentence ends in its own
+
+
 async def run(job: Job) -> Result:
     try:
         problem = await _do(lambda: read_graph(job.text), len(job.text) <= _SMALL_TEXT)
-        text, note = await _do(lambda: _answer_and_note(problem), _is_small(problem))
+        text, note = await _do(lambda: answer(problem), _is_small(problem))
     except (NotUnderstood, TooMuchWork) as error:
         raise TaskError(str(error)) from error
     details: dict[str, object] = {"set_aside": list(problem.set_aside)} if problem.set_aside else {}
@@ -124,13 +129,8 @@ def _caveats(problem: GraphProblem, solutions: list[Solution] | None) -> str:
     return text
 
 
-def answer(problem: GraphProblem) -> str:
-    """The solution, in the form that the prompt asked for. Raises TooMuchWork past the bounds."""
-    return _answer_and_note(problem)[0]
-
-
-def _answer_and_note(problem: GraphProblem) -> tuple[str, str]:
-    """Solve the problem and word its answer. A sentence ends in its caveats; JSON and calls get them as a note."""
+def answer(problem: GraphProblem) -> Answer:
+    """Solve the problem, and word it in the form that the prompt asked for. Raises TooMuchWork past the bounds."""
     fields: dict[str, object] = {}
     remark = ""
     try:
@@ -139,7 +139,7 @@ def _answer_and_note(problem: GraphProblem) -> tuple[str, str]:
         caveats = _caveats(problem, None)
         remark = f"No route {_between(problem)} is the shortest, because the negative cycle {error} lies on the way."
         if problem.form == "sentence":
-            return remark + caveats, ""
+            return Answer(remark + caveats)
         solutions, fields = [], {"message": "negative cycle", "cycle": error.cycle}
     else:
         caveats = _caveats(problem, solutions)
@@ -150,8 +150,8 @@ def _answer_and_note(problem: GraphProblem) -> tuple[str, str]:
         remark, fields = f"There is no path {_between(problem)}.", {"message": "no path"}
     shown = solutions[:MAX_PATHS]
     if problem.form == "call":
-        return _call(shown, remark), caveats.strip()
+        return Answer(_call(shown, remark), caveats.strip())
     if problem.form == "json":
         fields |= {"exists": bool(shown)} if problem.goal == "exists" else {}
-        return _json(problem, shown, fields), caveats.strip()
-    return _sentence(problem, shown) + (f"\n{remark}" if shown and remark else "") + caveats, ""
+        return Answer(_json(problem, shown, fields), caveats.strip())
+    return Answer(_sentence(problem, shown) + (f"\n{remark}" if shown and remark else "") + caveats)

@@ -91,7 +91,7 @@ def mark(row: Row) -> tuple[str, str]:
     """Route and answer a row's prompt. Return "solved", "refused" or "wrong", with the answer or the reason."""
     routed = route(row["prompt"])
     try:
-        text = answer(read_graph(routed.prompt))
+        text = answer(read_graph(routed.prompt)).text
     except (NotUnderstood, TooMuchWork) as error:
         return "refused", f"to {routed.task}: {error}"
     return "solved" if is_right(text, _gold(row)) else "wrong", text
