@@ -11,8 +11,6 @@ from headrace.terminal import Row, literal, table
 
 _MAX_BATCHES = 100  # the most that a gateway lists at once
 _ENDED_BATCHES = 3
-_SILENT_SECONDS = 3  # three heartbeats
-_DEATH_SHOWN_SECONDS = 300
 _UNFINISHED = ("validating", "in_progress", "finalizing", "cancelling")
 
 
@@ -62,12 +60,12 @@ def warnings(overview: Row) -> Iterator[str]:
     if not overview["aggregators"]:
         yield "no aggregator is running; start one with `headrace aggregator`"
     for death in overview.get("deaths", ()):
-        if (ago := overview["totals"]["time"] - death["time"]) < _DEATH_SHOWN_SECONDS:
-            yield f"{death['name']} died or hung, and its jobs went back to the queue {duration(ago)} ago"
+        ago = duration(overview["totals"]["time"] - death["time"])
+        yield f"{death['name']} died or hung, and its jobs went back to the queue {ago} ago"
 
 
 def _state(worker: Row) -> str:
-    if worker.get("silent_seconds", 0) > min(_SILENT_SECONDS, worker.get("lease_seconds", 0) / 2):
+    if worker.get("silent"):
         return "silent"
     return "draining" if worker["draining"] else "ready" if worker["ready"] else "loading"
 

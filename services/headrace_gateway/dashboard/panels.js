@@ -3,19 +3,17 @@
 import { now } from "./api.js";
 import { h } from "./dom.js";
 import { NONE, count, modelName, percent, plural, span } from "./format.js";
-import { isSilent } from "./status.js";
 import { taskNamed } from "./tasks.js";
 import { age, clipped, empty, loading, meter, panel, state, table, tag, timelineLink } from "./widgets.js";
 import { wordsFor } from "./work.js";
 
 const NEARLY_FULL = 0.9;
 const MOST_LANES = 100;
-const DEATH_SHOWN_SECONDS = 300;
 
 const WORKER_COLUMNS = [
   ["Worker", name, "main"],
   ["Role", (it) => tag(role(it)), "kind"],
-  ["State", (it) => state(isSilent(it) ? "silent" : it.draining ? "draining" : it.ready ? "ready" : "loading"), "status"],
+  ["State", (it) => state(it.silent ? "silent" : it.draining ? "draining" : it.ready ? "ready" : "loading"), "status"],
   ["Jobs", held, "gauge"],
   ["KV cache", cache, "gauge"],
 ];
@@ -23,15 +21,12 @@ const WORKER_COLUMNS = [
 /** The workers, with how full each one and its KV cache are. A process has a row for each model, and one for its custom tasks. */
 export function workers(status) {
   if (!status) return panel("Workers", null, loading());
-  // A worker that is started again after a crash may be back before its old lease has ended.
-  const isReplaced = (it) => isSilent(it) && status.workers.some((other) => !isSilent(other) && other.name === it.name && other.model === it.model && other.kind === it.kind);
-  const rows = status.workers.filter((it) => !isReplaced(it)).map((it) => ({ ...it, key: `${it.name} ${it.id}` }));
+  const rows = status.workers.map((it) => ({ ...it, key: `${it.name} ${it.id}` }));
   const others = ["gateway", "aggregator", "controller"]
     .filter((it) => status[`${it}s`].length)
     .map((it) => plural(status[`${it}s`].length, it));
   const none = empty("No worker is running", "Start one with ", h("code", "headrace worker"), ". Prompts wait until then.");
-  const recent = status.deaths.filter((it) => now() - it.time < DEATH_SHOWN_SECONDS);
-  const deaths = recent.length > 0 && h("ul.items.rows", recent.map(death));
+  const deaths = status.deaths.length > 0 && h("ul.items.rows", status.deaths.map(death));
   return panel("Workers", [plural(new Set(rows.map((it) => it.name)).size, "worker"), ...others].join(" · "), rows.length ? h("div.cards", table(WORKER_COLUMNS, rows)) : none, deaths);
 }
 

@@ -5,13 +5,9 @@ import { call, poll, session } from "./api.js";
 export const KEPT_SECONDS = 300;
 const BREAK_SECONDS = 20; // after a longer silence, as in a hidden tab, lines start afresh
 const LINGER_MS = 30_000;
-const SILENT_SECONDS = 3; // three heartbeats
 
 /** Each of the `points` is a status's `recent`. One that has only a time is a break in the charts' lines. */
 export const deployment = { status: null, queues: [], points: [] };
-
-/** Whether a worker's heartbeats have stopped. It stays in the status until its lease ends. */
-export const isSilent = (worker) => worker.silent_seconds > Math.min(SILENT_SECONDS, worker.lease_seconds / 2);
 
 const lanes = new Map();
 

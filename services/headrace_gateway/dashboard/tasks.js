@@ -3,7 +3,7 @@
 import { call, poll, session } from "./api.js";
 import { h, href } from "./dom.js";
 import { plural } from "./format.js";
-import { deployment, isSilent } from "./status.js";
+import { deployment } from "./status.js";
 import { clipped, panel, tag } from "./widgets.js";
 
 const DEEPEST_EXAMPLE = 6; // a schema may refer to itself
@@ -39,7 +39,7 @@ export function tasks(choose) {
 }
 
 function workersOf(name, version) {
-  const workers = deployment.status?.workers.filter((it) => it.tasks[name] === version && !isSilent(it)).length;
+  const workers = deployment.status?.workers.filter((it) => it.tasks[name] === version && !it.silent).length;
   return workers === 0 ? tag("no worker", "warn") : workers && h("span.sub", plural(workers, "worker"));
 }
 

@@ -28,6 +28,8 @@ router = APIRouter(tags=["operations"])
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _SCRAPE_SECONDS = 4  # for Redis; well within the 10 s that Prometheus gives a scrape
+_SILENT_SECONDS = 3  # three heartbeats
+_DEATH_SHOWN_SECONDS = 300
 _DRAIN = "/v1/workers/{name:path}/drain"
 
 
@@ -68,7 +70,6 @@ async def status(request: Request) -> Response:
     gateway = _admit_operator(request)
     leases, survey = await gateway.broker.readings.leases(), await gateway.broker.survey()
     members = [member for member, _ in leases]
-    silences = {it.id: round(max(it.lease_seconds - left, 0), 1) for it, left in leases}
     cards, control = await gateway.models.cards(fresh=True), await gateway.broker.control.overview()
 
     def running(service: str) -> list[Json]:
@@ -77,8 +78,12 @@ async def status(request: Request) -> Response:
 
     deaths, totals = await gateway.broker.readings.deaths(), _summary(await gateway.broker.readings.totals())
     overview: Overview = {
-        "workers": _workers([member for member in members if member.service == "worker"], silences),
-        "deaths": [{"name": name, "time": time} for name, time in deaths.items()],
+        "workers": _workers([(member, left) for member, left in leases if member.service == "worker"]),
+        "deaths": [
+            {"name": name, "time": time}
+            for name, time in deaths.items()
+            if totals["time"] - time < _DEATH_SHOWN_SECONDS
+        ],
         "aggregators": running("aggregator"),
         "gateways": running("gateway"),
         "controllers": [it | {"in_charge": it["id"] == control.controller} for it in running("controller")],
@@ -161,11 +166,15 @@ def _admit_operator(request: Request) -> Gateway:
     return gateway
 
 
-def _workers(members: list[Member], silences: dict[str, float]) -> list[Json]:
+def _workers(leases: list[tuple[Member, float]]) -> list[Json]:
     """Make a row for each model of each worker process, and one for its custom tasks.
 
     Its built-in tasks that need no model are a member apart, which is folded into its first row that has a model.
     """
+    silent = {it.id for it, left in leases if it.lease_seconds - left > min(_SILENT_SECONDS, it.lease_seconds / 2)}
+    # A worker that is started again after a crash may be back before its old lease has ended.
+    heard = {(it.name, it.model, _kind(it)) for it, _ in leases if it.id not in silent}
+    members = [it for it, _ in leases if it.id not in silent or (it.name, it.model, _kind(it)) not in heard]
     rows: list[Json] = []
     first_with_model: dict[str, Json] = {}
     for member in sorted(members, key=lambda it: (it.name, not it.model, _kind(it) != "text", _kind(it) or "")):
@@ -176,7 +185,7 @@ def _workers(members: list[Member], silences: dict[str, float]) -> list[Json]:
             continue
         doing = {"kind": kind, "role": load.role, "draining": load.draining, "sequences": load.sequences}
         room = {"pages": load.pages_used, "places": load.places if member.load else 0}
-        rows.append(_record(member) | doing | room | {"silent_seconds": silences[member.id]})
+        rows.append(_record(member) | doing | room | {"silent": member.id in silent})
         if member.model:
             first_with_model.setdefault(member.name, rows[-1])
     return rows

@@ -172,8 +172,8 @@ def test_a_frame_fits_and_says_what_it_leaves_out(snapshot: Snapshot, columns: i
 
 def test_a_worker_without_heartbeats_is_silent_and_a_recent_death_is_told(snapshot: Snapshot) -> None:
     [worker], now = snapshot.overview["workers"], snapshot.overview["totals"]["time"]
-    workers = [worker | {"name": "hung", "silent_seconds": 4}, worker | {"name": "well", "silent_seconds": 1}]
-    deaths = [{"name": "lately", "time": now - 10}, {"name": "earlier", "time": now - 600}]
+    workers = [worker | {"name": "hung", "silent": True}, worker | {"name": "well"}]
+    deaths = [{"name": "lately", "time": now - 10}]
     changed = Snapshot(snapshot.overview | {"workers": workers, "deaths": deaths}, [])
     shown = "\n".join(line.plain for line in frame("Title", "", changed, History(), 200, 100))
     assert re.search(r"hung .* silent .*\nwell .* ready ", shown)

@@ -29,7 +29,7 @@ def test_a_process_has_a_row_for_each_model_and_one_for_its_custom_tasks():
     parts = [("", "graph"), ("", "summarise"), ("a-vectors", "embedding"), ("words", "chat")]
     usual = {"service": "worker", "name": "w", "load": Load(jobs=1), "figures": {"jobs": 1}}
     members = [Member(id=task, model=model, tasks={task: 1}, **usual) for model, task in parts]
-    found = _workers(members, {it.id: 0 for it in members})
+    found = _workers([(it, it.lease_seconds) for it in members])
     assert [(it["kind"], [*it["tasks"]], it["figures"]["jobs"]) for it in found] == [
         ("text", ["graph", "chat"], 2),
         ("embedding", ["embedding"], 1),
@@ -108,7 +108,7 @@ def test_a_task_is_run_from_the_playground_with_its_progress_and_output(site, fl
 def test_a_silent_worker_is_not_counted_among_a_tasks_workers(site, flows, visit):
     def with_silent_twins(route):
         status = route.fetch().json()
-        twins = [it | {"id": f"old-{it['id']}", "name": "twin", "silent_seconds": 9} for it in status["workers"]]
+        twins = [it | {"id": f"old-{it['id']}", "name": "twin", "silent": True} for it in status["workers"]]
         route.fulfill(json=status | {"workers": status["workers"] + twins})
 
     page = visit()
