@@ -10,6 +10,7 @@ const UNCONFIRMED = "The gateway has not confirmed the abort, so the request may
 const RETRY_MS = 1000;
 
 const clock = () => performance.now() / 1000;
+const newId = () => crypto.getRandomValues(new BigUint64Array(2)).reduce((id, it) => id + it.toString(16).padStart(16, "0"), "");
 const pause = () => new Promise((wake) => setTimeout(wake, RETRY_MS));
 
 export class Answer {
@@ -31,6 +32,7 @@ export class Answer {
   #first = null;
   #last = null;
   #queued = false;
+  #accepted = false;
   #position = ""; // in the stream
   #stopping = false;
   #restored = false; // after a reload, so its times say nothing
@@ -55,22 +57,25 @@ export class Answer {
     const { streaming, abort: abortable } = session.caller;
     this.#queued = streaming && abortable; // otherwise the only way to stop it is to hang up
     if (streaming) body = { ...body, stream: true, stream_options: { include_usage: true } };
+    if (this.#queued) addEventListener("pagehide", this.#abort);
     await this.#settle(this.#queued ? this.#submit(body) : this.#await(path, body));
+    removeEventListener("pagehide", this.#abort);
   }
 
-  /** Makes an answer again from its JSON. One that had not ended is read anew, so it ends as its request did. */
+  /** Makes an answer again from its JSON. One that had not ended is aborted and read anew, so it ends as its request did. */
   static restore(saved) {
     const answer = new Answer(saved.prompt);
     if (saved.over) return Object.assign(answer, saved);
     if (!saved.queued) return Object.assign(answer, saved, { over: true, error: BROKEN });
     answer.id = saved.id;
-    answer.#queued = answer.#restored = true;
+    answer.#queued = answer.#accepted = answer.#restored = true;
     answer.#settle(answer.#follow());
+    answer.stop(); // the last page's abort may have overtaken its request
     return answer;
   }
 
   toJSON() {
-    return { ...this, queued: this.#queued && Boolean(this.id) };
+    return { ...this, queued: this.#queued };
   }
 
   async #settle(reading) {
@@ -91,7 +96,7 @@ export class Answer {
     const polite = this.#queued && !this.#stopping;
     this.#stopping = true;
     if (!polite) this.#connection.abort();
-    else if (this.id) this.#abort();
+    else if (this.#accepted) this.#abort();
   }
 
   /** Sends the abort until it arrives. Only the stream says that the answer has stopped. */
@@ -114,22 +119,24 @@ export class Answer {
 
   /** Submits and streams. The request outlives its connection, so a broken stream goes on at any gateway. */
   async #submit(body) {
-    ({ id: this.id, warning: this.remark = "" } = await call("v1/requests", { body, signal: this.#connection.signal }));
+    this.id = newId(); // chosen here, so that a page which is left before the reply can still abort the request
+    try {
+      ({ warning: this.remark = "" } = await call("v1/requests", { body: { ...body, request_id: this.id }, signal: this.#connection.signal }));
+    } catch (error) {
+      if (!error.status) abort(this.id).catch(() => {}); // it may have been accepted, and nobody will read it
+      this.id = "";
+      throw error;
+    }
+    this.#accepted = true;
     if (this.#stopping) this.#abort();
     await this.#follow();
   }
 
   async #follow() {
-    const { signal } = this.#connection;
-    addEventListener("pagehide", this.#abort);
-    try {
-      while (!(await this.#resume(signal))) {
-        this.remark = RESUMING;
-        redraw();
-        await pause();
-      }
-    } finally {
-      removeEventListener("pagehide", this.#abort);
+    while (!(await this.#resume(this.#connection.signal))) {
+      this.remark = RESUMING;
+      redraw();
+      await pause();
     }
   }
 

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -177,8 +178,8 @@ def test_the_playground_routes_streams_and_stops(site: Any, visit: Visit) -> Non
 
     # The toy engine writes only letters.
     events = httpx.Response(200, json={"choices": [{"delta": {"content": site.MARKUP}, "finish_reason": "stop"}]}).text
-    page.route("**/v1/requests", lambda route: route.fulfill(json={"id": "marked-up"}))
-    page.route("**/marked-up/events", lambda route: route.fulfill(body=f"data: {events}\n\ndata: [DONE]\n\n"))
+    page.route("**/v1/requests", lambda route: route.fulfill(json={}))
+    page.route("**/events", lambda route: route.fulfill(body=f"data: {events}\n\ndata: [DONE]\n\n"))
     button(page, "Send").click()
     expect(page.locator(".answer").last).to_have_text(site.MARKUP)
 
@@ -319,6 +320,18 @@ def test_the_playground_says_stopped_only_when_it_is_and_survives_a_reload(site:
     assert page.evaluate("sessionStorage.length") == 0
 
 
+def test_a_reload_aborts_a_request_whose_receipt_has_not_come(site: Any, visit: Visit) -> None:
+    page, receipts = visit(site.ACME, "#view=playground"), []
+    site.mill.gate.hold(5)
+    page.route("**/v1/requests", lambda route: receipts.append(route.fetch().json()))
+    page.get_by_label("Prompt").fill("Hi")
+    button(page, "Send").click()
+    [receipt] = wait_for(lambda: page.wait_for_timeout(20) or receipts, "the gateway to accept the request")
+    page.reload()
+    expect(page.locator(".about")).to_contain_text("stopped")
+    assert site.wait(receipt["id"]).status == "aborted"
+
+
 def test_a_hung_worker_is_silent_then_dead_and_never_listed_beside_its_successor(site: Any, visit: Visit) -> None:
     page, doomed = visit(), site.worker(name="doomed", tasks="chat").ready()
     rows = panel(page, "Workers").get_by_role("row").filter(has_text="doomed")
@@ -335,7 +348,9 @@ def test_a_hung_worker_is_silent_then_dead_and_never_listed_beside_its_successor
     doomed.kill()
     with site.redis.client() as redis:  # as if its lease had run out
         redis.zadd(f"{PREFIX}members", {member: 0}, xx=True)
+        redis.zadd(f"{PREFIX}deaths", {"earlier": 1000 * (time.time() - 600)})
     expect(panel(page, "Workers")).to_contain_text("doomed died")
+    expect(panel(page, "Workers")).not_to_contain_text("earlier died")
     expect(rows).to_have_count(0)
 
 
