@@ -82,7 +82,8 @@ async def broker(url: str) -> AsyncIterator[Broker]:
     await broker.close()
 
 
-@pytest.fixture(scope="session")
+# Shared services end with their module. Idling until the last test would cost more than starting them again.
+@pytest.fixture(scope="module")
 def served(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Served]:
     """`headrace serve` with the test model, at `.url`."""
     with Stack(tmp_path_factory.mktemp("served")) as stack:
@@ -91,7 +92,7 @@ def served(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Served]:
         serve.terminate()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _front(needs_redis: None, tmp_path_factory: pytest.TempPathFactory) -> Iterator[tuple[RedisServer, Process]]:
     with Stack(tmp_path_factory.mktemp("front"), lease_seconds=LEASE) as stack:
         redis = stack.redis()

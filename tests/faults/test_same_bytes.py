@@ -6,6 +6,7 @@ import pytest
 
 from headrace import Answer
 from rig.deployment import ENDLESS_LEASE, Deployment, Worker, read
+from rig.formats import FORMATS
 from rig.gate import Token
 from rig.stack import MODEL, wait_for
 
@@ -109,17 +110,12 @@ def test_three_kills_change_no_byte_and_repeat_no_journalled_token(deployment: D
 
 
 @pytest.mark.parametrize("name", ["GGUF Q4_K_M", "FP8 by block", "AWQ", "GPTQ", "LoRA"])
-def test_a_kill_changes_no_byte_in_any_format(deployment: Deployment, tmp_path, name) -> None:
-    from rig.formats import FORMATS  # the other test is spared torch
-
+def test_a_kill_changes_no_byte_in_any_format(deployment: Deployment, loaded, cache_dir, tmp_path, name) -> None:
     model = str(FORMATS[name](tmp_path)[0])
+    with loaded(model):  # its inspection is now in the cache, so no worker has to import transformers
+        pass
     options = LONG | {"model": model, "seed": 1, "temperature": 1, "extra": {"logprobs": 2}}
-    settings = {
-        "model": model,
-        "kv_cache_mb": 4,
-        "lease_seconds": ENDLESS_LEASE,
-        "cache_dir": tmp_path.parent / "formats",
-    }
+    settings = {"model": model, "kv_cache_mb": 4, "lease_seconds": ENDLESS_LEASE, "cache_dir": cache_dir}
     worker = deployment.worker(9, **settings).ready()
     request = deployment.client.submit(STORY, **options)
     wait_for(lambda: sum(len(it.tokens) for it in deployment.state(request).journals.get(0, [])) == 9, "nine tokens")

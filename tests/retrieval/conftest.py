@@ -9,7 +9,7 @@ from rig.retrieval import EMBEDDER, RERANKER
 from rig.stack import PATIENCE, Stack
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def library(needs_redis, tmp_path_factory):
     """A stack with an embedding model as --model, and a reranker by its own flag."""
     folder = tmp_path_factory.mktemp("library")

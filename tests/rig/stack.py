@@ -13,13 +13,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any, Self, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-import httpx
 import redis
 
 from headrace_cli.serve.supervisor import WatchedProcess
@@ -71,10 +71,12 @@ async def until(condition: Callable[[], Awaitable[T | None] | T | None], what: s
 
 
 def http_status(url: str) -> int | None:
-    try:
-        return httpx.get(url, verify=False, trust_env=False).status_code  # loading certificates costs 20 ms a call
-    except httpx.TransportError:
-        return None
+    """None where nothing answers. Tests poll with it, so it spares itself the making of an httpx client."""
+    parts = urlsplit(url)
+    with closing(HTTPConnection(parts.netloc, timeout=5)) as connection, suppress(OSError, HTTPException):
+        connection.request("GET", parts.path or "/")
+        return connection.getresponse().status
+    return None
 
 
 def clean_environment(**added: str) -> dict[str, str]:

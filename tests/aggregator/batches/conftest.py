@@ -25,7 +25,7 @@ class Shared:
     webhook_port: int
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def _shared(needs_redis: None, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Shared]:
     with Stack(tmp_path_factory.mktemp("batches"), lease_seconds=LEASE) as stack:
         redis, port = stack.redis(appendfsync="no"), free_port()

@@ -21,7 +21,7 @@ class Studio:
     piper: Process
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def studio(needs_redis: None, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Studio]:
     folder = tmp_path_factory.mktemp("studio")
     with Stack(folder) as stack:

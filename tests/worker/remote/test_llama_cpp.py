@@ -16,7 +16,7 @@ from headrace_worker.engine.interface import EngineConfig, Generation
 from headrace_worker.engine.loading.locate import locate
 from headrace_worker.engine.remote.discovery import discover
 from headrace_worker.engine.remote.engine import RemoteEngine
-from rig.gguf import write_gguf
+from rig.gguf import run_llama_cpp, write_gguf
 from rig.schemas import REAL_SCHEMAS
 from rig.stack import HEADRACE, MODEL, PATIENCE, Gateway, Stack, clean_environment, flags, free_port, needed, until
 from rig.tokens import Tokens
@@ -41,7 +41,9 @@ WEATHER = {"name": "weather", "parameters": {"type": "object", "required": ["cit
 @pytest.fixture(scope="module")
 def gguf(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf")
-    write_gguf(locate(MODEL, None, folder).folder, file := folder / "model.gguf")
+    write_gguf(locate(MODEL, None, folder).folder, whole := folder / "whole.gguf")
+    run_llama_cpp("llama-quantize", whole, file := folder / "model.gguf", "Q8_0", 1)  # it reads prompts faster so
+    whole.unlink()
     yield file
     file.unlink()
 

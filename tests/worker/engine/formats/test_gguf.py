@@ -26,13 +26,13 @@ TEXT = "Hello, y'all!  It's 12345.67 °C\n\n\tin Cửa Việt 🚀 and 東京; d
 def llama_cpp_logprobs(file, ends):
     port = free_port()
     settings = {"model": file, "host": "127.0.0.1", "port": port, "threads": 1, "ctx_size": 256, "parallel": 1}
-    with Stack(file.parent) as stack:
+    with Stack(file.parent) as stack, httpx.Client(timeout=60, trust_env=False) as http:
         command = [str(llama_cpp("llama-server")), *flags(settings | {"warmup": False})]
         url, rows = stack.run("llama", command, f"http://127.0.0.1:{port}", Gateway).ready().url, []
         for end in ends:
             # The grammar keeps it from a token that is half a character, for which it reports nothing.
             body = {"prompt": TOKENS[:end], "n_predict": 1, "n_probs": VOCAB_SIZE + 1, "grammar": 'root ::= "a"'}
-            (first,) = httpx.post(f"{url}/completion", json=body, timeout=60).json()["completion_probabilities"]
+            (first,) = http.post(f"{url}/completion", json=body).json()["completion_probabilities"]
             rows.append([it["logprob"] for it in sorted(first["top_logprobs"], key=lambda it: it["id"])])
     return np.array(rows)
 
