@@ -8,10 +8,19 @@ const BROKEN = "The connection broke before the answer ended.";
 const RESUMING = "The connection broke. The answer will go on when the gateway is back";
 const UNCONFIRMED = "The gateway has not confirmed the abort, so the request may still be running.";
 const RETRY_MS = 1000;
+const ABANDON_TRIES = 60;
 
 const clock = () => performance.now() / 1000;
 const newId = () => crypto.getRandomValues(new BigUint64Array(2)).reduce((id, it) => id + it.toString(16).padStart(16, "0"), "");
 const pause = () => new Promise((wake) => setTimeout(wake, RETRY_MS));
+
+/** Aborts a request that got no receipt. A 404 is tried again too, since the request may still be on its way. */
+async function abandon(id) {
+  for (let tries = 0; tries < ABANDON_TRIES; tries++) {
+    if (await abort(id).then(() => true, () => false)) return;
+    await pause();
+  }
+}
 
 export class Answer {
   id = "";
@@ -67,15 +76,19 @@ export class Answer {
     const answer = new Answer(saved.prompt);
     if (saved.over) return Object.assign(answer, saved);
     if (!saved.queued) return Object.assign(answer, saved, { over: true, error: BROKEN });
+    if (!saved.accepted) {
+      abandon(saved.id);
+      return Object.assign(answer, { over: true, error: BROKEN });
+    }
     answer.id = saved.id;
     answer.#queued = answer.#accepted = answer.#restored = true;
     answer.#settle(answer.#follow());
-    answer.stop(); // the last page's abort may have overtaken its request
+    answer.#abort(); // the abort that was sent before the reload may have been lost
     return answer;
   }
 
   toJSON() {
-    return { ...this, queued: this.#queued };
+    return { ...this, queued: this.#queued, accepted: this.#accepted };
   }
 
   async #settle(reading) {
@@ -123,7 +136,7 @@ export class Answer {
     try {
       ({ warning: this.remark = "" } = await call("v1/requests", { body: { ...body, request_id: this.id }, signal: this.#connection.signal }));
     } catch (error) {
-      if (!error.status) abort(this.id).catch(() => {}); // it may have been accepted, and nobody will read it
+      if (!error.status || error.status >= 500) abandon(this.id); // it may have been accepted, and nobody will read it
       this.id = "";
       throw error;
     }

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import httpx
+import pytest
 from playwright.sync_api import Locator, Page, expect
 
 from rig.deployment import PREFIX, read
@@ -320,16 +321,22 @@ def test_the_playground_says_stopped_only_when_it_is_and_survives_a_reload(site:
     assert page.evaluate("sessionStorage.length") == 0
 
 
-def test_a_reload_aborts_a_request_whose_receipt_has_not_come(site: Any, visit: Visit) -> None:
-    page, receipts = visit(site.ACME, "#view=playground"), []
+@pytest.mark.parametrize("mishap", ["reload", "503", "no reply"])
+def test_a_request_without_a_receipt_is_aborted_even_if_it_is_stored_late(site: Any, visit: Visit, mishap: str) -> None:
+    page, submits = visit(site.ACME, "#view=playground"), []
     site.mill.gate.hold(5)
-    page.route("**/v1/requests", lambda route: receipts.append(route.fetch().json()))
+    page.route("**/v1/requests", lambda route: submits.append(route))
     page.get_by_label("Prompt").fill("Hi")
     button(page, "Send").click()
-    [receipt] = wait_for(lambda: page.wait_for_timeout(20) or receipts, "the gateway to accept the request")
-    page.reload()
-    expect(page.locator(".about")).to_contain_text("stopped")
-    assert site.wait(receipt["id"]).status == "aborted"
+    [submit] = wait_for(lambda: page.wait_for_timeout(20) or submits, "the page to submit")
+    body = submit.request.post_data_json
+    with page.expect_response(lambda it: it.url.endswith("/abort") and it.status == 404):
+        {"reload": page.reload, "503": lambda: submit.fulfill(status=503), "no reply": submit.abort}[mishap]()
+    expect(page.locator(".answer")).to_contain_text("No answer.")
+    expect(page.get_by_role("link", name="Timeline")).to_have_count(0)
+    with site.http(site.ACME) as http, page.expect_response(lambda it: it.url.endswith("/abort") and it.ok):
+        http.post("/v1/requests", json=body).raise_for_status()
+    assert site.wait(body["request_id"]).status == "aborted"
 
 
 def test_a_hung_worker_is_silent_then_dead_and_never_listed_beside_its_successor(site: Any, visit: Visit) -> None:
