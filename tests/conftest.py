@@ -82,7 +82,7 @@ async def broker(url: str) -> AsyncIterator[Broker]:
     await broker.close()
 
 
-# Shared services end with their module. Idling until the last test would cost more than starting them again.
+# It ends with its module, since idling until the last test would cost more than starting it again.
 @pytest.fixture(scope="module")
 def served(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Served]:
     """`headrace serve` with the test model, at `.url`."""

@@ -29,7 +29,7 @@ router = APIRouter(tags=["operations"])
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _SCRAPE_SECONDS = 4  # for Redis; well within the 10 s that Prometheus gives a scrape
 _SILENT_SECONDS = 3  # three heartbeats
-_DEATH_SHOWN_SECONDS = 300
+_RECENT_DEATH_SECONDS = 300
 _DRAIN = "/v1/workers/{name:path}/drain"
 
 
@@ -82,7 +82,7 @@ async def status(request: Request) -> Response:
         "deaths": [
             {"name": name, "time": time}
             for name, time in deaths.items()
-            if totals["time"] - time < _DEATH_SHOWN_SECONDS
+            if totals["time"] - time < _RECENT_DEATH_SECONDS
         ],
         "aggregators": running("aggregator"),
         "gateways": running("gateway"),
@@ -170,6 +170,7 @@ def _workers(leases: list[tuple[Member, float]]) -> list[Json]:
     """Make a row for each model of each worker process, and one for its custom tasks.
 
     Its built-in tasks that need no model are a member apart, which is folded into its first row that has a model.
+    One that has missed its heartbeats is marked `silent`, or left out if another has taken its name.
     """
     silent = {it.id for it, left in leases if it.lease_seconds - left > min(_SILENT_SECONDS, it.lease_seconds / 2)}
     # A worker that is started again after a crash may be back before its old lease has ended.

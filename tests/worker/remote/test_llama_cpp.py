@@ -42,7 +42,7 @@ WEATHER = {"name": "weather", "parameters": {"type": "object", "required": ["cit
 def gguf(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf")
     write_gguf(locate(MODEL, None, folder).folder, whole := folder / "whole.gguf")
-    run_llama_cpp("llama-quantize", whole, file := folder / "model.gguf", "Q8_0", 1)  # it reads prompts faster so
+    run_llama_cpp("llama-quantize", whole, file := folder / "model.gguf", "Q8_0", 1)  # for faster prompt reading
     whole.unlink()
     yield file
     file.unlink()

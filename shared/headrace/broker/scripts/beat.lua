@@ -1,7 +1,7 @@
 -- Renews a service's lease, adds up what it has counted, and rescues the work of those whose lease is over.
 -- Returns {leases, backlog, order, drain, the workers that are ready}.
 local member, record, lease, name, kind, model = arg(), arg(), tonumber(arg()), arg(), arg(), arg()
-local TRIES, DEAD_LETTERS, DEATHS, DEATHS_MS = 3, 1000, 20, 3600000
+local TRIES, DEAD_LETTERS, DEATHS, DEATHS_MS = 3, 1000, 20, 300000
 
 -- A gap between heartbeats counts for a quarter of a lease at most, so an outage expires nobody.
 local wall = now()

@@ -38,7 +38,7 @@
 --   about                 hash    service -> its Member record
 --   names                 hash    service -> its name, percent-encoded
 --   kinds                 hash    ready worker -> "fingerprint task:version:model... ", with - for no fingerprint
---   deaths                zset    the names of the latest ready workers whose leases ran out -> when; kept for an hour
+--   deaths                zset    the names of the latest ready workers whose leases ran out -> when; kept 5 minutes
 --   held:MEMBER           hash    a worker's leases: "uid:i" -> "token journal-length alone"
 --   tethered:MEMBER       set     the requests that end with this gateway
 --   clock                 hash    time that stands still while Redis is out of reach
